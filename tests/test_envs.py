@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fastdt import Policy
-from fastdt.envs import Evaluation, evaluate, make_envs, rollout
+from fastdt.envs import Evaluation, evaluate, make_envs, rollout, trial
 from fastdt.envs.rollout import RandomAgent
 from tests.episodes import SMALL, VARIANTS, Episode, assert_close, play, random_checkpoint
 
@@ -174,12 +174,25 @@ def test_d4rl_score():
         (HOPPER, "Hopper-v4", {"num_threads": -1}, "num_threads must be between 0 and"),
         (HOPPER, "Hopper-v4", {"frame_skip": 0}, "frame_skip must be between 1 and"),
         (HOPPER, "Pong-v5", {"noop_max": 0}, "noop_max must be between 1 and"),
+        (HOPPER, "Pong-v5", {"task": "x"}, "with task='x': ROM file .* not found"),
+        (HOPPER, "MiniGrid-Empty-5x5-v0", {"size": 0}, "with size=0: Check failed: InBounds"),
         (HOPPER, None, {}, "names no environment"),
     ],
 )
 def test_a_wrong_environment_is_refused(spec, env, options, message):
     with pytest.raises(ValueError, match=message):
         evaluate(Policy(random_checkpoint(spec)), env, env_options=options)
+
+
+def test_options_that_hang_envpool_are_refused(monkeypatch):
+    monkeypatch.setattr(trial, "PATIENCE_SECONDS", 2)
+    with pytest.raises(ValueError, match="did not end within 2 s"):
+        make_envs("MiniGrid-Empty-Random-5x5-v0", 1, 0, size=3)  # no cell is free for the agent
+
+
+def test_options_that_survive_their_trial_apply():
+    envs = make_envs("MiniGrid-Empty-5x5-v0", 1, 0, agent_view_size=5)
+    assert envs.reset(np.arange(1))["image"].shape == (1, 5, 5, 3)
 
 
 def test_options_take_numbers_as_people_type_them():

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from fastdt._plain_data import convert, whole_number
 from fastdt.engines import MAX_THREADS
+from fastdt.envs.trial import check_survives
 
 Ids = NDArray[np.int64]
 Observations = NDArray[Any] | dict[str, Any]  # with a leading axis of environments
@@ -92,6 +93,10 @@ class _EnvPoolEnvs:
         options = {
             name: self._checked(name, x, type(defaults[name])) for name, x in options.items()
         }
+        # A trial takes a second, so switches, real numbers and checked counts go without.
+        safe = (*self._COUNTS, "num_threads", "render_mode")
+        if any(name not in safe and not isinstance(x, bool | float) for name, x in options.items()):
+            check_survives(env_id, options)
         self.num_envs = len(seeds)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*precision lowered")  # of EnvPool's own bounds
