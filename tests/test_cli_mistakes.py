@@ -3,6 +3,7 @@
 import pytest
 
 from tests.episodes import VARIANTS, random_checkpoint
+from tests.training.runs import TINY_FLAGS, random_data
 
 
 @pytest.mark.parametrize(
@@ -12,6 +13,10 @@ from tests.episodes import VARIANTS, random_checkpoint
         ("train data", "'--out' (see fastdt train --help)"),
         ("learn her --out run --step 5", "--steps"),
         ("demo --steps 1k", "'--steps'"),
+        ("demo --steps 1", "'--steps': it must be at least 2"),
+        ("check . --episodes 1e5", "at most 10,000"),
+        ("train data --out run --steps 1.5", "'1.5' is not a whole number"),
+        ("eval . --seed 1e17", "'1e17' is not a whole number"),
         ("inspect ~no-such-user/data", "Is a / missing"),
         ("eval . --env Hopper-v4 --env-option xml_file=absent.xml", "absent.xml"),
         ("collect ./policy:act --env CartPole-v1 --episodes 1 --out data", "./policy.py:act"),
@@ -23,6 +28,14 @@ def test_a_mistake_is_one_line(fastdt, tmp_path, monkeypatch, arguments, message
     monkeypatch.chdir(random_checkpoint().save(tmp_path).parent)
     output = fastdt(*arguments.split())
     assert output.startswith("error: ") and message in output and "\n" not in output
+
+
+@pytest.mark.parametrize("twelve", ["1.2e1", "1_2", "12.0"])
+def test_whole_numbers_as_people_type_them(fastdt, tmp_path, twelve):
+    random_data().save(data := tmp_path / "data")
+    run = "--out", tmp_path / "run", *TINY_FLAGS, "--steps", twelve
+    assert "12 updates" in fastdt("train", data, *run)
+    assert "12 episodes" in fastdt("eval", run[1], "--env=Pendulum-v1", "--episodes", twelve)
 
 
 def test_help_is_no_mistake(fastdt, capsys):

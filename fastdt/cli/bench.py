@@ -16,12 +16,12 @@ from fastdt.policy import Policy
 def run(
     source: options.Source,
     steps: Annotated[
-        int | None, typer.Option(min=1, help="Timed in each row: 300, or 30 if they are planned.")
+        int | None, options.whole(1, help="Timed in each row: 300, or 30 if they are planned.")
     ] = None,
     pause_ms: Annotated[
         float, typer.Option(min=0, max=60_000, help="The sleep between paced steps.")
     ] = 2.0,
-    num_envs: Annotated[int | None, typer.Option(min=1, help="Time a batch.")] = None,
+    num_envs: Annotated[int | None, options.whole(1, help="Time a batch.")] = None,
     gpu: Annotated[
         str | None, typer.Option(help="The GPU to time as well. By default cuda, if there is one.")
     ] = None,
@@ -33,9 +33,12 @@ def run(
 ) -> None:
     """Time a checkpoint's steps on this machine, beside plain PyTorch."""
     checkpoint = options.open_checkpoint(source, facts_file, fact)
-    history, search = checkpoint.model.context, checkpoint.acting.search
-    steps = steps or (30 if search else 300)
-    if not search:
+    model = checkpoint.model
+    # Plans are slow, and without a cache each takes seconds or minutes.
+    default_steps, baseline = (
+        (30, {}) if model.bins else (300, {"pytorch": ("reference", "float32")})
+    )
+    if model.return_token:
         target = checkpoint.acting.target_return or checkpoint.acting.return_scale
         checkpoint = replace(checkpoint, acting=replace(checkpoint.acting, target_return=target))
 
@@ -46,8 +49,7 @@ def run(
     setups = {"fastdt": ("cpu", "float32" if gpu and precision == "float16" else precision)}
     if gpu:
         setups["fastdt_gpu"] = gpu, precision
-    if not search:  # without a cache, each plan takes seconds or minutes
-        setups["pytorch"] = "reference", "float32"
+    setups |= baseline
 
     def settings(name: str) -> dict[str, Any]:
         return dict(zip(("device", "precision"), setups[name], strict=True))
@@ -62,19 +64,19 @@ def run(
             "largest_difference": largest_action_difference(checkpoint, **settings(name)),
         }
         for name in setups
-        if name != "pytorch"
+        if name not in baseline
     }
 
     pacings = {"paced": pause_ms / 1000, "back_to_back": 0.0}
     inputs = synthetic_inputs(checkpoint, num_envs)
     results = {
         name: {
-            pacing: measure(load(name).act, inputs, history, steps, pause)
+            pacing: measure(load(name).act, inputs, model.context, steps or default_steps, pause)
             for pacing, pause in pacings.items()
         }
         for name in setups
     }
-    for name, engine in () if search else engines.items():
+    for name, engine in engines.items() if baseline else ():
         engine["speedup"] = {
             key: results["pytorch"][key].p50 / results[name][key].p50 for key in pacings
         }
@@ -86,12 +88,12 @@ def run(
         print_json({"latency_us": latencies} | engines["fastdt"] | conditions | on_gpu)
         return
     labels = {"paced": f"{pause_ms:g} ms between calls", "back_to_back": "back to back"}
-    note = "" if search else "; pytorch runs on the CPU"
+    note = "; pytorch runs on the CPU" if baseline else ""
     print(f"threads={threads}, num_envs={num_envs or 1}{note}\n")
     print_latencies(
         {f"{name}, {labels[key]}": results[name][key] for key in labels for name in results}
     )
-    outputs = "logits" if search or checkpoint.model.head == "categorical" else "actions"
+    outputs = "logits" if model.bins or model.head == "categorical" else "actions"
     for name, engine in engines.items():
         print(f"\n{name}: {engine['device']}, {engine['kernels']}, {engine['precision']}")
         if speedup := engine.get("speedup"):

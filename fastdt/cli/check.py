@@ -37,9 +37,9 @@ def run(
         str | None,
         typer.Option(help="By default the checkpoint's, or else random observations."),
     ] = None,
-    episodes: Annotated[int, typer.Option(min=1, max=10_000)] = 3,
-    max_steps: Annotated[int, typer.Option(min=1, help="In all episodes together.")] = 3000,
-    timed_steps: Annotated[int, typer.Option(min=1, help="For each speed-up.")] = 100,
+    episodes: Annotated[int, options.whole(1, 10_000)] = 3,
+    max_steps: Annotated[int, options.whole(1, help="In all episodes together.")] = 3000,
+    timed_steps: Annotated[int, options.whole(1, help="For each speed-up.")] = 100,
     tolerance: Annotated[
         float, typer.Option(min=0, help="Fail if the default engine differs by more.")
     ] = 1e-4,

@@ -26,16 +26,16 @@ def run(
     ],
     env: Annotated[str, typer.Option(help="An EnvPool or Gymnasium id, or module:Id.")],
     out: Annotated[Path, typer.Option(help="The file to write.")],
-    episodes: Annotated[int | None, typer.Option(min=1, help="How many to play.")] = None,
+    episodes: Annotated[int | None, options.whole(1, help="How many to play.")] = None,
     steps: Annotated[
-        int | None, typer.Option(min=1, help="Or begin episodes until there are this many steps.")
+        int | None, options.whole(1, help="Or begin episodes until there are this many steps.")
     ] = None,
     seed: options.Seed = 0,
     target_return: options.TargetReturn = None,
     env_option: options.EnvOption = None,
     fact: options.Fact = None,
     facts_file: options.FactsFile = None,
-    num_envs: Annotated[int, typer.Option(min=1, help="Episodes played at once.")] = 32,
+    num_envs: Annotated[int, options.whole(1, help="Episodes played at once.")] = 32,
     device: options.Device = "cpu",
     threads: options.Threads = 1,
     overwrite: options.Overwrite = False,

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Annotated
 
 import numpy as np
-import typer
 from numpy.typing import ArrayLike
 
 from fastdt._progress import progress_bar
@@ -24,7 +23,7 @@ PACED_PYTORCH_STEPS = 150  # of each episode; the others are only compared
 
 
 def run(
-    steps: Annotated[int, typer.Option(min=2, help="The most in an episode.")] = 1000,
+    steps: Annotated[int, options.whole(2, help="The most in an episode.")] = 1000,
     seed: options.Seed = 0,
     as_json: options.AsJson = False,
 ) -> None:

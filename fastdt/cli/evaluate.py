@@ -30,7 +30,7 @@ def run(
             help="An EnvPool or Gymnasium id, or module:Id. By default, the checkpoint's."
         ),
     ] = None,
-    episodes: Annotated[int, typer.Option(min=1)] = 10,
+    episodes: Annotated[int, options.whole(1)] = 10,
     seed: options.Seed = 0,
     target_return: options.TargetReturn = None,
     sweep: Annotated[
@@ -49,9 +49,7 @@ def run(
     env_option: options.EnvOption = None,
     fact: options.Fact = None,
     facts_file: options.FactsFile = None,
-    num_envs: Annotated[
-        int, typer.Option(min=1, help="Episodes played at once.")
-    ] = DEFAULT_NUM_ENVS,
+    num_envs: Annotated[int, options.whole(1, help="Episodes played at once.")] = DEFAULT_NUM_ENVS,
     device: options.Device = "cpu",
     threads: options.Threads = 1,
     precision: options.PrecisionName = "float32",

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,8 +10,31 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+from fastdt._plain_data import convert
 from fastdt.checkpoint import Checkpoint
 from fastdt.interop import load_checkpoint
+
+
+def whole(lowest: float = -math.inf, highest: float = math.inf, **details: Any) -> Any:
+    """A `typer.Option` for an integer, which may also be typed as 1e5 or 100_000."""
+
+    def parse(text: Any) -> int:
+        try:
+            number: int = int(text)
+        except ValueError:
+            try:
+                number = convert("it", float(text), int)
+            except ValueError:
+                raise typer.BadParameter(
+                    f"{text!r} is not a whole number, such as 5000 or 5e3"
+                ) from None
+        if not lowest <= number <= highest:
+            bound = f"at least {lowest:,}" if number < lowest else f"at most {highest:,}"
+            raise typer.BadParameter(f"it must be {bound}, not {text}")
+        return number
+
+    return typer.Option(parser=parse, metavar="<int>", **details)
+
 
 Source = Annotated[
     str, typer.Argument(metavar="CHECKPOINT", help="A folder, a file or a Hugging Face Hub id.")
@@ -33,12 +57,12 @@ EnvOption = Annotated[
     typer.Option(metavar="NAME=VALUE", help="For the environment, such as post_constraint=true."),
 ]
 Device = Annotated[str, typer.Option(help="cpu, cuda, cuda:1, or reference for plain PyTorch.")]
-Threads = Annotated[int, typer.Option(min=1, help="How many threads work on one step.")]
+Threads = Annotated[int, whole(1, help="How many threads work on one step.")]
 PrecisionName = Annotated[
     str, typer.Option("--precision", help="float32, bfloat16, or on a GPU float16.")
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the file.")]
-Seed = Annotated[int, typer.Option(min=0)]
+Seed = Annotated[int, whole(0)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
 
 

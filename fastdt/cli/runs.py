@@ -84,7 +84,8 @@ def _flags(kind: type[RunConfig], names: list[str], panel: str) -> list[inspect.
     for name in filter(explained.__contains__, names):
         (value, text), default = explained[name], getattr(kind, name)
         shown = default is not None and str(default)
-        option = typer.Option(help=text, show_default=shown, rich_help_panel=panel)
+        make: Any = options.whole if value | None == int | None else typer.Option
+        option = make(help=text, show_default=shown, rich_help_panel=panel)
         annotation = Annotated[value | None, option]  # type: ignore[valid-type]
         keyword = inspect.Parameter.KEYWORD_ONLY
         flags.append(inspect.Parameter(name, keyword, default=None, annotation=annotation))
