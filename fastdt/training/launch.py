@@ -41,17 +41,17 @@ class Setup(Generic[Config]):
 
 
 def launch(
-    kind: type[Config],
+    method: Callable[[Checkpoint | None], tuple[type[Config], Mapping[str, Any]]],
     prepare: Callable[[Setup[Config]], tuple[loop.Learner, str]],
     out: FilePath,
     config: FilePath | None,
     resume: bool,
     overwrite: bool,
-    given: Mapping[str, Any],
 ) -> loop.Result:
     """`prepare` gives the learner and its data's fingerprint. Until then, nothing is replaced.
 
-    `given` holds the settings, those of the file `config` included.
+    `method` is told the policy of the run that resumes, if one does. It gives the kind of config
+    and the settings, those of the file `config` included.
     """
     if resume and overwrite:
         raise ValueError("give either --resume or --overwrite")
@@ -61,6 +61,7 @@ def launch(
         if processes.rank == 0:
             stack.enter_context(folder.locked())
         saved = processes.from_first(folder.load) if resume else None
+        kind, given = method(saved.checkpoint if saved else None)
         asked = _continued(kind, saved, given) if saved else kind.of(given)
         if not saved and processes.rank == 0 and not overwrite:
             folder.check_unused()

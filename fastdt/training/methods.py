@@ -33,4 +33,4 @@ def learn(
     """
     kind, prepare = _METHODS[convert("method", method, Method)]
     given = with_preset(kind, gather_settings(config, settings))
-    return launch(kind, prepare, out, config, resume, overwrite, given)
+    return launch(lambda _: (kind, given), prepare, out, config, resume, overwrite)

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from fastdt._plain_data import convert
@@ -16,7 +17,6 @@ from fastdt.training import goals, loop, specs, trajectory
 from fastdt.training.config import TrainConfig
 from fastdt.training.imitation import Imitation
 from fastdt.training.launch import FilePath, Setup, launch
-from fastdt.training.run_folder import RunFolder
 from fastdt.training.settings import gather_settings, with_preset
 from fastdt.training.trajectory_config import Model, TrajectoryConfig
 
@@ -49,7 +49,7 @@ def train(
         if config.hindsight:
             setup.cleanup.enter_context(_plain_returns(data, delayed_rewards=False))
             goals.check_rule_fits(data, config)
-        start = _starting_point(setup.resumed(data_fingerprint) or init, data, config)
+        start = _starting_point(setup.resumed(data_fingerprint) or first(), data, config)
         if config.best_fraction < 1:
             data = data.best(config.best_fraction)
         if isinstance(config, TrajectoryConfig):
@@ -58,21 +58,30 @@ def train(
         setup.cleanup.enter_context(_plain_returns(data, start.acting.delayed_rewards))
         return Imitation(start, data, config, setup.device, setup.processes), data_fingerprint
 
-    given, has_model = gather_settings(config, settings), init is not None
+    def method(resumed: Checkpoint | None) -> tuple[type[TrainConfig], dict[str, Any]]:
+        kind = _kind_of(model, resumed or first(), given)
+        return kind, with_preset(kind, given, has_model=init is not None)
+
+    given = gather_settings(config, settings)
     model = convert("model", given.pop("model", None), Model | None)
-    saved = RunFolder(out).load() if resume else None
-    origin = saved.checkpoint if saved else init and as_checkpoint(init)
-    if origin:
-        stored: Model = "trajectory" if origin.model.bins else "decision"
+    # A run that resumes needs its first policy no more, which may be gone.
+    first = cache(lambda: None if init is None else as_checkpoint(init))
+    return launch(method, prepare, out, config, resume, overwrite)
+
+
+def _kind_of(
+    model: Model | None, start: Checkpoint | None, given: dict[str, Any]
+) -> type[TrainConfig]:
+    if start:
+        stored: Model = "trajectory" if start.model.bins else "decision"
         if model not in (None, stored):
             raise ValueError(f"the checkpoint to go on from has model={stored!r}, not {model!r}")
-        model, init = stored, origin
-    if model != "trajectory":
-        for name in sorted((given.keys() & TrajectoryConfig.names()) - {*TrainConfig.names()}):
-            raise ValueError(f"{name} is a Trajectory Transformer's setting (--model trajectory)")
-    kind = TrajectoryConfig if model == "trajectory" else TrainConfig
-    given = with_preset(kind, given, has_model)
-    return launch(kind, prepare, out, config, resume, overwrite, given)
+        model = stored
+    if model == "trajectory":
+        return TrajectoryConfig
+    for name in sorted((given.keys() & TrajectoryConfig.names()) - {*TrainConfig.names()}):
+        raise ValueError(f"{name} is a Trajectory Transformer's setting (--model trajectory)")
+    return TrainConfig
 
 
 def as_checkpoint(source: FilePath | Policy | Checkpoint) -> Checkpoint:
@@ -103,10 +112,9 @@ def fingerprint(data: TrajectoryBuffer) -> str:
 
 
 def _starting_point(
-    init: FilePath | Policy | Checkpoint | None, data: TrajectoryBuffer, config: TrainConfig
+    start: Checkpoint | None, data: TrajectoryBuffer, config: TrainConfig
 ) -> Checkpoint:
     """New or given weights, checked against the data and the environment."""
-    start = None if init is None else as_checkpoint(init)
     with ExitStack() as stack:
         envs = None
         if config.env:

@@ -82,7 +82,7 @@ def finetune(
         return Rounds(student, config, setup.processes), fingerprint
 
     given = with_preset(FinetuneConfig, gather_settings(config, settings), has_model=True)
-    return launch(FinetuneConfig, prepare, out, config, resume, overwrite, given)
+    return launch(lambda _: (FinetuneConfig, given), prepare, out, config, resume, overwrite)
 
 
 class OnlineDT(Imitation):

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -253,3 +254,12 @@ def test_a_stored_run_resumes(tmp_path):
     state.write_bytes(state.read_bytes()[:-1])
     with pytest.raises(ValueError, match="cannot resume from"):
         train(STORED / "run_v1_data.safetensors", tmp_path, resume=True)
+
+
+def test_resuming_reads_the_state_once(tmp_path):
+    train(random_data(), tmp_path, **TINY | {"steps": 1})
+    with mock.patch.object(RunFolder, "load", autospec=True, side_effect=RunFolder.load) as load:
+        assert (
+            train(random_data(), tmp_path, init=tmp_path / "gone", resume=True, steps=2).steps == 2
+        )
+    assert load.call_count == 1
