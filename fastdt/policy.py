@@ -17,12 +17,12 @@ from fastdt.checkpoint import Checkpoint
 from fastdt.countdown import Countdown
 from fastdt.engines import Engine, EngineOptions, Precision, create_engine, refill_engine
 from fastdt.interop import load_checkpoint
+from fastdt.planning.engine import Plan, PlanningEngine
 from fastdt.spec import Attention
 
 if TYPE_CHECKING:
     from fastdt.engines.cuda.actor import CudaActor
     from fastdt.engines.cuda.engine import CudaEngine
-    from fastdt.planning.engine import Plan, PlanningEngine
 
 
 class Policy:
@@ -110,7 +110,8 @@ class Policy:
             and refill_engine(engine, checkpoint, options)
         )
         if engine is None or not refilled:
-            engine = create_engine(checkpoint, options)
+            plans = checkpoint.model.bins > 0
+            engine = (PlanningEngine if plans else create_engine)(checkpoint, options)
         self._engine, self._checkpoint = engine, checkpoint
         self._kernels = engine.kernels
         self._keys = checkpoint.acting.observation_keys
@@ -120,8 +121,8 @@ class Policy:
             from fastdt.engines.cuda import actor
 
             self._actor = actor.CudaActor(self._actor, cast("CudaEngine", engine), self._num_envs)
-        if checkpoint.model.bins:  # a whole plan is too long a warm-up
-            cast("PlanningEngine", engine).restart(seed)
+        if isinstance(engine, PlanningEngine):  # a whole plan is too long a warm-up
+            engine.restart(seed)
         elif not refilled:
             self._warm_up()
         self._actor.restart(seed)
@@ -197,6 +198,8 @@ class Policy:
                 raise ValueError("target_return has no meaning for a Trajectory Transformer")
             horizons = self._countdown.checked(horizon, env_ids) if self._countdown else None
             self._actor.reset(target_return, env_ids)
+            if isinstance(self._engine, PlanningEngine):
+                self._engine.forget(env_ids)
             if self._countdown and horizons is not None:
                 self._countdown.reset(horizons, env_ids)
                 if horizon is not None and env_ids is None and horizons.ndim == 0:
@@ -204,12 +207,12 @@ class Policy:
             if target_return is not None and env_ids is None and np.ndim(target_return) == 0:
                 self._default_target = float(target_return)  # type: ignore[arg-type]
 
-    def plan(self, env_id: int = 0) -> "Plan":
-        """The trajectory that a Trajectory Transformer expected when it last planned."""
-        if not self._checkpoint.model.bins:
+    def plan(self, env_id: int = 0) -> Plan:
+        """The trajectory that a Trajectory Transformer expected at this episode's last plan."""
+        if not isinstance(self._engine, PlanningEngine):
             raise ValueError("only a Trajectory Transformer plans")
         env_id = whole_number("env_id", env_id, 0, self._options.num_envs - 1)
-        return cast("PlanningEngine", self._engine).plan(env_id)
+        return self._engine.plan(env_id)
 
     def prepare(self) -> None:
         """Rebuilds the next window now, on this thread, so that the next `act` is short.

@@ -57,6 +57,14 @@ class EngineOptions(PlainData):
         super().__post_init__()
         check_range("num_envs", self.num_envs, 1, MAX_ENVS)
         check_range("threads", self.threads, 1, MAX_THREADS)
+        if not self.on_gpu and self.device not in ("cpu", "reference"):
+            raise ValueError(
+                f"device must be 'cpu', 'cuda', 'cuda:<index>' or 'reference', not {self.device!r}"
+            )
+        if self.device == "cpu" and self.precision == "float16":
+            raise ValueError("precision='float16' needs device='cuda'; on the CPU use 'bfloat16'")
+        if self.device == "reference" and self.precision != "float32":
+            raise ValueError("device='reference' runs in float32 only")
 
     @property
     def on_gpu(self) -> bool:
@@ -64,12 +72,7 @@ class EngineOptions(PlainData):
 
 
 def create_engine(checkpoint: Checkpoint, options: EngineOptions) -> "Engine | CpuEngine":
-    if options.device == "cpu" and options.precision == "float16":
-        raise ValueError("precision='float16' needs device='cuda'; on the CPU use 'bfloat16'")
-    if checkpoint.model.bins and (options.on_gpu or options.device in ("cpu", "reference")):
-        from fastdt.planning.engine import PlanningEngine
-
-        return PlanningEngine(checkpoint, options)
+    """For a Decision Transformer. `fastdt.planning` has the engine of a model that plans."""
     if options.device == "cpu":
         from fastdt.engines.cpu import create_cpu_engine
 
@@ -78,13 +81,9 @@ def create_engine(checkpoint: Checkpoint, options: EngineOptions) -> "Engine | C
         from fastdt.engines.reference import create_reference_engine
 
         return create_reference_engine(checkpoint, options)
-    if options.on_gpu:
-        from fastdt.engines.cuda import create_cuda_engine
+    from fastdt.engines.cuda import create_cuda_engine
 
-        return create_cuda_engine(checkpoint, options)
-    raise ValueError(
-        f"device must be 'cpu', 'cuda', 'cuda:<index>' or 'reference', not {options.device!r}"
-    )
+    return create_cuda_engine(checkpoint, options)
 
 
 def refill_engine(

@@ -106,7 +106,5 @@ class MemoryEngine:
 
 
 def create_reference_engine(checkpoint: Checkpoint, options: EngineOptions) -> Engine:
-    if options.precision != "float32":
-        raise ValueError("device='reference' runs in float32 only")
     sliding = checkpoint.model.attention == "sliding"
     return (MemoryEngine if sliding else ReferenceEngine)(checkpoint, options)

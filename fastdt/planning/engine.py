@@ -79,6 +79,11 @@ class PlanningEngine:
         self._seed, self._generators = seed, dict[int, np.random.Generator]()
         self._plans: dict[int, tuple[int, Path]] = {}  # with the timestep that each was made at
 
+    def forget(self, env_ids: ArrayLike | None) -> None:
+        """Drops the plans of these environments, or of all, whose episodes are over."""
+        for env in list(self._plans) if env_ids is None else np.ravel(env_ids).tolist():
+            self._plans.pop(env, None)
+
     def step(
         self, env_ids: NDArray[np.int64], timesteps: NDArray[np.int64], inputs: Floats
     ) -> Floats:
@@ -109,7 +114,7 @@ class PlanningEngine:
 
     def plan(self, env: int) -> Plan:
         if env not in self._plans:
-            raise ValueError("there is no plan yet: `act` makes one")
+            raise ValueError("this episode has no plan yet: `act` makes one")
         timestep, (tokens, expected, score) = self._plans[env]
         values = self._bins.decode(tokens, slice(None))
         actions = values[:, self._action]

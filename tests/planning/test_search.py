@@ -228,6 +228,8 @@ def test_options_replace_the_stored_search_and_are_saved(tmp_path):
         ({"state_mean": 3}, "state_mean has no meaning"),
         ({"spec": {"gated": True}}, "needs gated=False"),
         ({"precision": "float16"}, "needs device='cuda'"),
+        ({"precision": "bfloat16", "device": "reference"}, "float32 only"),
+        ({"device": "tpu"}, "device must be"),
     ],
 )
 def test_bad_options_are_refused(tmp_path, options, message):
@@ -246,3 +248,16 @@ def test_each_kind_of_policy_refuses_the_others_calls(tmp_path):
     ):
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@pytest.mark.parametrize(("env_ids", "kept"), [(None, []), ([2, 0], [1])])
+def test_a_plan_ends_with_its_episode(env_ids, kept):
+    policy = Policy(tiny(), num_envs=3)
+    policy.act(np.zeros((3, 2)))
+    policy.act(np.zeros((3, 2)))
+    policy.reset(env_ids=env_ids)
+    for env in {0, 1, 2} - {*kept}:
+        with pytest.raises(ValueError, match="no plan yet"):
+            policy.plan(env)
+    policy.act(np.zeros((3, 2)))
+    assert [env for env in range(3) if policy.plan(env).timestep == 2] == kept

@@ -79,7 +79,7 @@ def create_token_engine(
     if options.device == "reference":
         from fastdt.engines.tokens.reference import ReferenceTokenEngine
 
-        return ReferenceTokenEngine(checkpoint, options, limits)
+        return ReferenceTokenEngine(checkpoint, limits)
     from fastdt.engines.cuda import create_cuda_token_engine
 
     return create_cuda_token_engine(checkpoint, options, limits)

@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from fastdt._memory import check_fits_in_memory
 from fastdt.checkpoint import Checkpoint
-from fastdt.engines import EngineOptions
 from fastdt.engines.tokens import Limits, Prefix
 from fastdt.models.trajectory_transformer import TrajectoryTransformer
 
@@ -17,9 +16,7 @@ class ReferenceTokenEngine:
     kernels = "pytorch"
     group_size = 1
 
-    def __init__(self, checkpoint: Checkpoint, options: EngineOptions, limits: Limits) -> None:
-        if options.precision != "float32":
-            raise ValueError("device='reference' runs in float32 only")
+    def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:
         spec = checkpoint.model
         n_tokens = (spec.history_steps + spec.context) * spec.tokens_per_step
         n_floats = limits.n_beams * n_tokens * (3 * spec.hidden_width + spec.n_heads * n_tokens)
