@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from fastdt.checkpoint import Weights
 from fastdt.spec import UNBOUNDED
 
-Spacing = Literal["quantile", "uniform"]
+Spacing = Literal["mixed", "quantile", "uniform"]
 Floats = NDArray[np.float32]
 Tokens = NDArray[np.int64]
 
@@ -33,17 +33,7 @@ class Bins(NamedTuple):
         for dimension, column in enumerate(data.T):
             distinct, counts = np.unique(column, return_counts=True)
             wide = distinct.astype(float)
-            if len(distinct) <= n_bins:
-                places = np.arange(len(distinct)) / n_bins + 0.5 / n_bins
-            elif spacing == "quantile":  # by its middle rank, so a frequent value stands alone
-                places = (counts.cumsum() - counts / 2) / len(column)
-            else:
-                places = (wide - wide[0]) / (wide[-1] - wide[0])
-            # No quantile bin spans a chasm, or a rare penalty would be averaged with usual rewards.
-            chasms = np.diff(wide, prepend=wide[0]) > (wide[-1] - wide[0]) / 2
-            cuts = chasms.cumsum() * (spacing == "quantile" and len(distinct) > n_bins > 1)
-            n_even = n_bins - cuts[-1]
-            labels = np.minimum((places * n_even).astype(int), n_even - 1) + cuts
+            labels = _labels(wide, counts, n_bins, spacing)
             firsts = np.flatnonzero(np.diff(labels, prepend=-1))
             below, above = distinct[firsts[1:] - 1], distinct[firsts[1:]]
             halfway = below / 2 + above / 2  # of neighbouring floats, this may round down
@@ -69,3 +59,24 @@ class Bins(NamedTuple):
     def decode(self, tokens: Tokens, dimensions: slice) -> Floats:
         values = self.values[dimensions]
         return values[np.arange(len(values)), tokens]
+
+
+def _labels(
+    distinct: NDArray[np.float64], counts: NDArray[np.int64], n_bins: int, spacing: Spacing
+) -> Tokens:
+    """The bin of each distinct value, in rising order. Some bins may get none.
+
+    Equal counts alone blur whatever is rare, such as a pendulum's swing in data that is mostly
+    upright, until a bin is wider than any action's effect. Equal widths alone blur what is usual.
+    """
+    if len(distinct) <= n_bins or n_bins == 1:
+        return np.arange(len(distinct)) % n_bins
+    gaps = np.diff(distinct, prepend=distinct[0])
+    # A chasm is cut, or a rare penalty would be averaged with usual rewards, and takes no bins.
+    chasms = (gaps > gaps.sum() / 2) & (spacing != "uniform")
+    by_width = np.where(chasms, 0, gaps).cumsum()
+    by_width /= by_width[-1]
+    by_count = (counts.cumsum() - counts / 2) / counts.sum()  # so a frequent value stands alone
+    places = {"mixed": (by_count + by_width) / 2, "quantile": by_count, "uniform": by_width}
+    n_even = n_bins - chasms.sum()
+    return np.minimum((places[spacing] * n_even).astype(int), n_even - 1) + chasms.cumsum()

@@ -26,7 +26,7 @@ class TrajectoryConfig(TrainConfig):
 
     model: Literal["trajectory"] = "trajectory"
     bins: Help[int | None, "Tokens that a dimension's values fall into; 100 by default."] = None
-    spacing: Help[Spacing, "Bins of equal counts, or of equal widths."] = "quantile"
+    spacing: Help[Spacing, "Bins of equal counts (quantile), equal widths, or between."] = "mixed"
     discount: Help[float | None, "Of the value tokens; 0.99 by default."] = None
     termination_reward: Help[
         float | None, "Replaces the last reward of an episode that terminated."

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from fastdt.bins import Bins
+from fastdt.training.trajectory_config import TrajectoryConfig
 
 RNG = np.random.default_rng(0)
 COLUMNS = {
@@ -24,7 +25,7 @@ def fitted(name, spacing="quantile"):
     return column, bins, bins.encode(column, EVERY)
 
 
-@pytest.mark.parametrize("spacing", ["quantile", "uniform"])
+@pytest.mark.parametrize("spacing", ["mixed", "quantile", "uniform"])
 @pytest.mark.parametrize("name", COLUMNS)
 def test_each_bin_in_use_stands_for_the_mean_of_its_data(name, spacing):
     column, bins, tokens = fitted(name, spacing)
@@ -51,9 +52,21 @@ def test_tied_values_get_a_bin_of_their_own(name, exact):
     assert np.array_equal(bins.decode(bins.encode(exact, EVERY), EVERY), exact)
 
 
-def test_a_rare_penalty_is_not_averaged_with_usual_rewards():
+@pytest.mark.parametrize("spacing", ["mixed", "quantile"])
+def test_a_rare_penalty_is_not_averaged_with_usual_rewards(spacing):
     rewards = np.append(np.random.default_rng(0).normal(size=10_000), [-100] * 3)
-    bins = Bins.fit(rewards.astype(np.float32)[:, None], 20)
+    bins = Bins.fit(rewards.astype(np.float32)[:, None], 20, spacing)
     assert bins.values[0, 0] == -100
-    assert -3 < bins.values[0, 1] < -1
+    assert -4 < bins.values[0, 1] < -1
     assert not bins.empty.any()
+
+
+def test_the_default_bins_blur_neither_the_rare_nor_the_usual():
+    rng = np.random.default_rng(0)
+    upright, swinging = rng.normal(0, 0.1, 17_000), rng.uniform(-8, 8, 3000)
+    speeds = np.append(upright, swinging).astype(np.float32)[:, None]
+    bins = Bins.fit(speeds, 100, TrajectoryConfig.spacing)
+    assert not bins.empty.any()
+    # Twice what equal widths or equal counts would give, and a little for the gaps between values.
+    assert np.diff(bins.starts[0, 1:]).max() < 2.1 * 16 / 100
+    assert np.bincount(bins.encode(speeds, EVERY).ravel()).max() < 2.1 * 20_000 / 100
