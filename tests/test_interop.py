@@ -195,7 +195,7 @@ def test_a_hub_id_fetches_only_weights_and_config(folder, tmp_path, monkeypatch)
     monkeypatch.chdir(tmp_path)
     assert_acts_like(transformers_model(), Policy.load("someone/dt-hopper", **FACTS))
     assert sorted(file.name for file in snapshot.iterdir()) == ["config.json", "model.safetensors"]
-    for local in ("model/typo", "runs/model.pt"):
+    for local in ("model/typo", "absent/model.pt", "runs/hopper"):
         with pytest.raises(FileNotFoundError, match="no checkpoint at"):
             Policy.load(local)
 

@@ -50,7 +50,10 @@ def _with_search(checkpoint: Checkpoint, stored: Checkpoint, options: dict[str, 
 def _locate(source: str | os.PathLike[str]) -> Path:
     path = Path(source).expanduser()
     # A mistyped local path must not go out to the network, or load a stranger's model.
-    looks_local = path.parent.exists() or path.suffix in _FILE_SUFFIXES
+    # The manual and `finetune` keep runs in runs/, which another working directory lacks.
+    looks_local = (
+        path.parent.name == "runs" or path.parent.exists() or path.suffix in _FILE_SUFFIXES
+    )
     if isinstance(source, str) and _HUB_ID.fullmatch(source) and not looks_local:
         path = _download(source)
     if not path.exists():
