@@ -1,5 +1,7 @@
 """Mistakes that any command can meet."""
 
+from importlib.metadata import version
+
 import pytest
 
 from tests.episodes import VARIANTS, random_checkpoint
@@ -20,6 +22,7 @@ from tests.training.runs import TINY_FLAGS, random_data
         ("inspect ~no-such-user/data", "Is a / missing"),
         ("eval . --env Hopper-v4 --env-option xml_file=absent.xml", "absent.xml"),
         ("collect ./policy:act --env CartPole-v1 --episodes 1 --out data", "./policy.py:act"),
+        ("collect random --episodes 1 --out data", "give the environment (--env)"),
         ("eval . --env gymnasium:Hopper-v2", "gymnasium-robotics"),
     ],
 )
@@ -41,6 +44,10 @@ def test_whole_numbers_as_people_type_them(fastdt, tmp_path, twelve):
 def test_help_is_no_mistake(fastdt, capsys):
     assert "Usage" in fastdt("learn", "--help")
     assert fastdt() == 2 and "Usage" in capsys.readouterr().out
+
+
+def test_the_version(fastdt):
+    assert fastdt("--version") == f"fastdt {version('fastdt')}\n"
 
 
 def test_a_path_may_begin_with_a_tilde(fastdt, tmp_path, monkeypatch):

@@ -1,7 +1,7 @@
 """The `fastdt` command."""
 
 import sys
-from typing import Any, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -23,6 +23,23 @@ app.command("check")(check.run)
 app.command("train")(train.run)
 app.command("finetune")(train.finetune)
 app.add_typer(learn.app, name="learn")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print("fastdt", version("fastdt"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 # Typer exports no name for it, and only some of its releases share Click's.

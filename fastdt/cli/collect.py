@@ -24,8 +24,8 @@ def run(
             help="A checkpoint, 'random', or your own function as module:name or file.py:name.",
         ),
     ],
-    env: Annotated[str, typer.Option(help="An EnvPool or Gymnasium id, or module:Id.")],
-    out: Annotated[Path, typer.Option(help="The file to write.")],
+    out: Annotated[Path, typer.Option(help="The file to write: a buffer, whatever its suffix.")],
+    env: options.Env = None,
     episodes: Annotated[int | None, options.whole(1, help="How many to play.")] = None,
     steps: Annotated[
         int | None, options.whole(1, help="Or begin episodes until there are this many steps.")
@@ -57,8 +57,11 @@ def run(
         checkpoint = options.open_checkpoint(source, facts_file, fact, target_return=target_return)
         options.require_target(checkpoint)
         env_options = environment_for(checkpoint, env, env_options)[1]
+        env = env or checkpoint.acting.env_id
     elif fact or facts_file or target_return is not None:
         raise ValueError(f"--target and facts are for a checkpoint, which {source} is not")
+    if env is None:
+        raise ValueError(f"give the environment (--env) for {source} to play in")
     start = time.perf_counter()
     # Environments and the user's function may print.
     with (
@@ -90,7 +93,7 @@ def run(
         print_json(report | {"dataset": str(out), "env": env, "seed": seed, "seconds": seconds})
     else:
         inspect.print_report(report)
-        print(f"\nwrote {out} in {seconds:.1f} s")
+        print(f"\nwrote {out}, a fastdt buffer, in {seconds:.1f} s")
 
 
 def _unused_partial(out: Path) -> Path:

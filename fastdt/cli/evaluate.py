@@ -24,12 +24,7 @@ DEFAULT_NUM_ENVS = 128
 def run(
     source: options.Source,
     more_targets: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
-    env: Annotated[
-        str | None,
-        typer.Option(
-            help="An EnvPool or Gymnasium id, or module:Id. By default, the checkpoint's."
-        ),
-    ] = None,
+    env: options.Env = None,
     episodes: Annotated[int, options.whole(1)] = 10,
     seed: options.Seed = 0,
     target_return: options.TargetReturn = None,

@@ -52,6 +52,10 @@ TargetReturn = Annotated[
     float | None,
     typer.Option("--target-return", "--target", help="By default, the checkpoint's own."),
 ]
+Env = Annotated[
+    str | None,
+    typer.Option(help="An EnvPool or Gymnasium id, or module:Id. By default, the checkpoint's."),
+]
 EnvOption = Annotated[
     list[str] | None,
     typer.Option(metavar="NAME=VALUE", help="For the environment, such as post_constraint=true."),

@@ -145,7 +145,7 @@ def test_finished_episodes_survive_a_failure(fastdt):
 def test_a_checkpoint_collects_the_episodes_that_eval_scores(fastdt, tmp_path):
     acting = ActingSpec(env_id="Pendulum-v1", env_options={"max_episode_steps": 30})
     untrained(ModelSpec((3,), 1, width=16, n_layers=1), acting).save(tmp_path / "model")
-    options = "model --env Pendulum-v1 --episodes 5 --target -100 --seed 3 --json"
+    options = "model --episodes 5 --target -100 --seed 3 --json"
     scored = fastdt(f"eval {options}")["returns"]
     fastdt(f"collect {options} --out data")
     assert_allclose(
