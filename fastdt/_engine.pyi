@@ -116,6 +116,60 @@ class BeamEngine:
         self, parents: NDArray[np.int64], tokens: NDArray[np.int64], count: int
     ) -> tuple[NDArray[np.int64], NDArray[np.float32]]: ...
 
+class TrainingKernels:
+    """Each writes into arrays that it is given: see csrc/simd/training.h for what they hold."""
+
+    @staticmethod
+    def create(instruction_set: str, /) -> TrainingKernels: ...
+    def multiply(
+        self,
+        target: NDArray[np.float32],
+        left: NDArray[np.float32],
+        right: NDArray[np.float32],
+        bias: NDArray[np.float32] | None,
+        gate: NDArray[np.float32] | None,
+        relu: bool,
+        sparse: bool,
+        /,
+    ) -> None: ...
+    def attend(
+        self,
+        arrays: Sequence[NDArray[np.float32]],  # queries, keys, values, mixed: [B, N, heads, size]
+        weights: NDArray[np.float32],
+        n_reached: NDArray[np.int32],
+        kept_scale: float,
+        visible: NDArray[np.bool_],
+        noise: NDArray[np.int16] | None,
+        last_dropped: int,
+        /,
+    ) -> None: ...
+    def attend_backward(
+        self,
+        arrays: Sequence[NDArray[np.float32]],
+        weights: NDArray[np.float32],
+        n_reached: NDArray[np.int32],
+        kept_scale: float,
+        gradients: Sequence[NDArray[np.float32]],
+        /,
+    ) -> None: ...
+    def relu_conv(
+        self,
+        arrays: Sequence[NDArray[np.float32]],  # images, weight, output: with channels last
+        stride: int,
+        bias: NDArray[np.float32],
+        /,
+    ) -> None: ...
+    def relu_conv_backward(
+        self,
+        arrays: Sequence[NDArray[np.float32]],
+        stride: int,
+        at_images: NDArray[np.float32] | None,
+        at_weight: NDArray[np.float32],
+        at_output: NDArray[np.float32],
+        at_bias: NDArray[np.float32],
+        /,
+    ) -> None: ...
+
 class Fingerprint:
     """Tells whether arrays still hold what they did. Their memory must stay where it is."""
 

@@ -7,6 +7,7 @@
 #include "bindings/exclusive.h"
 #include "bindings/read_program.h"
 #include "bindings/sealed.h"
+#include "bindings/training.h"
 #include "bindings/watch.h"
 #include "bindings/windows.h"
 #include "engine/cpu_engine.h"
@@ -259,6 +260,14 @@ PYBIND11_MODULE(_engine, module) {
       .def("extend_greedily", &BoundBeamEngine::extend_greedily)
       .def_readonly("kernels", &BoundBeamEngine::kernels)
       .def_readonly("group_size", &BoundBeamEngine::group_size);
+  sealed<BoundTrainingKernels>(module, "TrainingKernels")
+      .def_static("create",
+                  [](const std::string& name) { return BoundTrainingKernels(kernels_named(name)); })
+      .def("multiply", &BoundTrainingKernels::multiply)
+      .def("attend", &BoundTrainingKernels::attend)
+      .def("attend_backward", &BoundTrainingKernels::attend_backward)
+      .def("relu_conv", &BoundTrainingKernels::relu_conv)
+      .def("relu_conv_backward", &BoundTrainingKernels::relu_conv_backward);
   sealed<Fingerprint>(module, "Fingerprint")
       .def_static("of",
                   [](std::vector<py::array> arrays) { return Fingerprint(std::move(arrays)); })

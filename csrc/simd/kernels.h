@@ -115,6 +115,8 @@ inline constexpr std::ptrdiff_t path_scores_size(std::ptrdiff_t longest) {
   return ((longest / kMaxLanes + 1) * 4 + 1) * kMaxLanes;
 }
 
+struct TrainingKernels;
+
 struct Kernels {
   const char* name;
   int lanes;
@@ -132,6 +134,7 @@ struct Kernels {
   void (*append)(const HeadCache&, Rows keys, Rows values, int n_rows, std::int64_t position);
   void (*attend)(const HeadCache&, const Queries&, float* score_scratch);
   void (*attend_paths)(const PathQueries&, float* score_scratch);
+  const TrainingKernels* training;
 };
 
 // The instruction sets that this processor can run, fastest first.

@@ -14,6 +14,7 @@
 #endif
 
 #include "simd/kernels.h"
+#include "simd/training.h"
 
 #define FASTDT_PRAGMA_TEXT(text) _Pragma(#text)
 #define FASTDT_PRAGMA(text) FASTDT_PRAGMA_TEXT(text)
@@ -36,6 +37,12 @@ namespace {
 //
 #include "simd/attention-inl.h"
 #include "simd/paths-inl.h"
+#include "simd/training-inl.h"
+//
+#include "simd/relu-conv-inl.h"
+
+constexpr TrainingKernels kTraining = {multiply_matrices, attend_window, attend_window_backward,
+                                       relu_conv, relu_conv_backward};
 }  // namespace
 
 extern const Kernels FASTDT_TABLE = {
@@ -52,6 +59,7 @@ extern const Kernels FASTDT_TABLE = {
     .append = append,
     .attend = attend,
     .attend_paths = attend_paths,
+    .training = &kTraining,
 };
 }  // namespace fastdt::simd
 

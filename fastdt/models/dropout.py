@@ -4,6 +4,7 @@ import threading
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -27,12 +28,19 @@ def seed_dropout(seed: int, device: torch.device) -> None:
         _source.bits = np.random.SFC64(seed)
 
 
+def draw_noise(size: int) -> NDArray[np.int16]:
+    return _source.bits.random_raw(-(-size // 4)).view(np.int16)[:size]
+
+
+def last_dropped(rate: float) -> int:
+    """A value is kept if its noise is above this."""
+    return min(max(round(rate * _LEVELS), 1), _LEVELS - 1) - _LEVELS // 2 - 1
+
+
 def _mask(like: Tensor, rate: float) -> Tensor:
     """Zero with probability `rate`, and otherwise what keeps the mean."""
-    size = like.numel()
-    noise = torch.from_numpy(_source.bits.random_raw(-(-size // 4)).view(np.int16)[:size])
-    last_dropped = min(max(round(rate * _LEVELS), 1), _LEVELS - 1) - _LEVELS // 2 - 1
-    noise.clamp_(last_dropped, last_dropped + 1).sub_(last_dropped)  # far quicker than comparing
+    noise, last = torch.from_numpy(draw_noise(like.numel())), last_dropped(rate)
+    noise.clamp_(last, last + 1).sub_(last)  # far quicker than comparing
     return noise.view(like.shape).to(like.dtype).mul_(1 / (1 - rate))
 
 

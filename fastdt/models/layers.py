@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fastdt.models import fused
 from fastdt.models.dropout import add_dropped, dropped
 from fastdt.models.long_memory import GRUGate, RelativePositions, log_span_mask
 from fastdt.spec import EMBED_NORM_EPS, Activation, ModelSpec
@@ -39,6 +40,9 @@ def masked_attention(
     bias: Tensor | None = None,
 ) -> Tensor:
     """visible: [B or 1, 1, N queries, N keys], true where a key is seen. `bias` adds to scores."""
+    if bias is None and keys.shape[1] <= _FEW_KEYS and fused.suits(queries, keys.shape[-1]):
+        parts = (x.contiguous() for x in (queries, keys, values))
+        return fused.Attention.apply(*parts, visible, dropout)
     mask = torch.where(visible, 0.0 if bias is None else bias, -math.inf).to(queries.dtype)
     queries, keys, values = (x.transpose(1, 2) for x in (queries, keys, values))
     # PyTorch's fused CPU kernel has no dropout, and a backward pass that is slow on few keys.
@@ -67,7 +71,12 @@ class StateEncoder(nn.Module):
         """[B, T, *state_shape] -> [B, T, D]"""
         x = states.flatten(0, 1)
         for conv, conv_spec in zip(self.convs, self.spec.convs, strict=True):
-            x = ACTIVATIONS[conv_spec.activation](conv(x))
+            assert isinstance(conv, nn.Conv2d)
+            widths = conv_spec.kernel * conv.in_channels, conv.out_channels
+            if conv_spec.activation == "relu" and fused.suits(conv.weight, *widths):
+                x = fused.ReluConv.apply(x, conv.weight, conv.bias, conv_spec.stride)
+            else:
+                x = ACTIVATIONS[conv_spec.activation](conv(x))
         x = x.reshape(*states.shape[:2], -1)
         for dense, dense_spec in zip(self.dense, self.spec.dense, strict=True):
             x = ACTIVATIONS[dense_spec.activation](dense(x))
@@ -159,6 +168,10 @@ class Block(nn.Module):
         return mix(*(part.unsqueeze(2) for part in (queries, x, values))).squeeze(2) + out.bias
 
     def mlp(self, x: Tensor) -> Tensor:
-        hidden, activation = self.mlp_in(x.flatten(0, 1)), self.spec.activation
+        rows, activation = x.flatten(0, 1), self.spec.activation
+        if activation == "relu" and fused.suits(x, self.spec.width, self.spec.hidden_width):
+            weights = *self.mlp_in.parameters(), *self.mlp_out.parameters()
+            return fused.ReluMlp.apply(rows.contiguous(), *weights).view(x.shape)
+        hidden = self.mlp_in(rows)
         hidden = hidden.relu_() if activation == "relu" else ACTIVATIONS[activation](hidden)
         return self.mlp_out(hidden).view(x.shape)

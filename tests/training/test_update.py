@@ -42,7 +42,8 @@ def test_the_loss_follows_transformers_for_200_updates(tmp_path, batches, n_head
     model = transformers_model(n_layer=2, n_head=n_heads, **no_dropout).train()
     model.encoder.wpe.weight.requires_grad_(False).zero_()  # the paper's model has no such table
     model.save_pretrained(tmp_path / "start")
-    settings = {"steps": 200, "batch_size": 6, "micro_batch": 4, "learning_rate": 1e-3}
+    # The paper's rate. At 1e-3 rounding grows until transformers parts from its own float64 by 1%.
+    settings = {"steps": 200, "batch_size": 6, "micro_batch": 4, "learning_rate": 1e-4}
     fastdt.train(
         random_data((5,), 3),
         tmp_path / "run",
@@ -54,7 +55,7 @@ def test_the_loss_follows_transformers_for_200_updates(tmp_path, batches, n_head
         **settings,
     )
 
-    optimizer, losses = torch.optim.AdamW(model.parameters(), 1e-3, weight_decay=1e-4), []
+    optimizer, losses = torch.optim.AdamW(model.parameters(), 1e-4, weight_decay=1e-4), []
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 20, 1))
     for parts in zip(batches[0:400:2], batches[1:400:2], strict=True):
         states, actions, _, returns, timesteps, mask, _ = (
@@ -75,7 +76,7 @@ def test_the_loss_follows_transformers_for_200_updates(tmp_path, batches, n_head
         schedule.step()
         losses.append(loss.item())
     assert np.mean(losses[-20:]) < 0.7 * np.mean(losses[:20])
-    np.testing.assert_allclose(list(logged(tmp_path / "run", "loss").values()), losses, rtol=2e-3)
+    np.testing.assert_allclose(list(logged(tmp_path / "run", "loss").values()), losses, rtol=1e-3)
 
 
 @pytest.mark.parametrize(

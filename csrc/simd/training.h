@@ -1,0 +1,78 @@
+// The kernels that training uses in place of PyTorch's. They work on tensors with no slack after
+// them, so every width is a multiple of kMaxLanes.
+#pragma once
+
+#include "simd/kernels.h"
+
+namespace fastdt::simd {
+
+// Stored row by row, or column by column if `transposed`.
+struct Matrix {
+  Rows stored;
+  bool transposed;
+};
+
+// target [n_rows, width] = left [n_rows, depth] @ right [depth, width] + bias
+struct MatrixProduct {
+  Matrix left, right;
+  Rows target;
+  int n_rows, depth, width;
+  const float* bias;  // may be null
+  bool relu;
+  bool sparse;  // skips the zeros of `left`
+  Rows gate;    // if set, the target is zero wherever this is
+};
+
+// Queries, keys, values and their mixture, or the gradients of those: [tokens, heads * size] each.
+struct AttentionRows {
+  Rows queries, keys, values, mixed;
+};
+
+// Attention within one window, and what its forward pass leaves for the backward pass.
+struct WindowAttention {
+  AttentionRows rows;
+  int n_queries, n_keys, n_heads, head_size;
+  float kept_scale;  // what dropout multiplies by
+  float* weights;    // [heads, queries, padded(keys)]: the softmax, negated where it was dropped
+  int* n_reached;    // [queries]: neither this query nor an earlier one sees a key from here on
+};
+
+// A weight is dropped unless its noise is above `last_dropped`.
+struct Dropout {
+  const std::int16_t* noise;  // [heads, queries, keys] and kMaxLanes more. Null: none is dropped
+  int last_dropped;
+};
+
+// A convolution with no padding, and the ReLU after it. Channels come last in every array.
+struct ReluConv {
+  float *images, *weight, *output;
+  int n_images, height, width, channels;
+  int n_filters, kernel, stride;
+
+  int output_size(int size) const { return (size - kernel) / stride + 1; }
+  int run() const { return kernel * channels; }  // a patch's values that lie together
+  int patch_size() const { return kernel * run(); }
+  std::ptrdiff_t line() const { return std::ptrdiff_t{width} * channels; }
+  std::ptrdiff_t n_patches() const {
+    return std::ptrdiff_t{n_images} * output_size(height) * output_size(width);
+  }
+};
+
+// That of `output` is read, and the others are added to. `images` may be null.
+struct ConvGradients {
+  float *images, *weight, *output, *bias;
+};
+
+inline constexpr int padded(int count) { return (count + kMaxLanes - 1) / kMaxLanes * kMaxLanes; }
+
+struct TrainingKernels {
+  void (*multiply_matrices)(const MatrixProduct&);
+  // `visible` is [queries, keys].
+  void (*attend_window)(const WindowAttention&, const std::uint8_t* visible, Dropout);
+  // Reads the gradient of `mixed`, and writes the others.
+  void (*attend_window_backward)(const WindowAttention&, const AttentionRows& gradients);
+  void (*relu_conv)(const ReluConv&, const float* bias);
+  void (*relu_conv_backward)(const ReluConv&, const ConvGradients&);
+};
+
+}  // namespace fastdt::simd
