@@ -59,14 +59,13 @@ class ToModelUnits:
     def states(self, observations: Tensor, horizons: Tensor) -> Tensor:
         states = observations
         if self._model.convs:  # the order that convolutions want, while a pixel is still a byte
-            images = states.flatten(0, 1).contiguous(memory_format=torch.channels_last)
-            states = images.unflatten(0, horizons.shape)
-        states = states.float()
+            states = torch.stack(states.unbind(2), -1).movedim(-1, 2)
+        states = states.to(torch.float32, copy=True)
         if self._acting.horizon:
             states = torch.cat([states, horizons[..., None]], -1)
         if any(self._acting.state_mean):
-            states = states - self._mean
-        return states / self._std
+            states -= self._mean
+        return states.div_(self._std)
 
     def actions(self, actions: Tensor) -> Tensor:
         if self._model.head == "categorical":
