@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.nn import functional
 
 from fastdt._engine import TrainingKernels, instruction_sets
 from fastdt.models.dropout import draw_noise, last_dropped
@@ -49,6 +50,27 @@ def _product(
     arrays = _view(result), _view(left), _view(right), _view(bias), _view(gate)
     _kernels.multiply(*arrays, relu, sparse)
     return result
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    if suits(x, *weight.shape):
+        return _Linear.apply(x.flatten(0, -2).contiguous(), weight, bias).unflatten(0, x.shape[:-1])
+    return functional.linear(x, weight, bias)
+
+
+class _Linear(torch.autograd.Function):
+    """Unlike a BLAS call, it makes no pass over the result to clear it or to add the bias."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return _product(x, weight.T, bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, at_output: Tensor) -> tuple[Tensor, ...]:
+        (x, weight), at_output = ctx.saved_tensors, at_output.contiguous()
+        return _product(at_output, weight), _product(at_output.T, x), at_output.sum(0)
 
 
 class ReluMlp(torch.autograd.Function):

@@ -131,7 +131,7 @@ class Block(nn.Module):
             return self._attend_folded(asking, x, mix)
         # Three products, since the thirds of one would have to be copied apart and back.
         weights, biases = self.qkv.weight.chunk(3), self.qkv.bias.chunk(3)
-        qkv = map(functional.linear, (asking, x, x), weights, biases)
+        qkv = map(fused.linear, (asking, x, x), weights, biases)
         queries, keys, values = (part.unflatten(-1, (spec.n_heads, -1)) for part in qkv)
         if spec.scores_by_distance:
             mix = partial(mix, bias=self._distance_scores(queries, x.shape[1], wanted, both_ways))
@@ -163,8 +163,8 @@ class Block(nn.Module):
         """
         (query, key, value), out = self.qkv.weight.chunk(3), self.attention_out
         query_bias, _, value_bias = self.qkv.bias.chunk(3)
-        queries = functional.linear(asking, key.T @ query, query_bias @ key)
-        values = functional.linear(x, out.weight @ value, out.weight @ value_bias)
+        queries = fused.linear(asking, key.T @ query, query_bias @ key)
+        values = fused.linear(x, out.weight @ value, out.weight @ value_bias)
         return mix(*(part.unsqueeze(2) for part in (queries, x, values))).squeeze(2) + out.bias
 
     def mlp(self, x: Tensor) -> Tensor:

@@ -89,8 +89,8 @@ def test_convolutions(shape, convs):
     assert_as_in_pytorch(StateEncoder.forward, encoder, [torch.randn(2, 3, *shape)], ReluConv=3)
 
 
-@pytest.mark.parametrize("n_heads", [1, 2])
-def test_a_whole_model_with_padding_and_dropout(n_heads):
+@pytest.mark.parametrize(("n_heads", "n_linear"), [(1, 4), (2, 6)])
+def test_a_whole_model_with_padding_and_dropout(n_heads, n_linear):
     model = DecisionTransformer(replace(SPEC, n_heads=n_heads), dropout=0.2)
     inputs = [torch.randn(3, 7, *shape) for shape in ((), (5,), (3,))]
     timesteps = torch.arange(7).expand(3, 7)
@@ -99,7 +99,7 @@ def test_a_whole_model_with_padding_and_dropout(n_heads):
     def run(model, *inputs):
         return model(*inputs, timesteps, mask)
 
-    assert_as_in_pytorch(run, model, inputs, Attention=2, ReluMlp=2)
+    assert_as_in_pytorch(run, model, inputs, Attention=2, ReluMlp=2, _Linear=n_linear)
 
 
 def test_a_diverged_model_shows_it():
