@@ -70,7 +70,7 @@ BeamEngine::BeamEngine(TokenProgram program, BeamLimits limits, int n_threads)
       }()),
       nodes_(arena_.take(2 * program_.blocks->caches.size() * n_nodes_ * stride_)),
       prefix_lengths_(limits.num_envs),
-      crew_(n_threads, /*background=*/false, program_.blocks->weight_bytes(), {}) {
+      crew_(n_threads, /*background=*/false, *program_.blocks, {}) {
   const std::size_t n_beams = limits.group_size * limits.n_beams;
   beams_ = next_ = {std::vector<int>(n_beams * reach_), std::vector<int>(n_beams),
                     std::vector<std::int64_t>(n_beams)};

@@ -34,7 +34,7 @@ CpuEngine::CpuEngine(std::unique_ptr<Program> program, int num_envs, int n_threa
       pass_rows_(std::min(kPassRows, group_size_ * memory_.capacity)),
       positions_follow_window_(memory_.timeline.padded || adds_positions(program_->window)),
       progress_(num_envs),
-      crew_(n_threads, background && !program_->window.ops.empty(), program_->weight_bytes(),
+      crew_(n_threads, background && !program_->window.ops.empty(), *program_,
             [this](int member) { prepare_as(member); }) {
   unprepared_.reserve(num_envs);
   for (int member = 0; member < crew_.n_members(); ++member) {

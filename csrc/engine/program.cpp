@@ -94,8 +94,9 @@ float* Program::take(std::size_t n_floats, bool read_whole) {
     require(*next_block_ < blocks_.size() && blocks_[*next_block_].size() == n_floats, "refill");
     return blocks_[(*next_block_)++].data();
   }
-  if (read_whole) weight_bytes_ += n_floats * sizeof(float);
-  return blocks_.emplace_back(arena_.take(n_floats), n_floats).data();
+  const std::span<float> block = blocks_.emplace_back(arena_.take(n_floats), n_floats);
+  if (read_whole) weight_bytes_ += weights_.emplace_back(block).size_bytes();
+  return block.data();
 }
 
 std::span<const float> Program::keep(std::span<const float> values) {

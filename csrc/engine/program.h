@@ -110,6 +110,8 @@ class Program {
     const std::vector<int>& reaches = caches[cache].reaches;
     return reaches.empty() ? window_steps * tokens_per_step() : reaches[head];
   }
+  // What every step reads whole, in that order.
+  std::span<const std::span<const float>> weights() const { return weights_; }
   std::size_t weight_bytes() const { return weight_bytes_; }
 
   const simd::Kernels& kernels;
@@ -127,6 +129,7 @@ class Program {
 
   Arena arena_;
   std::vector<std::span<float>> blocks_;
+  std::vector<std::span<const float>> weights_;
   std::optional<std::size_t> next_block_;  // once rewound
   std::size_t weight_bytes_ = 0;
 };

@@ -48,27 +48,35 @@ struct OpRunner : Runner {
     const int n_panels = op.groups[0].n_panels();
     const double cost =
         double(op.source.width) * op.groups[0].outputs * std::max(n_rows, kRowsPerRead);
-    split(op.groups.size() * n_panels, cost, [&](int first, int end, int) {
+    const auto multiply = [&](int first_row, int end_row, int first, int end) {
       for (int group = first / n_panels; group * n_panels < end; ++group) {
         const simd::PackedWeights& weights = op.groups[group];
-        const simd::Product product{at(op.source).from(0, group * weights.inputs),
-                                    at(op.target).from(0, group * weights.outputs), n_rows,
-                                    op.activation, op.accumulate};
+        const simd::Product product{at(op.source).from(first_row, group * weights.inputs),
+                                    at(op.target).from(first_row, group * weights.outputs),
+                                    end_row - first_row, op.activation, op.accumulate};
         kernels.linear(weights, product, std::max(0, first - group * n_panels),
                        std::min(n_panels, end - group * n_panels));
       }
-    });
+    };
+    const int n_all = op.groups.size() * n_panels;
+    const int n_bands = std::min<int>(scratch.size(), n_rows / kRowsPerRead);
+    if (n_all >= n_bands) {
+      split(n_all, cost, [&](int first, int end, int) { multiply(0, n_rows, first, end); });
+    } else {  // too few panels to go round
+      split(n_bands, cost, [&](int first, int end, int) {
+        multiply(n_rows * first / n_bands, n_rows * end / n_bands, 0, n_all);
+      });
+    }
   }
 
   void operator()(const Conv& op) const {
     const int n_pixels = op.origins.size(), channels = op.weights.outputs;
-    const int n_bands = (n_pixels + OpScratch::kPatchRows - 1) / OpScratch::kPatchRows;
     const double cost = double(n_rows) * op.target.width * op.weights.inputs;
-    split(n_rows * n_bands, cost, [&](int first, int end, int worker) {
+    split(n_rows * n_pixels, cost, [&](int first, int end, int worker) {
       const Rows patches = scratch[worker]->patches;
-      for (int item = first; item < end; ++item) {
-        const int image = item / n_bands, pixel = item % n_bands * OpScratch::kPatchRows;
-        const int n_patches = std::min(OpScratch::kPatchRows, n_pixels - pixel);
+      for (int n_patches; first < end; first += n_patches) {
+        const int image = first / n_pixels, pixel = first % n_pixels;
+        n_patches = std::min({OpScratch::kPatchRows, n_pixels - pixel, end - first});
         for (int p = 0; p < n_patches; ++p) {
           kernels.gather_patch(patches[p], at(op.source)[image] + op.origins[pixel + p],
                                op.runs.data(), op.runs.size(), op.run_length);

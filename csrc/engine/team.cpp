@@ -15,6 +15,9 @@ using namespace std::chrono_literals;
 // A sleeping core is slow to wake, so a helper gets up this long before a call, and waits as long
 // after.
 constexpr auto kEarly = 200us;
+// Before that it refills the shared cache, which a pause leaves to others. Any more than this is
+// pushed out again before it is used.
+constexpr std::size_t kWarmedBytes = 8 << 20, kBytesPerNanosecond = 20;
 
 // Waits for another thread: keenly at first, then giving way in case it needs this core.
 class Backoff {
@@ -53,7 +56,14 @@ void become_worker() {
 
 }  // namespace
 
-Team::Team(int n_workers, std::function<void(int)> job) : job_(std::move(job)) {
+Team::Team(int n_workers, std::function<void(int)> job, std::span<const Block> weights)
+    : job_(std::move(job)) {
+  std::size_t room = kWarmedBytes / sizeof(float);
+  for (const Block block : weights) {
+    if (room > 0) room -= warmed_.emplace_back(block.first(std::min(room, block.size()))).size();
+  }
+  warming_time_ =
+      std::chrono::nanoseconds((kWarmedBytes - room * sizeof(float)) / kBytesPerNanosecond);
   try {
     for (int member = 1; member <= n_workers; ++member) {
       workers_.emplace_back(&Team::work, this, member);
@@ -99,6 +109,11 @@ void Team::recall(bool help) {
     help&& take_task(0) ? backoff.reset() : backoff.pause();
   }
   recalled_ = false;
+}
+
+bool Team::recalled_by(Clock::time_point deadline) const {
+  for (Backoff backoff(apart_); !recalled() && Clock::now() < deadline;) backoff.pause();
+  return recalled();
 }
 
 void Team::keep_apart() {
@@ -175,6 +190,17 @@ void Team::nap(Clock::time_point until) {
   --n_asleep_;
 }
 
+void Team::warm_up() const {
+  constexpr std::size_t kLine = 64 / sizeof(float);
+  for (const Block block : warmed_) {
+    for (std::size_t i = 0; i < block.size(); i += kLine) {
+      if (rallied_.load(std::memory_order_relaxed)) return;
+      // A real load, since a prefetch is dropped while the memory is busy.
+      static_cast<void>(*static_cast<const volatile float*>(&block[i]));
+    }
+  }
+}
+
 void Team::work(int member) {
   become_worker();
   // In a tight loop the next call comes sooner than a sleeping thread could wake.
@@ -190,6 +216,7 @@ void Team::work(int member) {
       job_(member);
       job_duration_ = Clock::now() - start;
       rhythm = rhythm_;
+      if (recalled()) awake_until = Clock::now() + kLinger;  // the caller may want help
       job_state_ = Job::kNone;
     } else if (rallied_) {
       awake_until = Clock::now() + kLinger;
@@ -197,7 +224,8 @@ void Team::work(int member) {
     } else if (Clock::now() < awake_until) {
       backoff.pause();
     } else if (const auto due = std::exchange(rhythm.rally, {})) {
-      nap(*due - kEarly);
+      nap(*due - kEarly - warming_time_);
+      warm_up();
       awake_until = std::min(*due, Clock::now() + kEarly) + kEarly;
       backoff = Backoff(apart_);
     } else {

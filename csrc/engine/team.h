@@ -9,19 +9,22 @@
 #include <functional>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <thread>
 #include <vector>
 
 namespace fastdt {
 
 using Clock = std::chrono::steady_clock;
+using Block = std::span<const float>;
 
 // Members are numbered: the caller is 0 and the workers follow. One member leads at a time, the
 // caller between recall() and post(), and otherwise the worker that runs the job. A leader never
 // depends on a worker turning up, only on tasks that one has already claimed.
 class Team {
  public:
-  Team(int n_workers, std::function<void(int member)> job);
+  // A worker fetches the first of a call's `weights` ahead of it.
+  Team(int n_workers, std::function<void(int member)> job, std::span<const Block> weights);
   ~Team();
 
   // Has a worker run the job. `pause` is how long the caller will probably be away, and
@@ -31,6 +34,8 @@ class Team {
   void recall(bool help);
   // Tells the running job to stop at its next convenient point.
   bool recalled() const { return recalled_.load(std::memory_order_relaxed); }
+  // For the job, with nothing to do: whether it is recalled by then.
+  bool recalled_by(Clock::time_point deadline) const;
 
   // Keeps the workers off the calling thread's core. In a virtual machine the scheduler often
   // queues a woken thread behind its waker, although another core is idle.
@@ -64,6 +69,7 @@ class Team {
   void work(int member);
   void sleep(Rhythm rhythm);
   void nap(Clock::time_point until);
+  void warm_up() const;
   void run_shared(int n_tasks, int leader);
   bool take_task(int member);
   bool wanted() const { return stopping_ || rallied_ || job_state_ == Job::kPosted; }
@@ -71,6 +77,8 @@ class Team {
   void stop();
 
   std::function<void(int)> job_;
+  std::vector<Block> warmed_;
+  Clock::duration warming_time_{};
   std::atomic<Job> job_state_ = Job::kNone;
   std::atomic<bool> recalled_ = false, rallied_ = false, stopping_ = false;
   std::atomic<bool> apart_ = false;  // every member can have a core of its own

@@ -9,9 +9,6 @@
 namespace fastdt {
 namespace {
 
-// Keys are stored in blocks of this many tokens, and no two threads may write to the same one.
-constexpr int kBlock = simd::kMaxLanes;
-
 bool all_usable(std::span<const float> values) {
   // Counted, not branched on, so that the loop vectorises.
   return std::ranges::count_if(values, usable<float>) == std::ssize(values);
@@ -44,8 +41,9 @@ WindowEngine::WindowEngine(std::unique_ptr<const Program> program, int n_actions
       phases_(1),
       inputs_{{n_actions + 1, program_->n_inputs - n_actions - 1}, {0, n_actions}},
       embeddings_(program_->tokens),
-      crew_(n_threads, /*background=*/true, program_->weight_bytes(),
-            [this](int member) { prepare_as(member); }) {
+      crew_(n_threads, /*background=*/true, *program_, [this](int member) {
+        crew_.within_pause(n_uncached(), [&](std::int64_t n) { prepare_as(member, n); });
+      }) {
   if (per_step_ == 3) inputs_.insert(inputs_.begin(), {n_actions, 1});
   std::ranges::rotate(embeddings_, embeddings_.begin() + 1);  // the program lists the action first
   for (const Stage* stage : {&program_->token, &program_->window}) {
@@ -101,7 +99,7 @@ std::int64_t WindowEngine::n_uncached() const {
 
 template <typename Work>
 void WindowEngine::with_runner(int leader, const Work& work) {
-  constexpr int kRowsWorthHelp = 12;
+  constexpr int kRowsWorthHelp = 2 * simd::kTileRows;  // the fewest that make two passes
   const bool worth_help = crew_.n_threads > 1 && (n_uncached() >= kRowsWorthHelp ||
                                                   program_->weight_bytes() > kBytesWorthHelp);
   Team* team = worth_help ? &crew_.team() : nullptr;
@@ -140,7 +138,7 @@ WindowEngine::Outcome WindowEngine::run(const Windows& call) {
   n_computed_ += n_uncached();
   with_runner(0, [&](const Runner& runner) {
     embed_unseen(runner);
-    extend(runner, /*between_calls=*/false);
+    extend(runner, n_uncached(), /*between_calls=*/false);
   });
   for (int row = 0; row < n_rows_; ++row) {
     if (!write_outputs(call, row)) return Outcome::kUnusable;
@@ -153,11 +151,12 @@ WindowEngine::Outcome WindowEngine::run(const Windows& call) {
 
 void WindowEngine::prepare() {
   crew_.take_over();
-  if (intact_) prepare_as(0);
+  if (intact_) prepare_as(0, n_uncached());
 }
 
-void WindowEngine::prepare_as(int member) {
-  with_runner(member, [&](const Runner& runner) { extend(runner, /*between_calls=*/true); });
+void WindowEngine::prepare_as(int member, std::int64_t n_tokens) {
+  with_runner(member,
+              [&](const Runner& runner) { extend(runner, n_tokens, /*between_calls=*/true); });
 }
 
 // Fills steps_ with a row's real steps. No real token attends to padding, so it is left out.
@@ -211,16 +210,22 @@ void WindowEngine::embed_unseen(const Runner& runner) {
   }
 }
 
-// Brings every window's caches and outputs up to date. With enough tokens each thread takes its
+// Brings the first `n_tokens` uncached tokens up to date. With enough of them each thread takes its
 // own, and they meet only where a layer attends; with few, the threads share each large op.
-void WindowEngine::extend(const Runner& runner, bool between_calls) {
+void WindowEngine::extend(const Runner& runner, std::int64_t n_tokens, bool between_calls) {
   const bool reads = !(between_calls && reading_.newest_only);
-  for (std::int64_t n_left; (n_left = n_uncached()) > 0 && !crew_.team().recalled();) {
-    const int n_passes = std::clamp<std::int64_t>(n_left / kRowsWorthOwnRead, 1, crew_.n_threads);
+  // When a worker leads, the caller is away.
+  const int n_present = std::max(1, crew_.n_threads - (runner.member > 0));
+  // Each pass reads all the weights, which costs little while the caches hold them.
+  const int fewest =
+      program_->weight_bytes() > kBytesWorthHelp ? kRowsWorthOwnRead : simd::kTileRows;
+  for (auto n_left = std::min(n_tokens, n_uncached()); n_left > 0 && !crew_.team().recalled();) {
+    const int n_passes = std::clamp<std::int64_t>(n_left / fewest, 1, n_present);
     Place next{0, 0};
     for (int i = 0; i < n_passes; ++i) {
-      const int n_wanted = std::min<std::int64_t>(n_left / (n_passes - i), kPassRows - kBlock);
-      n_left -= plan(*passes_[i], next, n_wanted);
+      const int n_wanted = std::min<std::int64_t>(n_left / (n_passes - i), kPassRows);
+      plan(*passes_[i], next, n_wanted);
+      n_left -= n_wanted;
     }
     for (const Stage& phase : phases_) {
       const auto run_phase = [&](int index, int member) {
@@ -240,23 +245,17 @@ void WindowEngine::extend(const Runner& runner, bool between_calls) {
   }
 }
 
-// Gives a pass about `n_wanted` of the uncached tokens from `next` on, and returns how many.
-int WindowEngine::plan(Pass& pass, Place& next, int n_wanted) const {
+// Gives a pass `n_wanted` of the uncached tokens from `next` on.
+void WindowEngine::plan(Pass& pass, Place& next, int n_wanted) const {
   pass.segments.clear();
-  int n_taken = 0;
-  for (; next.row < n_rows_; next = {next.row + 1, 0}) {
+  for (int n_taken = 0; n_taken < n_wanted;) {
     const Window& window = windows_[next.row];
     const int first = std::max(next.token, window.n_cached);
-    const int nearest = (first + n_wanted - n_taken + kBlock / 2) / kBlock * kBlock;
-    next.token = std::clamp(nearest, first, window.n_tokens());
-    if (window.n_tokens() - first <= n_wanted - n_taken) next.token = window.n_tokens();
-    if (next.token > first) {
-      pass.segments.push_back({next.row, window.n_steps() - 1, first, n_taken, next.token - first});
-    }
-    n_taken += next.token - first;
-    if (next.token < window.n_tokens()) break;
+    const int count = std::min(window.n_tokens() - first, n_wanted - n_taken);
+    if (count > 0) pass.segments.push_back({next.row, window.n_steps() - 1, first, n_taken, count});
+    n_taken += count;
+    next = n_taken < n_wanted ? Place{next.row + 1, 0} : Place{next.row, first + count};
   }
-  return n_taken;
 }
 
 void WindowEngine::load_embeddings(const Pass& pass) const {

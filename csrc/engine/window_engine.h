@@ -64,11 +64,11 @@ class WindowEngine {
   };
 
   void start_over(int n_rows);
-  void prepare_as(int member);
+  void prepare_as(int member, std::int64_t n_tokens);
   bool gather(const Windows& call, int row);
   void embed_unseen(const Runner& runner);
-  void extend(const Runner& runner, bool between_calls);
-  int plan(Pass& pass, Place& next, int n_wanted) const;
+  void extend(const Runner& runner, std::int64_t n_tokens, bool between_calls);
+  void plan(Pass& pass, Place& next, int n_wanted) const;
   void load_embeddings(const Pass& pass) const;
   void read_outputs(Pass& pass, const Runner& runner) const;
   bool write_outputs(const Windows& call, int row) const;

@@ -4,7 +4,6 @@
 FASTDT_INLINE void append_keys(float* block, int size, Rows keys, int first, int n_rows) {
   int i = 0;
   if (n_rows > kLanes / 4) {  // fewer are sooner written value by value
-    const Ints is_new = (Words)(lane_index() - first) < unsigned(n_rows);
     for (; i + kLanes <= size; i += kLanes) {
       Vec square[kLanes];
       FASTDT_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
@@ -12,8 +11,7 @@ FASTDT_INLINE void append_keys(float* block, int size, Rows keys, int first, int
       }
       transpose(square, EachLane{});
       FASTDT_UNROLL for (int j = 0; j < kLanes; ++j) {
-        float* target = block + (i + j) * kLanes;
-        store(target, is_new ? square[j] : load(target));
+        store_lanes(block + (i + j) * kLanes, square[j], first, n_rows);
       }
     }
   }

@@ -7,8 +7,9 @@ constexpr int kTileVectors = 4;
 constexpr int kTileVectors = 2;
 #endif
 constexpr int kSparseVectors = 8;  // enough independent sums to hide the latency of one row
-constexpr int kBlockDepth = 128;   // this much of a panel stays in the first-level cache
-constexpr int kSparseDepth = 64;   // the bits of a mask
+constexpr int kWholePanelRows = kTileRows * kTileVectors / kSparseVectors;  // that registers hold
+constexpr int kBlockDepth = 128;  // this much of a panel stays in the first-level cache
+constexpr int kSparseDepth = 64;  // the bits of a mask
 constexpr int kLineFloats = 16;
 constexpr int kFewRows = 3;         // so few that a product waits on memory, not on arithmetic
 constexpr int kStreamAhead = 1024;  // floats that such a product prefetches
@@ -32,7 +33,8 @@ struct Tile {
   int width;
   const float* bias;
   bool accumulate, relu;
-  const float* upcoming;  // one line a step is prefetched from here
+  const float* upcoming;  // prefetched from here on, `pace` floats for each row of b
+  std::ptrdiff_t pace = kLineFloats;
 };
 
 template <int kRows, int kVectors>
@@ -108,13 +110,14 @@ void multiply_tile(const Tile& tile) {
   const Rows a = tile.a;
   const float* b = tile.b;
   const float* upcoming = tile.upcoming;
-  // A short tile prefetches as fast as it reads.
-  constexpr int kLines =
-      kRows <= kFewRows ? (kVectors * kLanes + kLineFloats - 1) / kLineFloats : 1;
+  // A short tile prefetches as fast as it reads, whatever its pace.
+  constexpr int kRowLines = (kVectors * kLanes + kLineFloats - 1) / kLineFloats;
+  constexpr int kLines = kRows <= kFewRows ? kRowLines : std::min(kRowLines, 2);
+  const std::ptrdiff_t step = kRows <= kFewRows ? kLineFloats : tile.pace / kLines;
   _Pragma("GCC unroll 2") for (int k = 0; k < tile.depth; ++k, b += tile.b_row) {
     Vec row[kVectors];
     FASTDT_UNROLL for (int v = 0; v < kVectors; ++v) row[v] = load(b + v * tile.b_vector);
-    FASTDT_UNROLL for (int line = 0; line < kLines; ++line, upcoming += kLineFloats) {
+    FASTDT_UNROLL for (int line = 0; line < kLines; ++line, upcoming += step) {
       prefetch<(kRows <= kFewRows)>(upcoming);
     }
     if constexpr (kBfloat16) {
@@ -190,12 +193,16 @@ FASTDT_INLINE void multiply_sparse(const Tile& block, int n_rows,
   }
   // A few rows that need many of the weights between them: memory streams faster than it skips.
   Tile tile = block;
-  if (n_rows == 1) {
-    static constexpr void (*kWholeRows[])(const Tile&) = {multiply_tile<false, 1, kIndex + 1>...};
+  if (n_rows <= kWholePanelRows) {
+    static constexpr void (*kWholePanel[][kSparseVectors])(const Tile&) = {
+        {multiply_tile<false, 1, kIndex + 1>...},
+        {multiply_tile<false, std::min(2, kWholePanelRows), kIndex + 1>...},
+        {multiply_tile<false, kWholePanelRows, kIndex + 1>...}};
     tile.upcoming = block.b + kStreamAhead;
-    return kWholeRows[size](tile);
+    return kWholePanel[n_rows - 1][size](tile);
   }
   constexpr int kWidth = kTileVectors * kLanes;
+  tile.pace = kWidth;
   for (int column = 0; column < block.width; column += kWidth) {
     tile.b = block.b + column;
     tile.c = block.c.from(0, column);
@@ -209,15 +216,15 @@ FASTDT_INLINE void multiply_sparse(const Tile& block, int n_rows,
 // `block` covers all rows; `n_inputs` of its inputs are real.
 template <bool kBfloat16>
 FASTDT_INLINE void multiply_block(const Tile& block, int n_rows, int n_inputs) {
+  // Tiles of even height share out fetching the next block, so that memory is never idle.
+  const int n_tiles = (n_rows + kTileRows - 1) / kTileRows;
   Tile tile = block;
-  for (int row = 0; row < n_rows; row += kTileRows) {
-    const int height = std::min(kTileRows, n_rows - row);
+  tile.pace = (block.b_row / 2 + n_tiles - 1) / n_tiles * 2;
+  if (n_tiles == 1) tile.upcoming = block.b + kStreamAhead;
+  for (int row = 0, n_left = n_tiles; n_left > 0; --n_left) {
+    const int height = (n_rows - row + n_left - 1) / n_left;
     tile.a = block.a.from(row);
     tile.c = block.c.from(row);
-    // The first tiles share out fetching the next block, a line of each of its rows at a time.
-    const std::ptrdiff_t fetched = row / kTileRows * kLineFloats;
-    tile.upcoming = fetched < block.b_row ? block.upcoming + fetched * block.depth : block.b;
-    if (n_rows <= kFewRows) tile.upcoming = block.b + kStreamAhead;
     if constexpr (kBfloat16) {
       alignas(64) float staged[kTileRows][2 * kBlockDepth];
       for (int r = 0; r < height; ++r) stage_bfloat16_inputs(staged[r], tile.a[r], n_inputs);
@@ -226,6 +233,8 @@ FASTDT_INLINE void multiply_block(const Tile& block, int n_rows, int n_inputs) {
     } else {
       multiply(tile, height);
     }
+    row += height;
+    tile.upcoming += tile.pace * block.depth;
   }
 }
 
@@ -250,6 +259,8 @@ void linear(const PackedWeights& weights, const Product& product, int first_pane
   const int inputs_per_word = weights.packing == Packing::kBfloat16 ? 2 : 1;
   int block_depth = kHasBfloat16Dot ? kBlockDepth : kBlockDepth / inputs_per_word;
   if (weights.packing == Packing::kSparseInput) block_depth = kSparseDepth;
+  // One tile reads each weight once, and every stop would interrupt the stream.
+  if (weights.packing == Packing::kDense && product.n_rows <= kTileRows) block_depth = depth;
   const bool relu = product.activation == Activation::kRelu;
   for (int panel = first_panel; panel < end_panel; ++panel) {
     const std::ptrdiff_t column = std::ptrdiff_t{panel} * weights.panel_width;

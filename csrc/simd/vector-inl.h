@@ -31,18 +31,21 @@ FASTDT_INLINE Vec load_first(const float* from, int count) {
   return count >= kLanes ? load(from) : keep_first(load(from), count);
 }
 
-FASTDT_INLINE void store_first(float* to, Vec v, int count) {
+// Writes `count` lanes from `first` on, and leaves the other floats to whoever else writes them.
+FASTDT_INLINE void store_lanes(float* to, Vec v, int first, int count) {
   if (count >= kLanes) return store(to, v);
 #if FASTDT_LANES == 16
-  _mm512_mask_storeu_ps(to, (1u << count) - 1, v);
+  _mm512_mask_storeu_ps(to, ((1u << count) - 1) << first, v);
 #elif FASTDT_LANES == 8
-  _mm256_maskstore_ps(to, (__m256i)(lane_index() < count), v);
+  _mm256_maskstore_ps(to, (__m256i)((Words)(lane_index() - first) < unsigned(count)), v);
 #else
-  FASTDT_UNROLL for (int i = 0; i < kLanes - 1; ++i) {
-    if (i < count) to[i] = v[i];
+  FASTDT_UNROLL for (int i = 0; i < kLanes; ++i) {
+    if (unsigned(i - first) < unsigned(count)) to[i] = v[i];
   }
 #endif
 }
+
+FASTDT_INLINE void store_first(float* to, Vec v, int count) { store_lanes(to, v, 0, count); }
 
 // A NaN in `b` comes through, so that an overflow is never mistaken for a result.
 FASTDT_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }

@@ -155,7 +155,7 @@ void check_kernels() {
       for (const int tables : {0, 1, 2}) check_attention(*kernels, size, tables > 0, tables > 1);
     }
     for (const Packing packing : {Packing::kDense, Packing::kSparseInput, Packing::kBfloat16}) {
-      for (const int n_rows : {1, 2, 3, 4, 5, 6, 13}) {
+      for (const int n_rows : {1, 2, 3, 4, 5, 6, 7, 13}) {
         for (const int inputs : {1, 63, 261}) {
           for (const int outputs : {1, 31, 48, 129, 239}) {
             check_linear(*kernels, packing, n_rows, inputs, outputs);
