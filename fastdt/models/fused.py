@@ -1,18 +1,21 @@
 """Layers and their gradients in fastdt's own kernels, for training on one CPU thread."""
 
+import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.autograd.function import once_differentiable
+from torch import Tensor, nn
 from torch.nn import functional
 
-from fastdt._engine import TrainingKernels, instruction_sets
+from fastdt._engine import TrainingKernels
+from fastdt._instruction_set import instruction_set
 from fastdt.models.dropout import draw_noise, last_dropped
 
 _LANES = 16  # every width must be a multiple
-_kernels = TrainingKernels.create(instruction_sets()[0])
+_FEWEST_ROWS = 128  # a product packs its weights on every call, which fewer rows do not repay
 
 
 def suits(x: Tensor, *widths: int) -> bool:
@@ -20,6 +23,7 @@ def suits(x: Tensor, *widths: int) -> bool:
     return (
         x.requires_grad
         and torch.is_grad_enabled()
+        and not _is_transformed()
         and x.is_cpu
         and x.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")
@@ -27,6 +31,29 @@ def suits(x: Tensor, *widths: int) -> bool:
         and all(size % _LANES == 0 for size in widths)
         and x.numel() > 0
     )
+
+
+def suits_product(x: Tensor, weight: Tensor) -> bool:
+    return suits(x, *weight.shape) and x.numel() >= _FEWEST_ROWS * x.shape[-1]
+
+
+def can_bypass(layer: nn.Module) -> bool:
+    """Whether its weight and bias are all there is to a call: no hook, adapter or the like."""
+    hooked = layer._forward_pre_hooks or layer._forward_hooks or layer._backward_hooks
+    return type(layer) in (nn.Linear, nn.Conv2d) and not hooked
+
+
+def _is_transformed() -> bool:
+    """Tracers and torch.func pass tensors that have no memory to give a kernel."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
+def _kernels() -> TrainingKernels:
+    return TrainingKernels.create(instruction_set())
 
 
 def _view(x: Tensor | None) -> Any:
@@ -48,52 +75,73 @@ def _product(
 ) -> Tensor:
     result = left.new_empty(len(left), right.shape[1])
     arrays = _view(result), _view(left), _view(right), _view(bias), _view(gate)
-    _kernels.multiply(*arrays, relu, sparse)
+    _kernels().multiply(*arrays, relu, sparse)
     return result
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    if suits(x, *weight.shape):
-        return _Linear.apply(x.flatten(0, -2).contiguous(), weight, bias).unflatten(0, x.shape[:-1])
+    if suits_product(x, weight):
+        return _Linear.apply(*contiguous(x.flatten(0, -2), weight, bias)).unflatten(0, x.shape[:-1])
     return functional.linear(x, weight, bias)
 
 
-class _Linear(torch.autograd.Function):
+def contiguous(*tensors: Tensor) -> list[Tensor]:
+    return [x.contiguous() for x in tensors]
+
+
+class _Fused(torch.autograd.Function):
+    """`forward` saves its `n_inputs` differentiable inputs first, and then whatever else."""
+
+    n_inputs: int
+    gradients: Callable[..., tuple[Tensor | None, ...]]  # of ctx, at_output and all that is saved
+    plain: Callable[..., Tensor]  # the same function in PyTorch's ops: of ctx, the rest, the inputs
+
+    @classmethod
+    def backward(cls, ctx: Any, at_output: Tensor) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors  # activation checkpointing hands them out only once
+        if torch.is_grad_enabled():  # create_graph: these gradients will be differentiated
+            plain = partial(cls.plain, ctx, *saved[cls.n_inputs :])
+            gradients = torch.func.vjp(plain, *saved[: cls.n_inputs])[1](at_output)
+        else:
+            gradients = cls.gradients(ctx, at_output, *saved)
+        return *gradients, *[None] * (len(ctx.needs_input_grad) - cls.n_inputs)
+
+
+class _Linear(_Fused):
     """Unlike a BLAS call, it makes no pass over the result to clear it or to add the bias."""
+
+    n_inputs = 3
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight)
+        ctx.save_for_backward(x, weight, bias)
         return _product(x, weight.T, bias)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, at_output: Tensor) -> tuple[Tensor, ...]:
-        (x, weight), at_output = ctx.saved_tensors, at_output.contiguous()
+    def gradients(ctx: Any, at_output: Tensor, *saved: Tensor) -> tuple[Tensor, ...]:
+        (x, weight, _), at_output = saved, at_output.contiguous()
         return _product(at_output, weight), _product(at_output.T, x), at_output.sum(0)
 
+    @staticmethod
+    def plain(ctx: Any, *inputs: Tensor) -> Tensor:
+        return functional.linear(*inputs)
 
-class ReluMlp(torch.autograd.Function):
+
+class ReluMlp(_Fused):
     """Four of its six products skip the hidden values that are zero: half at first, more later."""
 
+    n_inputs = 5
+
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight_in: Tensor,
-        bias_in: Tensor,
-        weight_out: Tensor,
-        bias_out: Tensor,
-    ) -> Tensor:
-        """x: [tokens, D], contiguous."""
+    def forward(ctx: Any, *inputs: Tensor) -> Tensor:
+        x, weight_in, bias_in, weight_out, bias_out = inputs  # contiguous, and x is [tokens, D]
         hidden = _product(x, weight_in.T, bias_in, relu=True)
-        ctx.save_for_backward(x, hidden, weight_in, weight_out)
+        ctx.save_for_backward(*inputs, hidden)
         return _product(hidden, weight_out.T, bias_out, sparse=True)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, at_output: Tensor) -> tuple[Tensor, ...]:
-        (x, hidden, weight_in, weight_out), at_output = ctx.saved_tensors, at_output.contiguous()
+    def gradients(ctx: Any, at_output: Tensor, *saved: Tensor) -> tuple[Tensor, ...]:
+        (x, weight_in, _, weight_out, _, hidden), at_output = saved, at_output.contiguous()
         at_hidden = _product(at_output, weight_out, gate=hidden)
         return (
             _product(at_hidden, weight_in, sparse=True),
@@ -103,38 +151,49 @@ class ReluMlp(torch.autograd.Function):
             at_output.sum(0),
         )
 
+    @staticmethod
+    def plain(ctx: Any, hidden: Tensor, *inputs: Tensor) -> Tensor:
+        return functional.linear(functional.linear(*inputs[:3]).relu(), *inputs[3:])
 
-class ReluConv(torch.autograd.Function):
+
+class ReluConv(_Fused):
     """A convolution and its ReLU. The products skip the zeros of this ReLU and the one before."""
+
+    n_inputs = 3
 
     @staticmethod
     def forward(ctx: Any, images: Tensor, weight: Tensor, bias: Tensor, stride: int) -> Tensor:
-        inputs = _channels_last(images), _channels_last(weight)
-        if images.requires_grad:
+        if ctx.needs_input_grad[0]:
             sizes = ((size - weight.shape[-1]) // stride + 1 for size in images.shape[2:])
             output = images.new_empty(len(images), *sizes, len(weight))
-            _kernels.relu_conv([*map(_view, (*inputs, output))], stride, _view(bias))
+            arrays = _channels_last(images), _channels_last(weight), output
+            _kernels().relu_conv([*map(_view, arrays)], stride, _view(bias.contiguous()))
         else:  # the observations, which need have no zeros
             output = _channels_last(torch.conv2d(images, weight, bias, stride).relu_())
-        ctx.save_for_backward(*inputs, output)
+        ctx.save_for_backward(images, weight, bias, output)
         ctx.stride = stride
         return output.movedim(-1, 1)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, at_output: Tensor) -> tuple[Tensor | None, ...]:
-        images, weight, _ = saved = ctx.saved_tensors
+    def gradients(ctx: Any, at_output: Tensor, *saved: Tensor) -> tuple[Tensor | None, ...]:
+        images, weight, _ = arrays = *map(_channels_last, saved[:2]), saved[-1]
         at_images = torch.zeros_like(images) if ctx.needs_input_grad[0] else None
         at_weight, at_bias = torch.zeros_like(weight), weight.new_zeros(len(weight))
         gradients = map(_view, (at_images, at_weight, _channels_last(at_output), at_bias))
-        _kernels.relu_conv_backward([*map(_view, saved)], ctx.stride, *gradients)
+        _kernels().relu_conv_backward([*map(_view, arrays)], ctx.stride, *gradients)
         if at_images is not None:
             at_images = at_images.movedim(-1, 1)
-        return at_images, at_weight.movedim(-1, 1), at_bias, None
+        return at_images, at_weight.movedim(-1, 1), at_bias
+
+    @staticmethod
+    def plain(ctx: Any, output: Tensor, images: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return torch.conv2d(images, weight, bias, ctx.stride).relu()
 
 
-class Attention(torch.autograd.Function):
+class Attention(_Fused):
     """`masked_attention`, one head at a time in the cache, and only as far as each query sees."""
+
+    n_inputs = 3
 
     @staticmethod
     def forward(
@@ -148,19 +207,25 @@ class Attention(torch.autograd.Function):
             noise = np.append(draw_noise(n_heads * visible.numel()), np.zeros(_LANES, np.int16))
         mixed = torch.empty_like(queries)
         weights = queries.new_empty(n_rows, n_heads, n_queries, n_keys + -n_keys % _LANES)
-        ctx.save_for_backward(queries, keys, values, mixed, weights)
+        ctx.save_for_backward(queries, keys, values, mixed, weights, visible)
         ctx.n_reached, ctx.scale = np.empty((n_rows, n_queries), np.int32), 1 / (1 - dropout)
         *arrays, saved = map(_view, (queries, keys, values, mixed, weights))
-        _kernels.attend(
+        _kernels().attend(
             arrays, saved, ctx.n_reached, ctx.scale, _view(visible), noise, last_dropped(dropout)
         )
         return mixed
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, at_mixed: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = [torch.empty_like(x) for x in ctx.saved_tensors[:3]]
-        *arrays, saved = map(_view, ctx.saved_tensors)
+    def gradients(ctx: Any, at_mixed: Tensor, *saved: Tensor) -> tuple[Tensor, ...]:
+        gradients = [torch.empty_like(x) for x in saved[:3]]
+        *arrays, weights, _ = map(_view, saved)
         views = [_view(x) for x in (*gradients, at_mixed.contiguous())]
-        _kernels.attend_backward(arrays, saved, ctx.n_reached, ctx.scale, views)
-        return *gradients, None, None
+        _kernels().attend_backward(arrays, weights, ctx.n_reached, ctx.scale, views)
+        return tuple(gradients)
+
+    @staticmethod
+    def plain(ctx: Any, mixed: Tensor, weights: Tensor, visible: Tensor, *inputs: Tensor) -> Tensor:
+        queries, keys, values = (x.transpose(1, 2) for x in inputs)
+        scores = (queries @ keys.mT / math.sqrt(keys.shape[-1])).where(visible, -math.inf)
+        kept = weights[..., : keys.shape[2]] > 0
+        return (scores.softmax(-1) * kept * ctx.scale @ values).transpose(1, 2)

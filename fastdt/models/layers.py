@@ -41,8 +41,7 @@ def masked_attention(
 ) -> Tensor:
     """visible: [B or 1, 1, N queries, N keys], true where a key is seen. `bias` adds to scores."""
     if bias is None and keys.shape[1] <= _FEW_KEYS and fused.suits(queries, keys.shape[-1]):
-        parts = (x.contiguous() for x in (queries, keys, values))
-        return fused.Attention.apply(*parts, visible, dropout)
+        return fused.Attention.apply(*fused.contiguous(queries, keys, values), visible, dropout)
     mask = torch.where(visible, 0.0 if bias is None else bias, -math.inf).to(queries.dtype)
     queries, keys, values = (x.transpose(1, 2) for x in (queries, keys, values))
     # PyTorch's fused CPU kernel has no dropout, and a backward pass that is slow on few keys.
@@ -73,7 +72,8 @@ class StateEncoder(nn.Module):
         for conv, conv_spec in zip(self.convs, self.spec.convs, strict=True):
             assert isinstance(conv, nn.Conv2d)
             widths = conv_spec.kernel * conv.in_channels, conv.out_channels
-            if conv_spec.activation == "relu" and fused.suits(conv.weight, *widths):
+            fusable = conv_spec.activation == "relu" and fused.can_bypass(conv)
+            if fusable and fused.suits(conv.weight, *widths):
                 x = fused.ReluConv.apply(x, conv.weight, conv.bias, conv_spec.stride)
             else:
                 x = ACTIVATIONS[conv_spec.activation](conv(x))
@@ -169,9 +169,11 @@ class Block(nn.Module):
 
     def mlp(self, x: Tensor) -> Tensor:
         rows, activation = x.flatten(0, 1), self.spec.activation
-        if activation == "relu" and fused.suits(x, self.spec.width, self.spec.hidden_width):
-            weights = *self.mlp_in.parameters(), *self.mlp_out.parameters()
-            return fused.ReluMlp.apply(rows.contiguous(), *weights).view(x.shape)
-        hidden = self.mlp_in(rows)
+        first, second = self.mlp_in, self.mlp_out
+        fusable = activation == "relu" and fused.can_bypass(first) and fused.can_bypass(second)
+        if fusable and fused.suits_product(x, first.weight):
+            inputs = fused.contiguous(rows, first.weight, first.bias, second.weight, second.bias)
+            return fused.ReluMlp.apply(*inputs).view(x.shape)
+        hidden = first(rows)
         hidden = hidden.relu_() if activation == "relu" else ACTIVATIONS[activation](hidden)
-        return self.mlp_out(hidden).view(x.shape)
+        return second(hidden).view(x.shape)
