@@ -9,7 +9,7 @@ from torch.nn import functional
 import fastdt
 from fastdt import Policy
 from fastdt.interop import load_checkpoint
-from fastdt.models import DecisionTransformer
+from fastdt.models import DecisionTransformer, fused
 from fastdt.models.dropout import add_dropped, dropped, seed_dropout
 from fastdt.models.untrained import untrained
 from fastdt.training.batches import ToModelUnits
@@ -37,7 +37,8 @@ def batches(monkeypatch):
 
 
 @pytest.mark.parametrize("n_heads", [1, 2])
-def test_the_loss_follows_transformers_for_200_updates(tmp_path, batches, n_heads):
+def test_the_loss_follows_transformers_for_200_updates(tmp_path, batches, n_heads, monkeypatch):
+    monkeypatch.setattr(fused, "_FEWEST_ROWS", 1)  # the kernels that larger batches get
     no_dropout = {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
     model = transformers_model(n_layer=2, n_head=n_heads, **no_dropout).train()
     model.encoder.wpe.weight.requires_grad_(False).zero_()  # the paper's model has no such table
@@ -55,8 +56,9 @@ def test_the_loss_follows_transformers_for_200_updates(tmp_path, batches, n_head
         **settings,
     )
 
-    optimizer, losses = torch.optim.AdamW(model.parameters(), 1e-4, weight_decay=1e-4), []
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, weight_decay=1e-4)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 20, 1))
+    losses, norms = [], []
     for parts in zip(batches[0:400:2], batches[1:400:2], strict=True):
         states, actions, _, returns, timesteps, mask, _ = (
             torch.from_numpy(np.concatenate(field)) for field in zip(*parts, strict=True)
@@ -71,12 +73,16 @@ def test_the_loss_follows_transformers_for_200_updates(tmp_path, batches, n_head
         loss = functional.mse_loss(predicted[mask], actions[mask])
         optimizer.zero_grad()
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.25)
+        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.25).item())
         optimizer.step()
         schedule.step()
         losses.append(loss.item())
     assert np.mean(losses[-20:]) < 0.7 * np.mean(losses[:20])
     np.testing.assert_allclose(list(logged(tmp_path / "run", "loss").values()), losses, rtol=1e-3)
+    # Adam hides a gradient's size from the loss. Only the first are exact: later, rounding may
+    # switch a ReLU.
+    first_norms = list(logged(tmp_path / "run", "gradient_norm").values())[:3]
+    np.testing.assert_allclose(first_norms, norms[:3], rtol=1e-5)
 
 
 @pytest.mark.parametrize(
