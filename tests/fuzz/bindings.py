@@ -1,13 +1,16 @@
 """Damaged arguments, given straight to the extensions, may raise anything but must not crash."""
 
 from contextlib import suppress
+from unittest.mock import patch
 
 import numpy as np
+import torch
 
 from fastdt import TrajectoryBuffer, _engine
 from fastdt.data import Hindsight
 from fastdt.engines.lowering import lower
 from fastdt.interop.accelerate.network import _lower_for_windows
+from fastdt.models import fused
 from tests.episodes import VARIANTS, random_checkpoint
 from tests.fuzz.mutations import damaged
 
@@ -82,6 +85,28 @@ def window_engines(folder):
             flags = [rng.random() < 0.5 for _ in range(3)]
             Meddler(rng, engine).run(returns, states, actions, timesteps, mask, *shape, *flags)
             engine.prepare()
+
+    return case
+
+
+def training_kernels(folder):
+    def case(rng):
+        def floats(*shape):
+            return torch.randn(shape, generator=generator).requires_grad_()
+
+        generator = torch.Generator().manual_seed(rng.getrandbits(32))
+        a, b = (16 * rng.randint(1, 5) for _ in range(2))
+        n, m, kernel, stride = (rng.randint(1, most) for most in (20, 40, 3, 3))
+        visible = floats(2, 1, n, m) > 0
+        calls = [
+            (fused.ReluMlp, floats(m, a), floats(b, a), floats(b), floats(a, b), floats(a)),
+            (fused.Attention, floats(2, n, 2, a), *floats(2, 2, m, 2, a), visible, 0.1),
+            (fused.ReluConv, floats(2, a, 4, 5), floats(b, a, kernel, kernel), floats(b), stride),
+        ]
+        kernels = _engine.TrainingKernels.create(rng.choice(_engine.instruction_sets()))
+        with patch.object(fused, "_kernels", lambda: Meddler(rng, kernels)):
+            for function, *arguments in calls:
+                function.apply(*arguments).sum().backward()
 
     return case
 

@@ -24,4 +24,5 @@ inline void expect_near(double actual, double expected, double tolerance, const 
 void check_beams();
 void check_buffer();
 void check_kernels();
+void check_training();
 void check_engine();
