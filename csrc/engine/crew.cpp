@@ -9,6 +9,7 @@ namespace {
 constexpr int kMaxThreads = 1024;
 constexpr int kTightLoop = 4;  // short pauses in a row
 constexpr std::int64_t kFewestPrepared = simd::kTileRows;
+constexpr std::chrono::microseconds kBriefPause{500};
 constexpr std::chrono::microseconds kOverdue{100};  // this pause is then not of the usual kind
 
 int checked(int n_threads) {
@@ -71,7 +72,9 @@ void Crew::end_call(bool has_job) {
 }
 
 void Crew::within_pause(std::int64_t n_tokens, const std::function<void(std::int64_t)>& prepare) {
-  if (n_threads == 1) return prepare(n_tokens);
+  // A long job gains little, and a worker that stays awake for long loses its core to PyTorch's.
+  const bool brief = !rallies_ && next_call_ - Clock::now() < kBriefPause;
+  if (n_threads == 1 || !brief) return prepare(n_tokens);
   const auto n_in_time = [&]() -> std::int64_t {
     return (next_call_ - Clock::now()) / time_per_token_;
   };

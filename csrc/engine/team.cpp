@@ -45,6 +45,58 @@ class Backoff {
   long n_keen_, n_pauses_ = 0;
 };
 
+#if defined(__linux__)
+// While the caller waits, lends its core to workers that another thread keeps off their own, as
+// PyTorch's do when they spin.
+class Loan {
+ public:
+  Loan(std::span<std::thread> workers, const cpu_set_t& allowed, const cpu_set_t& own)
+      : workers_(workers), allowed_(allowed), own_(own) {}
+  ~Loan() {
+    if (made_) move_to(own_);
+  }
+
+  void make_if_stalled() {
+    if (made_ || Clock::now() < next_look_) return;
+    next_look_ = Clock::now() + kPatience;
+    if (const auto time = processor_time(); std::exchange(last_time_, time) != time) return;
+    const int core = sched_getcpu();
+    if (core < 0 || core >= CPU_SETSIZE || !CPU_ISSET(core, &allowed_)) return;
+    cpu_set_t current{}, ours{};
+    pthread_getaffinity_np(workers_[0].native_handle(), sizeof current, &current);
+    if (!CPU_EQUAL(&current, &own_)) return;  // the user has chosen anew
+    CPU_SET(core, &ours);
+    move_to(ours);
+    made_ = true;
+  }
+
+ private:
+  static constexpr auto kPatience = 50us;
+
+  std::chrono::nanoseconds processor_time() const {
+    std::chrono::nanoseconds total{};
+    for (std::thread& worker : workers_) {
+      clockid_t clock;
+      timespec time{};
+      if (pthread_getcpuclockid(worker.native_handle(), &clock) == 0) clock_gettime(clock, &time);
+      total += std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
+    }
+    return total;
+  }
+  void move_to(const cpu_set_t& cores) const {
+    for (std::thread& worker : workers_) {
+      pthread_setaffinity_np(worker.native_handle(), sizeof cores, &cores);
+    }
+  }
+
+  const std::span<std::thread> workers_;
+  const cpu_set_t &allowed_, &own_;
+  Clock::time_point next_look_ = Clock::now() + kPatience;
+  std::chrono::nanoseconds last_time_{-1};
+  bool made_ = false;
+};
+#endif
+
 void become_worker() {
   sigset_t all;
   sigfillset(&all);
@@ -105,8 +157,14 @@ void Team::recall(bool help) {
   Job state = Job::kPosted;
   if (job_state_.compare_exchange_strong(state, Job::kNone) || state == Job::kNone) return;
   recalled_ = true;
+#if defined(__linux__)
+  Loan loan(workers_, allowed_, assigned_);
+#endif
   for (Backoff backoff; job_state_ != Job::kNone;) {
     help&& take_task(0) ? backoff.reset() : backoff.pause();
+#if defined(__linux__)
+    if (apart_) loan.make_if_stalled();
+#endif
   }
   recalled_ = false;
 }

@@ -214,8 +214,8 @@ void WindowEngine::embed_unseen(const Runner& runner) {
 // own, and they meet only where a layer attends; with few, the threads share each large op.
 void WindowEngine::extend(const Runner& runner, std::int64_t n_tokens, bool between_calls) {
   const bool reads = !(between_calls && reading_.newest_only);
-  // When a worker leads, the caller is away.
-  const int n_present = std::max(1, crew_.n_threads - (runner.member > 0));
+  // A part of the job ends before the caller is back. The whole may not, so it leaves it a pass.
+  const int n_present = std::max(1, crew_.n_threads - (n_tokens < n_uncached()));
   // Each pass reads all the weights, which costs little while the caches hold them.
   const int fewest =
       program_->weight_bytes() > kBytesWorthHelp ? kRowsWorthOwnRead : simd::kTileRows;
