@@ -30,6 +30,7 @@ TARGETS = {
         *(readers.checkpoints, readers.foreign_checkpoints, readers.runs, readers.buffers),
         *(readers.datasets, readers.hdf5_datasets, readers.minari_datasets, readers.atari_shards),
         *(bindings.actors, bindings.window_engines, bindings.buffer_cores),
+        bindings.training_kernels,
     )
 }
 PRETENDED_MEMORY = 2**28  # what a file claims beyond this is to be refused, not allocated

@@ -149,6 +149,7 @@ void check_engine() {
 int main(int, char**) {
   check_buffer();
   check_kernels();
+  check_training();
   check_beams();
   check_engine();
 }

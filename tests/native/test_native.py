@@ -30,7 +30,8 @@ def build_and_run(folder, compiler, flags, launcher=(), uninstrumented=()):
     subprocess.run([compiler, *flags, *objects, "-pthread", "-o", folder / "check"], check=True)
     result = subprocess.run([*launcher, folder / "check"], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert all(line in result.stdout for line in ("buffer agrees", "beams agree", "threads agree"))
+    lines = "buffer agrees", "training agrees", "beams agree", "threads agree"
+    assert all(line in result.stdout for line in lines)
     return result.stdout
 
 

@@ -5,10 +5,10 @@ import math
 import numpy as np
 
 from fastdt._engine import BeamEngine
+from fastdt._instruction_set import instruction_set
 from fastdt._memory import check_fits_in_memory
 from fastdt.checkpoint import Checkpoint, Weights
 from fastdt.engines import EngineOptions
-from fastdt.engines.cpu import instruction_set
 from fastdt.engines.tokens import Limits
 from fastdt.engines.tokens.lowering import lower_tokens
 from fastdt.spec import ModelSpec

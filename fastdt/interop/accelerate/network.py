@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import nn
 
 from fastdt._engine import WindowEngine
+from fastdt._instruction_set import instruction_set
 from fastdt.checkpoint import Checkpoint
-from fastdt.engines.cpu import instruction_set
 from fastdt.engines.lowering import lower
 from fastdt.engines.ops import Activate, Append, Columns, Floats, Linear, Norm, Program, Stage
 from fastdt.spec import ActingSpec
