@@ -9,6 +9,7 @@ import typer
 from fastdt.checkpoint import FILE_NAME
 from fastdt.cli import options
 from fastdt.cli.output import print_json
+from fastdt.interop import FILE_SUFFIXES
 
 
 class Format(StrEnum):
@@ -44,7 +45,9 @@ def run(
         if named != to:
             raise ValueError(f"--to {to} cannot write a {destination.suffix} file")
         file = destination
-    elif destination.is_file():
+    elif destination.is_file() or (
+        destination.suffix in FILE_SUFFIXES and not destination.is_dir()
+    ):
         raise ValueError(f"{destination} is neither a folder nor a {_FILE_NAMES[to].suffix} file")
     else:
         file = destination / _FILE_NAMES[to]

@@ -15,7 +15,7 @@ from fastdt.interop.facts import NAMES, Facts
 _WEIGHT_FILES = (FILE_NAME, "model.safetensors", "pytorch_model.bin")
 _LOCAL_FILES = (*_WEIGHT_FILES, "model.pt", "dt_checkpoint.pt", "model.d3")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_FILE_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".d3")
+FILE_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".d3")
 
 
 def load_checkpoint(source: str | os.PathLike[str], **given: Any) -> Checkpoint:
@@ -51,9 +51,7 @@ def _locate(source: str | os.PathLike[str]) -> Path:
     path = Path(source).expanduser()
     # A mistyped local path must not go out to the network, or load a stranger's model.
     # The manual and `finetune` keep runs in runs/, which another working directory lacks.
-    looks_local = (
-        path.parent.name == "runs" or path.parent.exists() or path.suffix in _FILE_SUFFIXES
-    )
+    looks_local = path.parent.name == "runs" or path.parent.exists() or path.suffix in FILE_SUFFIXES
     if isinstance(source, str) and _HUB_ID.fullmatch(source) and not looks_local:
         path = _download(source)
     if not path.exists():

@@ -41,8 +41,9 @@ def test_convert_replaces_nothing_unasked(fastdt, hopper, tmp_path):
     assert "--overwrite" in fastdt("convert", hopper, tmp_path, "--target", 5)
     assert "cannot write a .safetensors" in fastdt("convert", hopper, hopper, "--to", "onnx")
     assert "context must be" in fastdt("convert", hopper, hopper, "--overwrite", "--fact=context=0")
-    (tmp_path / "model.pt").touch()
-    assert "neither a folder" in fastdt("convert", hopper, tmp_path / "model.pt", "--overwrite")
+    (tmp_path / "notes").touch()
+    for name in ("notes", "model.pt"):
+        assert "neither a folder" in fastdt("convert", hopper, tmp_path / name, "--overwrite")
     assert hopper.read_bytes() == before
     fastdt("convert", hopper, hopper, "--overwrite", "--target", 5)
     assert load_checkpoint(hopper).acting.target_return == 5
