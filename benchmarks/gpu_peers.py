@@ -4,6 +4,7 @@ They keep PyTorch's defaults, under which convolutions, though not products, may
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,11 @@ from benchmarks.peers import TransformersBackbone
 from benchmarks.trimmed import Trimmed, window_inputs
 from fastdt.checkpoint import Checkpoint
 from fastdt.engines.cuda.gpu import Gpu
+
+
+def replayed(gpu: Gpu, work: Callable[[], None]) -> Callable[[], None]:
+    """Straight through the driver, as fastdt's own graphs, which is quicker than PyTorch's way."""
+    return partial(gpu.run, gpu.capture(work))
 
 
 class ResidentWindow:
@@ -44,7 +50,7 @@ class ResidentWindow:
             )
             self.given = gpu.pinned((n, 2 + self.spec.state_size), torch.float32)
             self.result = gpu.pinned((n, self.spec.n_actions), torch.float32)
-            self.step: Callable[[], None] = gpu.capture(self._step) if captured else self._step
+            self.step = replayed(gpu, self._step) if captured else self._step_and_wait
         self.host_given, self.host_result = self.given.numpy(), self.result.numpy()
 
     def act(self, obs: NDArray[Any], reward: Any) -> Any:
@@ -55,9 +61,13 @@ class ResidentWindow:
         given[:, 1] = min(self.timestep, self.spec.n_timesteps - 1)
         given[:, 2:] = (obs.reshape(len(given), -1) - self.mean) * self.gain
         self.timestep += 1
-        self.gpu.run(self.step)
+        self.step()
         action = self.host_result[self.rows]
         return action.argmax(-1) if self.spec.head == "categorical" else action.copy()
+
+    def _step_and_wait(self) -> None:
+        self._step()
+        torch.cuda.synchronize()
 
     @torch.no_grad()
     def _step(self) -> None:
@@ -97,13 +107,13 @@ class ResidentRings:
             self.timestep = self.slots.new_zeros(1)
             self.given = gpu.pinned((1, spec.state_size), torch.float32)
             self.result = gpu.pinned((spec.n_outputs,), torch.float32)
-            self.step = gpu.capture(self._step)
+            self.step = replayed(gpu, self._step)
             self.timestep.zero_()  # the capture took a step
         self.host_given, self.host_result = self.given.numpy(), self.result.numpy()
 
     def act(self, obs: NDArray[Any], reward: Any) -> NDArray[Any]:
         self.host_given[0] = obs
-        self.gpu.run(self.step)
+        self.step()
         return self.host_result.copy()
 
     def _step(self) -> None:

@@ -30,6 +30,34 @@ class CpuEngine:
     def refill(self, program: Program, /) -> bool:
         """Overwrites the weights with those of the same ops. False if the caches differ."""
 
+class GraphStream:
+    """A CUDA stream: see csrc/engine/graph_engine.h."""
+
+    @staticmethod
+    def create(driver_functions: Sequence[int], stream: int, /) -> GraphStream: ...
+    def run(self, graphs: Sequence[int], /) -> None: ...
+
+class GraphEngine:
+    """Steps environments by replaying graphs: see csrc/engine/graph_engine.h."""
+
+    @staticmethod
+    def create(
+        stream: GraphStream,
+        steps: NDArray[np.int64],  # [2, num_envs]: environments, and their timesteps
+        inputs: NDArray[np.float32],
+        outputs: NDArray[np.float32],
+        graphs: Sequence[tuple[int, ...]],  # the fields of `StepGraphs`
+        filling_steps: int,
+        padded: bool,
+        owner: object,  # of the graphs and the stream
+        /,
+    ) -> GraphEngine: ...
+    def step(
+        self, env_ids: ArrayLike, timesteps: ArrayLike, inputs: ArrayLike, /
+    ) -> NDArray[np.float32]: ...
+    def prepare(self) -> None: ...
+    def forget(self) -> None: ...
+
 class Actor:
     """Episode bookkeeping over an engine. `fastdt.Policy` documents the arguments."""
 
@@ -38,7 +66,7 @@ class Actor:
         model: ModelSpec,
         acting: ActingSpec,
         num_envs: int | None,
-        engine: CpuEngine | Engine,
+        engine: CpuEngine | GraphEngine | Engine,
         /,
     ) -> Actor: ...
     def act(

@@ -116,11 +116,12 @@ class Policy:
         self._kernels = engine.kernels
         self._keys = checkpoint.acting.observation_keys
         self._actor: Actor | CudaActor
-        self._actor = Actor.create(checkpoint.model, checkpoint.acting, self._num_envs, engine)
         if options.on_gpu and not checkpoint.model.bins:
             from fastdt.engines.cuda import actor
 
-            self._actor = actor.CudaActor(self._actor, cast("CudaEngine", engine), self._num_envs)
+            self._actor = actor.CudaActor(cast("CudaEngine", engine), self._num_envs)
+        else:
+            self._actor = Actor.create(checkpoint.model, checkpoint.acting, self._num_envs, engine)
         if isinstance(engine, PlanningEngine):  # a whole plan is too long a warm-up
             engine.restart(seed)
         elif not refilled:

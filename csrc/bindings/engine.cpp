@@ -5,6 +5,7 @@
 #include "bindings/beams.h"
 #include "bindings/dlpack.h"
 #include "bindings/exclusive.h"
+#include "bindings/graphs.h"
 #include "bindings/read_program.h"
 #include "bindings/sealed.h"
 #include "bindings/training.h"
@@ -114,22 +115,23 @@ class Actor {
         state_shape_(field<std::vector<py::ssize_t>>(model, "state_shape")),
         action_shape_(!rules().discrete(), rules().n_actions),
         batched_(num_envs.has_value()),
-        native_(py::isinstance<CpuEngineHandle>(engine)) {
+        native_(py::isinstance<CpuEngineHandle>(engine) ||
+                py::isinstance<GraphEngineHandle>(engine)),
+        owner_(engine) {
     double state_size = 1;
     for (const py::ssize_t size : state_shape_) state_size *= size;
     if (state_size != rules().state_size) throw py::value_error("state_shape does not fit");
     if (!native_) {
       engine_ = std::make_unique<PythonEngine>(std::move(engine), rules());
-      return;
+    } else if (py::isinstance<CpuEngineHandle>(engine)) {
+      const auto& cpu = engine.cast<const CpuEngineHandle&>();
+      const Program& program = cpu.engine->program();
+      adopt(cpu, cpu.engine->num_envs(), program.n_inputs, program.outputs.width);
+    } else {
+      const auto& gpu = engine.cast<const GraphEngineHandle&>();
+      const PinnedBuffers& pinned = gpu.engine->pinned();
+      adopt(gpu, pinned.num_envs, pinned.n_inputs, pinned.n_outputs);
     }
-    const auto& handle = engine.cast<const CpuEngineHandle&>();
-    const std::shared_ptr<CpuEngine>& cpu = handle.engine;
-    if (cpu->num_envs() != episodes_.num_envs() || cpu->program().n_inputs != rules().n_inputs() ||
-        cpu->program().outputs.width != rules().n_outputs()) {
-      throw py::value_error("the engine was built for another model");
-    }
-    engine_ = cpu;
-    lock_ = handle.exclusively;
   }
 
   py::object act(py::handle obs, py::handle reward, py::handle executed, py::handle first,
@@ -185,6 +187,15 @@ class Actor {
 
   const ActingRules& rules() const { return episodes_.rules(); }
 
+  void adopt(const auto& handle, int num_envs, int n_inputs, int n_outputs) {
+    if (num_envs != episodes_.num_envs() || n_inputs != rules().n_inputs() ||
+        n_outputs != rules().n_outputs()) {
+      throw py::value_error("the engine was built for another model");
+    }
+    engine_ = handle.engine;
+    lock_ = handle.exclusively;
+  }
+
   Selection select(py::handle env_ids) const {
     if (env_ids.is_none()) return batched_ ? Selection{episodes_.num_envs()} : Selection{};
     if (!batched_) throw py::value_error("env_ids needs a policy that was loaded with num_envs");
@@ -219,6 +230,7 @@ class Actor {
   Episodes episodes_;
   const std::vector<py::ssize_t> state_shape_, action_shape_;
   const bool batched_, native_;
+  const py::object owner_;  // of whatever the engine borrows
   std::shared_ptr<Engine> engine_;
   std::shared_ptr<Exclusive> lock_ = std::make_shared<Exclusive>();
 };
@@ -238,6 +250,16 @@ PYBIND11_MODULE(_engine, module) {
                   "background"_a, "bfloat16"_a, "instruction_set"_a)
       .def("refill", &CpuEngineHandle::refill)
       .def_readonly("kernels", &CpuEngineHandle::kernels);
+  sealed<GraphStream>(module, "GraphStream")
+      .def_static("create", &make_graph_stream)
+      .def("run", [](const GraphStream& stream, const std::vector<CudaHandle>& graphs) {
+        without_gil([&] { stream.run(graphs); });
+      });
+  sealed<GraphEngineHandle>(module, "GraphEngine")
+      .def_static("create", &GraphEngineHandle::create)
+      .def("step", &GraphEngineHandle::step)
+      .def("prepare", &GraphEngineHandle::prepare)
+      .def("forget", &GraphEngineHandle::forget);
   sealed<Actor>(module, "Actor")
       .def_static(
           "create",

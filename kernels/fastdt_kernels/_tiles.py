@@ -2,6 +2,9 @@
 
 One rule keeps every kernel free of races: within a launch, no address is both read and written,
 and none is written twice. So results go to fresh tensors, and nothing needs a barrier or an atomic.
+
+From Hopper on, a kernel starts while those before it still run. So each must call `await_inputs`,
+and before that may only load weights.
 """
 
 from typing import NamedTuple
@@ -9,6 +12,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.target_info import cuda_capability_geq
 
 # Up to here a product is bound by reading its weights, so many small blocks of plain multiply-adds
 # should beat tensor cores, whose tiles have at least 16 rows.
@@ -27,34 +32,50 @@ class ProductTiles(NamedTuple):
     outputs: int
     inputs: int
     n_warps: int
+    n_stages: int = 3
 
     def grid(self, n_rows: int, n_outputs: int) -> tuple[int]:
         return (triton.cdiv(n_rows, self.rows) * triton.cdiv(n_outputs, self.outputs),)
 
 
 def product_tiles(
-    n_rows: int, n_outputs: int, n_inputs: int, whole_rows: bool = False
+    n_rows: int, n_outputs: int, n_inputs: int, whole_rows: bool = False, half: bool = False
 ) -> ProductTiles:
     if n_rows <= FEW_ROWS:
         # A block for each row has the least to do, but each row then reads the weights again.
         rows = 4 if n_rows > 1 and n_outputs * n_inputs > 2**17 else 1
-        inputs = tile_size(n_inputs, 1024)
-        return ProductTiles(rows, tile_size(n_outputs, 4096 // inputs), inputs, 8)
+        inputs = tile_size(n_inputs, 4096)
+        return ProductTiles(rows, tile_size(n_outputs, max(4096 // inputs, 2)), inputs, 8)
     if n_rows < MANY_ROWS:
         inputs = tile_size(n_inputs, 128 if whole_rows else 64)
         outputs = tile_size(n_outputs, 32 if inputs > 32 else 128)
         return ProductTiles(16, outputs, inputs, 8 if inputs > 64 else 4)
+    if half and whole_rows and n_inputs <= 128:
+        return ProductTiles(32, tile_size(n_outputs, 64), tile_size(n_inputs, 128), 4)
     return ProductTiles(128, tile_size(n_outputs, 64), tile_size(n_inputs, 32), 8)
 
 
 def options(n_warps: int = 4, n_stages: int = 1) -> dict[str, int]:
     """Of a launch. Triton's releases differ on whether multiply-adds are fused by default."""
-    return {"num_warps": n_warps, "num_stages": n_stages, "enable_fp_fusion": True}
+    return {
+        "num_warps": n_warps,
+        "num_stages": n_stages,
+        "enable_fp_fusion": True,
+        "launch_pdl": cuda_capability_geq(9),
+    }
 
 
 def as_parts(source: Tensor) -> Tensor:
     """[rows, width] is a sum of one part. The MLP kernel returns [parts, rows, width]."""
     return source if source.ndim == 3 else source[None]
+
+
+@triton.jit
+def await_inputs() -> None:
+    """Lets the next kernel start, and waits until all earlier ones have ended."""
+    if cuda_capability_geq(9):
+        gdc_launch_dependents()
+        gdc_wait()
 
 
 @triton.jit

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastdt_kernels import _checks
-from fastdt_kernels._tiles import add_product, block_range, options, tile_size
+from fastdt_kernels._tiles import add_product, await_inputs, block_range, options, tile_size
 
 
 @triton.jit
@@ -41,6 +41,7 @@ def _append_kernel(
     head_size: tl.constexpr,
     tile_width: tl.constexpr,
 ) -> None:
+    await_inputs()
     batch, token = tl.program_id(0).to(tl.int64) // n_tokens, tl.program_id(0) % n_tokens
     start, row, row_exists = _find_sequence(starts_ptr, rows_ptr, batch, n_cache_rows)
     columns = block_range(tl.program_id(1), tile_width)
@@ -96,6 +97,7 @@ def _attention_kernel(
     head = tl.program_id(1).to(tl.int64)
     # A head wider than a tile is shared out among blocks, each of which works out the scores.
     features = tl.program_id(2) * tile_width + tl.arange(0, tile_width)
+    await_inputs()
     start, row, row_exists = _find_sequence(starts_ptr, rows_ptr, batch, n_cache_rows)
     tokens = block_range(tile, tile_queries)[:, None]
     live = tokens < n_tokens
@@ -117,6 +119,12 @@ def _attention_kernel(
     # scores stay in the threads that worked them out.
     alone: tl.constexpr = tile_queries == 1
     key_axis: tl.constexpr = 0 if alone else 1
+    mask = live & (features[None, :] < head_size)
+    if residual_ptr is not None:
+        residual_ptr += batch * residual_strides[0] + head * residual_strides[2]
+        residual_ptrs = residual_ptr + tokens * residual_strides[1] + features[None, :]
+        if alone:  # small enough to hold while the rest arrives
+            residual = tl.load(residual_ptrs, mask, 0.0)
     peak = tl.full((tile_queries, 1), -1e30, tl.float32)  # finite, for rows that see nothing yet
     mass = tl.zeros((tile_queries, 1), tl.float32)
     mixed = tl.zeros((tile_queries, tile_width), tl.float32)
@@ -153,10 +161,8 @@ def _attention_kernel(
             mixed = add_product(mixed * decay, weights, tl.trans(values))
 
     mixed /= tl.where(mass == 0, 1.0, mass)
-    mask = live & (features[None, :] < head_size)
     if residual_ptr is not None:
-        residual_ptr += batch * residual_strides[0] + head * residual_strides[2]
-        mixed += tl.load(residual_ptr + tokens * residual_strides[1] + features[None, :], mask, 0.0)
+        mixed += residual if alone else tl.load(residual_ptrs, mask, 0.0)
     out_ptr += (batch * n_tokens * n_heads + head) * head_size
     tl.store(out_ptr + tokens * (n_heads * head_size) + features[None, :], mixed, mask)
 
@@ -167,11 +173,15 @@ class _Tiles(NamedTuple):
     inner: int  # features, in the product of queries and keys
     width: int  # features of the values
     n_warps: int
+    n_stages: int = 1
 
 
-def _choose_tiles(n_tokens: int, capacity: int, head_size: int, dtype: torch.dtype) -> _Tiles:
+def _choose_tiles(
+    n_sequences: int, n_tokens: int, capacity: int, head_size: int, dtype: torch.dtype
+) -> _Tiles:
     width = tile_size(head_size, 128)
-    if n_tokens <= 4:  # a step: as far as possible, all its keys arrive in one round trip
+    # A block for each query: as far as possible, all its keys arrive in one round trip.
+    if n_tokens <= 4 or (n_sequences * n_tokens <= 1024 and capacity <= 128):
         return _Tiles(1, tile_size(capacity, 8192 // width), width, width, 8 if width > 32 else 4)
     n_keys = 16 if dtype == torch.float32 and width > 32 else 32  # more would spill registers
     return _Tiles(64, n_keys, min(width, 32), width, 4)
@@ -249,7 +259,7 @@ def cached_attention(
         append_to_cache(value_cache, values, starts, cache_rows=cache_rows)
 
     out = (queries if residual is None else residual).new_empty(queries.shape)
-    tiles = _choose_tiles(n_tokens, capacity, head_size, queries.dtype)
+    tiles = _choose_tiles(batch * n_heads, n_tokens, capacity, head_size, queries.dtype)
     grid = (
         batch * triton.cdiv(n_tokens, tiles.queries),
         n_heads,
@@ -262,7 +272,8 @@ def cached_attention(
             (0, 0, 0) if residual is None else residual.stride()[:3],
             len(key_cache), n_tokens, capacity, head_size**-0.5 if scale is None else float(scale),
             n_heads, n_heads // key_cache.shape[2], head_size, window, tokens_per_step,
-            *tiles[:4], **options(tiles.n_warps),
+            *tiles[:4], **options(*tiles[4:]),
+            maxnreg=128 if tiles.queries == 1 else None,  # or ptxas spills, to stay within 80
         )  # fmt: skip
     return out
 

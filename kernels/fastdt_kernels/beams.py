@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastdt_kernels._tiles import block_range, options, tile_size
+from fastdt_kernels._tiles import await_inputs, block_range, options, tile_size
 from fastdt_kernels.embed import Timeline
 
 
@@ -58,6 +58,7 @@ def _branch_kernel(
     window: tl.constexpr = context * per_step
     rows = block_range(tl.program_id(0), tile_rows)[:, None]
     live = rows < n_rows
+    await_inputs()
     sequence = tl.load(given_ptr + 5 * rows, live, -1)
     position = tl.load(given_ptr + 5 * rows + 1, live, 0)
     token = tl.load(given_ptr + 5 * rows + 2, live, 0)

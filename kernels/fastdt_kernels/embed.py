@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fastdt_kernels._tiles import (
     activate,
+    await_inputs,
     block_range,
     normalise,
     options,
@@ -140,6 +141,7 @@ def _embed_kernel(
     columns = tl.arange(0, tile_width)[None, :]
     live, inside = rows < n_rows, columns < width
     sequence, token = rows // n_tokens, rows % n_tokens
+    await_inputs()
     cache_row = tl.load(steps_ptr + sequence, live, -1)
     given_step = tl.load(steps_ptr + steps_stride + sequence, live, 0)
 

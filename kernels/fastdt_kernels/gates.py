@@ -12,6 +12,7 @@ from fastdt_kernels._tiles import (
     ProductTiles,
     activate,
     add_product,
+    await_inputs,
     block_range,
     options,
     product_tiles,
@@ -64,6 +65,7 @@ def _gate_sums_kernel(
     tile_outputs: tl.constexpr,
     tile_inputs: tl.constexpr,
 ) -> None:
+    await_inputs()
     rows, outputs = _find_tile(3 * width, tile_rows, tile_outputs)
     live, columns = rows < n_rows, outputs[None, :]
     streams, updates = stream_ptr + rows * stream_stride, update_ptr + rows * update_stride
@@ -89,6 +91,7 @@ def _gate_blend_kernel(
     tile_outputs: tl.constexpr,
     tile_inputs: tl.constexpr,
 ) -> None:
+    await_inputs()
     rows, outputs = _find_tile(width, tile_rows, tile_outputs)
     live, columns = rows < n_rows, outputs[None, :]
     mask, sums = live & (columns < width), sums_ptr + rows * (3 * width)
@@ -116,6 +119,7 @@ def _lstm_kernel(
     tile_outputs: tl.constexpr,
     tile_inputs: tl.constexpr,
 ) -> None:
+    await_inputs()
     rows, outputs = _find_tile(width, tile_rows, tile_outputs)
     live, columns = rows < n_rows, outputs[None, :]
     inside, sources = columns < width, source_ptr + rows * source_stride
@@ -166,13 +170,13 @@ def gru_gate(
     tiles = _choose_tiles(n_rows, 3 * width, width)
     _gate_sums_kernel[tiles.grid(n_rows, 3 * width)](
         stream, update, from_update, from_stream, bias, sums, stream.stride(0), update.stride(0),
-        n_rows, width, *tiles[:3], **options(tiles.n_warps, n_stages=3),
+        n_rows, width, *tiles[:3], **options(*tiles[3:]),
     )  # fmt: skip
     out = sums.new_empty((n_rows, width))
     tiles = _choose_tiles(n_rows, width, width)
     _gate_blend_kernel[tiles.grid(n_rows, width)](
         stream, sums, from_reset, out, stream.stride(0), n_rows, width, *tiles[:3],
-        **options(tiles.n_warps, n_stages=3),
+        **options(*tiles[3:]),
     )  # fmt: skip
     return out
 
@@ -195,6 +199,6 @@ def lstm_step(
     tiles = tiles._replace(rows=min(tiles.rows, 64))  # taller ones spill registers
     _lstm_kernel[tiles.grid(n_rows, width)](
         source, steps, states, weight, bias, out, source.stride(0), steps.stride(0), n_rows,
-        width, *tiles[:3], **options(tiles.n_warps, n_stages=3),
+        width, *tiles[:3], **options(*tiles[3:]),
     )  # fmt: skip
     return out

@@ -11,6 +11,7 @@ from fastdt_kernels._tiles import (
     activate,
     add_product,
     as_parts,
+    await_inputs,
     block_range,
     find_ring,
     load_sum,
@@ -18,6 +19,7 @@ from fastdt_kernels._tiles import (
     options,
     product_tiles,
 )
+from fastdt_kernels.halves import add_remainders, halves, halves_pay
 from fastdt_kernels.norm import norm
 
 
@@ -70,6 +72,7 @@ def _linear_kernel(
     weight_ptr: tl.tensor,  # [n_outputs, n_inputs]
     bias_ptr: tl.tensor,  # [n_outputs]
     out_ptr: tl.tensor,  # [n_rows, n_returned]. This and the other pointers may be None.
+    scales_ptr: tl.tensor,  # [n_outputs], if the weight is `halves`
     residual_ptr: tl.tensor,  # [n_rows, n_outputs]
     summed_ptr: tl.tensor,  # [n_rows, n_inputs]
     origins_ptr: tl.tensor,  # [n_patches]
@@ -108,9 +111,24 @@ def _linear_kernel(
     else:
         origins = tl.load(origins_ptr + rows % n_patches)
         row_ptrs = source_ptr + rows // n_patches * source_stride + origins
+    columns = outputs[None, :]
+    exists = columns < n_outputs
+    weight_ptrs = weight_ptr + outputs[:, None] * n_inputs + tl.arange(0, tile_inputs)[None, :]
+    has_weight = outputs[:, None] < n_outputs
+    # A short tile has the registers to load things long before it needs them.
+    early: tl.constexpr = tile_rows <= 16 and choice_ptr is None
+    weight_is_early: tl.constexpr = early and n_inputs <= tile_inputs
+    if weight_is_early:
+        weight = tl.load(weight_ptrs, has_weight & (tl.arange(0, tile_inputs) < n_inputs), 0.0)
+    if early:
+        bias = tl.load(bias_ptr + columns, exists, 0.0)
+
+    await_inputs()
     if choice_ptr is not None:
         first_output = tl.load(choice_ptr).to(tl.int64) * n_outputs
-        weight_ptr, bias_ptr = weight_ptr + first_output * n_inputs, bias_ptr + first_output
+        weight_ptrs, bias_ptr = weight_ptrs + first_output * n_inputs, bias_ptr + first_output
+    if early and residual_ptr is not None:
+        residual = tl.load(residual_ptr + rows * residual_stride + columns, live & exists, 0.0)
     if cache_ptr is not None and ring_bounds_ptr is None:
         slots = tl.load(slots_ptr + rows, live, -1)
         cache_ptrs = cache_ptr + slots * cache_width
@@ -119,8 +137,8 @@ def _linear_kernel(
     for first in range(0, n_inputs, tile_inputs):
         inputs = first + tl.arange(0, tile_inputs)[None, :]
         inside = inputs < n_inputs
-        weight_ptrs = weight_ptr + outputs[:, None] * n_inputs + inputs
-        weight = tl.load(weight_ptrs, (outputs[:, None] < n_outputs) & inside, 0.0)
+        if not weight_is_early:
+            weight = tl.load(weight_ptrs + first, has_weight & inside, 0.0)
         offsets = inputs if offsets_ptr is None else tl.load(offsets_ptr + inputs, inside, 0)
         if log_masses_ptr is None:
             x = load_sum(row_ptrs + offsets, live & inside, part_stride, n_parts)
@@ -136,13 +154,20 @@ def _linear_kernel(
             x = normalise(x, inside, n_inputs, norm_eps)
         if cache_width > n_outputs - n_returned:
             tl.store(cache_ptrs + inputs, x, stores_source & (slots >= 0) & inside)
+        if scales_ptr is not None:
+            low = tl.load(weight_ptrs + first + n_outputs * n_inputs, has_weight & inside, 0.0)
+            total = add_remainders(total, x, weight, low)
         total = add_product(total, x, weight)
 
-    columns = outputs[None, :]
-    exists = columns < n_outputs
-    total = activate(total + tl.load(bias_ptr + columns, exists, 0.0), activation)
+    if scales_ptr is not None:
+        total *= tl.load(scales_ptr + columns, exists, 0.0)
+    if not early:
+        bias = tl.load(bias_ptr + columns, exists, 0.0)
+    total = activate(total + bias, activation)
     if residual_ptr is not None:
-        total += tl.load(residual_ptr + rows * residual_stride + columns, live & exists, 0.0)
+        if not early:
+            residual = tl.load(residual_ptr + rows * residual_stride + columns, live & exists, 0.0)
+        total += residual
     if out_ptr is not None:
         tl.store(out_ptr + rows * n_returned + columns, total, live & (columns < n_returned))
     if ring_bounds_ptr is not None:
@@ -165,6 +190,7 @@ def linear(
     bias: Tensor,  # [outputs]
     *,
     norm_eps: float | None = None,
+    near_one: bool = False,  # the source is, even without that norm: see `halves`
     activation: str = "identity",
     residual: Tensor | None = None,  # [rows, outputs]
     patches: Patches | None = None,
@@ -180,12 +206,16 @@ def linear(
     n_outputs, n_inputs = weight.shape[-2:]
     n_patches = 1 if patches is None else len(patches.origins)
     n_rows = source.shape[1] * n_patches
-    tiles = product_tiles(n_rows, n_outputs, n_inputs, whole_rows=norm_eps is not None)
+    scales = None
+    if (near_one or norm_eps is not None) and choice is None and halves_pay(weight, n_rows):
+        weight, scales = halves(weight)
+    half = weight.dtype != torch.float32
+    tiles = product_tiles(n_rows, n_outputs, n_inputs, norm_eps is not None, half)
     if norm_eps is not None and n_inputs > tiles.inputs:  # no block would see a whole row
         if summed is not None:
             source, summed = torch.sum(source, 0, out=summed), None
         source, norm_eps = norm(source, norm_eps)[None], None
-        tiles = product_tiles(n_rows, n_outputs, n_inputs)
+        tiles = product_tiles(n_rows, n_outputs, n_inputs, False, half)
 
     n_returned = n_outputs - (cache.n_outputs if cache else 0)
     if out is None:
@@ -199,13 +229,13 @@ def linear(
         n_heads = log_masses.shape[2]
     cache_width = cache.cache.shape[1] if cache and ring_bounds is None else 0
     _linear_kernel[tiles.grid(n_rows, n_outputs)](
-        source, weight, bias, out if n_returned else None, residual, summed,
+        source, weight, bias, out if n_returned else None, scales, residual, summed,
         *(patches or (None, None)), *(cache[:2] if cache else (None, None)),
         ring_bounds, log_masses, choice,
         source.stride(0) if len(source) > 1 else 0, source.stride(1),
         0 if residual is None else residual.stride(0), n_rows,
         len(source), n_inputs, n_outputs, n_returned, n_patches,
         n_heads, cache_width, norm_eps, activation, *tiles[:3],
-        **options(tiles.n_warps, n_stages=3),
+        **options(*tiles[3:]),
     )  # fmt: skip
     return out

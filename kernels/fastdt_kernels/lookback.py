@@ -11,10 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastdt_kernels._tiles import FEW_ROWS, find_ring, options, tile_size
+from fastdt_kernels._tiles import FEW_ROWS, await_inputs, find_ring, options, tile_size
 
 _MOST_PARTS = 16  # the next product reads them all, in every block
-_OPTIONS = options(8) | {"maxnreg": 128}  # left alone, ptxas spills to stay within 64
+_MOST_REGISTERS = 128  # left alone, ptxas spills to stay within 64
 
 
 class Rings(NamedTuple):
@@ -63,6 +63,7 @@ def _lookback_kernel(
     row, head, part = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64), tl.program_id(2)
     features = tl.arange(0, tile_width)[None, :]
     inside, columns = features < head_size, head * head_size + features
+    await_inputs()
     query = tl.load(queries_ptr + row * query_stride + columns, inside, 0.0).to(tl.float32)
     if slots_ptr is None:
         cache_row = tl.load(places_ptr + row * places_stride)
@@ -112,9 +113,15 @@ def _lookback_kernel(
         tl.store(log_masses_ptr + out_row * n_heads + head, tl.sum(peak + tl.log(mass)))
 
 
-def _choose_tiles(n_distances: int, head_size: int) -> tuple[int, int]:
+class _Tiles(NamedTuple):
+    keys: int
+    width: int
+    n_warps: int
+
+
+def _choose_tiles(n_rows: int, n_distances: int, head_size: int) -> _Tiles:
     width = triton.next_power_of_2(head_size)
-    return tile_size(n_distances, min(max(4096 // width, 1), 256)), width
+    return _Tiles(tile_size(n_distances, min(max(4096 // width, 1), 256)), width, 8)
 
 
 def ring_attention(
@@ -129,15 +136,15 @@ def ring_attention(
     keys. With one part there is nothing to merge, and there are no masses.
     """
     (n_heads, n_distances), n_rows, head_size = distances.bias.shape, len(queries), cache.shape[3]
-    tiles = _choose_tiles(n_distances, head_size)
-    n_tiles = triton.cdiv(n_distances, tiles[0]) if n_rows <= FEW_ROWS else 1
+    tiles = _choose_tiles(n_rows, n_distances, head_size)
+    n_tiles = triton.cdiv(n_distances, tiles.keys) if n_rows <= FEW_ROWS else 1
     n_parts = min(triton.next_power_of_2(n_tiles), _MOST_PARTS)  # few choices, few compilations
     out = queries.new_empty((n_parts, *queries.shape), dtype=torch.float32)
     log_masses = out.new_empty((n_parts, n_rows, n_heads)) if n_parts > 1 else None
     _lookback_kernel[n_rows, n_heads, n_parts](
         queries, cache, out, log_masses, None, None, rings.places, rings.bounds, *distances,
         queries.stride(0), 0, rings.places.stride(0), n_distances, rings.window, rings.per_step,
-        n_heads, head_size, *tiles, **_OPTIONS,
+        n_heads, head_size, *tiles[:2], **options(tiles.n_warps), maxnreg=_MOST_REGISTERS,
     )  # fmt: skip
     return out, log_masses
 
@@ -151,9 +158,10 @@ def listed_attention(
     """The result is as the queries, in float32. A query that sees nothing adds nothing."""
     (n_rows, n_keys), (n_heads, head_size) = slots.shape, cache.shape[2:]
     out = queries.new_empty(queries.shape, dtype=torch.float32)
+    tiles = _choose_tiles(n_rows, n_keys, head_size)
     _lookback_kernel[n_rows, n_heads, 1](
         queries, cache, out, None, residual, slots, None, None, None, None,
         queries.stride(0), 0 if residual is None else residual.stride(0), 0, n_keys, None, None,
-        n_heads, head_size, *_choose_tiles(n_keys, head_size), **_OPTIONS,
+        n_heads, head_size, *tiles[:2], **options(tiles.n_warps), maxnreg=_MOST_REGISTERS,
     )  # fmt: skip
     return out

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fastdt_kernels._tiles import (
     as_parts,
+    await_inputs,
     block_range,
     load_sum,
     normalise,
@@ -34,6 +35,7 @@ def _norm_kernel(
     columns = tl.arange(0, tile_width)[None, :]
     inside = columns < width
     mask = (rows < n_rows) & inside
+    await_inputs()
     x = load_sum(source_ptr + rows * source_stride + columns, mask, part_stride, n_parts)
     x = scale_and_shift(normalise(x, inside, width, eps), gain_ptr, bias_ptr, columns, inside)
     tl.store(out_ptr + rows * width + columns, x, mask)

@@ -26,6 +26,7 @@ from fastdt.models.untrained import untrained
 from fastdt.spec import ActingSpec
 from fastdt_kernels import append_to_cache, causal_attention
 from fastdt_kernels.beams import Pool
+from fastdt_kernels.upload import upload
 from tests.episodes import GTRXL, MEMORY_VARIANTS, VARIANTS
 from tests.planning.models import tiny
 
@@ -58,6 +59,7 @@ def launch_everything(model, n, precision):
             network.rebuild(steps)
         if model == "gym":  # the launches that only other codebases make
             cache = torch.empty(n, 64, *program.caches[0][:2], dtype=dtype)
+            upload(inputs, inputs.device)
             append_to_cache(cache, cache[:, :3], steps[0], cache_rows=steps[0])
             causal_attention(cache, cache, cache, window=7, tokens_per_step=3)
 

@@ -4,6 +4,7 @@ A graph replays the very calls that it captured, with the same addresses, on scr
 has been spoiled first. A stream runs its work as late as CUDA may: only when it is waited for.
 """
 
+import ctypes
 import inspect
 from collections import Counter, deque
 from functools import wraps
@@ -17,6 +18,7 @@ from fastdt.engines.cuda import gpu
 from tests.kernels.watch import tensors_in
 
 aten = torch.ops.aten
+_NOT_READY, _LAUNCH_FAILED = 600, 719
 _ALLOCATIONS = (aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided)
 _NEED_THE_HOST = (aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal)
 
@@ -73,20 +75,21 @@ class _Recorder(NoWaiting):
 
 
 class FakeCuda:
-    """Takes the place of `torch.cuda` in the one module that uses it."""
+    """Takes the place of `torch.cuda` and of the driver, in the one module that uses them."""
 
     def __init__(self, monkeypatch):
         self.graphs, self.counts = [], Counter()
         self.run_warm_ups = False  # they take as long as a step, and only compile on a real GPU
         self._stream = self._recording = self._device_selected = None
-        self._warm, self._queues = set(), []
+        self._warm, self._streams = set(), []
         cuda = self
 
         class Stream:
             @like(torch.cuda.Stream.__new__)
             def __init__(self, device, priority):
                 self.queue = deque()
-                cuda._queues.append(self.queue)
+                self.cuda_stream = len(cuda._streams)
+                cuda._streams.append(self)
 
             def __enter__(self):
                 assert cuda._stream is None, "PyTorch 2.11 cannot enter a stream twice"
@@ -117,10 +120,6 @@ class FakeCuda:
                 self.stream, self.mark = stream, lambda: None
                 stream.queue.append(self.mark)
 
-            def synchronize(self):
-                cuda.counts["host waits"] += 1
-                self.stream.drain(self.mark)
-
         class Device:
             @like(torch.cuda.device.__init__)
             def __init__(self, device):
@@ -147,8 +146,10 @@ class FakeCuda:
 
             def replay(self):
                 assert cuda._stream is not None, "this would run on the caller's stream"
-                cuda.counts["replays"] += 1
-                cuda._stream.queue.extend(node for _, node in self.nodes)
+                cuda._replay(self, cuda._stream)
+
+            def raw_cuda_graph_exec(self):
+                return 1 + cuda.graphs.index(self)
 
         self.Stream, self.Event, self.CUDAGraph, self.device = Stream, Event, Graph, Device
         self.graph_pool_handle = object
@@ -163,15 +164,55 @@ class FakeCuda:
         stand_ins = {"cuda": self, "zeros": unpinned(torch.zeros), "empty": unpinned(torch.empty)}
         monkeypatch.setattr(gpu, "torch", SimpleNamespace(**vars(torch) | stand_ins))
         monkeypatch.setattr(gpu, "find_device", lambda name: torch.device("cpu"))
+        self.failure, driver = None, self._driver()
+        monkeypatch.setattr(gpu, "_load_driver", lambda: driver)
         run = InterpretedFunction.run
         monkeypatch.setattr(InterpretedFunction, "run", lambda *a, **k: self._launch(run, *a, **k))
 
     def pending(self):
-        return sum(map(len, self._queues))
+        return sum(len(stream.queue) for stream in self._streams)
 
     def close(self):
-        for queue in self._queues:
-            queue.clear()
+        for stream in self._streams:
+            stream.queue.clear()
+        if self.failure:
+            raise self.failure
+
+    def _replay(self, graph, stream):
+        self.counts["replays"] += 1
+        stream.queue.extend(node for _, node in graph.nodes)
+
+    def _driver(self):
+        """What the extension calls. Each query of a stream runs one node."""
+        contexts = []
+
+        def query(stream):
+            if queue := self._streams[stream].queue:
+                queue.popleft()()
+            return _NOT_READY if queue else 0
+
+        def launch(graph, stream):
+            assert contexts, "the stream's device is not selected"
+            self._replay(self.graphs[graph - 1], self._streams[stream])
+
+        def in_c(function, n_arguments):
+            def call(*arguments):
+                try:
+                    return function(*arguments) or 0
+                except BaseException as error:  # which cannot pass through C
+                    self.failure = error
+                    return _LAUNCH_FAILED
+
+            return ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_size_t] * n_arguments)(call)
+
+        return {
+            "cuStreamGetCtx": in_c(lambda stream, context: 0, 2),
+            "cuCtxPushCurrent_v2": in_c(contexts.append, 1),
+            "cuCtxPopCurrent_v2": in_c(lambda _: contexts.__delitem__(-1), 1),
+            "cuGraphLaunch": in_c(launch, 2),
+            "cuStreamQuery": in_c(query, 1),
+            "cuStreamSynchronize": in_c(lambda stream: self._streams[stream].synchronize(), 1),
+        }
 
     def _launch(self, run, kernel, *arguments, **keywords):
         assert self._stream is not None, "this would run on the caller's stream"

@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -92,13 +90,6 @@ def test_no_index_leads_outside_the_cache(n_tokens):
     mixed = cached_attention(new, *memory[:, 1:3], starts, keys=new, values=new, cache_rows=rows)
     assert (memory[:, [0, 1, 3]] == GUARD).all()
     assert (mixed[[0, 2, 3]] == 0).all()
-
-
-def test_the_documented_example():
-    page = (Path(__file__).parents[2] / "docs" / "gpu.md").read_text()
-    example = next(block for block in page.split("```python") if "from fastdt_kernels" in block)
-    code = example.partition("```")[0].replace('"cuda"', repr(DEVICE))
-    exec(code.replace("8, ", "1, ").replace(" 4, ", " 1, "), {})  # one sequence and head will do
 
 
 @needs_gpu

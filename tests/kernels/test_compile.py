@@ -21,7 +21,8 @@ def cases():
     if os.environ.get("FASTDT_THOROUGH"):
         sizes, precisions = [1, 4, 64, 4096], ["float32", "float16", "bfloat16"]
         models += "gtrxl", "coberl", "beams"
-    every = [*product(ARCHITECTURES, models, sizes, precisions), (90, "gym", 4096, "float32")]
+    every = [*product(ARCHITECTURES, models, sizes, precisions)]
+    every += product(ARCHITECTURES, ["gym"], [4096], ["float32"])
     every += product(ARCHITECTURES, ["coberl", "beams"], [1], ["float32"], ["quick"])
     return [":".join(map(str, case)) for case in every]
 

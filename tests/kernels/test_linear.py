@@ -38,6 +38,15 @@ def test_parts_are_summed_and_normalised(n_rows, n_inputs, n_outputs):
     assert_equals_twin(result, twin(normalised, *weights))
 
 
+@pytest.mark.parametrize("n_inputs", [100, 150])
+def test_many_normalised_rows_keep_float32_at_any_size_of_weights(n_inputs):
+    x, (weight, bias) = 1e9 * randoms()(513, n_inputs), layer(n_inputs, 21)
+    sizes = torch.logspace(-20, 20, 21, device=DEVICE)
+    result = linear(x, weight * sizes[:, None], 0 * bias, norm_eps=1e-5) / sizes
+    expected = twin(functional.layer_norm(x.double(), (n_inputs,)), weight, 0 * bias)
+    torch.testing.assert_close(result.double(), expected, rtol=0, atol=5e-6)
+
+
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_activations_hold_for_large_values_and_keep_nan(activation):
     x = torch.tensor([-1e4, -30, -2, -1e-3, 0, 0.5, 3, 30, 1e4, torch.nan], device=DEVICE)[:, None]

@@ -71,11 +71,20 @@ def test_a_step_is_one_replay_and_returns_before_the_rebuild(cuda):
     cuda.counts.clear()
     n_graphs = len(cuda.graphs)
     policy.act(episode.observations[0])
-    assert cuda.counts == {"replays": 2, "host waits": 1}
+    assert cuda.counts == {"replays": 2}
     assert cuda.pending() >= len(cuda.graphs[2].launches)
     policy.reset()
     policy.act(episode.observations[0])
     assert len(cuda.graphs) == n_graphs
+
+
+@needs_stand_in
+def test_a_graph_that_fails_is_an_error_and_no_hang(cuda):
+    policy = Policy(random_checkpoint(TINY), device="cuda")
+    cuda.graphs[0].nodes.insert(0, ("fault", lambda: 1 / 0))
+    with pytest.raises(RuntimeError, match="CUDA driver error 719"):
+        policy.act([0.0] * 5)
+    cuda.failure = None
 
 
 @pytest.mark.parametrize(

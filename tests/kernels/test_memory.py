@@ -89,7 +89,9 @@ def test_a_step_given_again_leaves_no_trace(cuda):
 
 def test_a_long_memory_is_read_in_parts(cuda, monkeypatch):
     if not ON_GPU:
-        monkeypatch.setattr(lookback, "_choose_tiles", lambda _, head_size: (2, head_size))
+        monkeypatch.setattr(
+            lookback, "_choose_tiles", lambda *sizes: lookback._Tiles(2, sizes[2], 1)
+        )
     checkpoint = everything(lstm=False, gated=False, context=600 if ON_GPU else 4)
     episode = random_episode(checkpoint.model, None if THOROUGH else 6)
     check_episode(checkpoint, Policy(checkpoint, device="cuda"), episode)

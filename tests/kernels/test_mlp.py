@@ -14,6 +14,8 @@ from tests.kernels.twins import DTYPES, assert_equals_twin, randoms
         (2, 100, 555, None),
         (17, 70, 300, 0.01),
         (513, 21, 140, 1e-5),
+        (513, 21, 40, None),
+        (513, 129, 20, 1e-5),
         (3, 129, 40, 1e-5),
     ],
 )

@@ -3,11 +3,14 @@
 from contextlib import contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
+from weakref import WeakSet
 
 import numpy as np
 import torch
 import triton.language as tl
 from triton.runtime import interpreter
+
+from fastdt_kernels import _tiles
 
 
 def tensors_in(arguments):
@@ -20,25 +23,36 @@ def tensors_in(arguments):
 
 def _extent(tensor):
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
+    start = tensor.data_ptr()
+    return tensor.untyped_storage(), start, start + (last + 1) * tensor.element_size()
 
 
 def watch_launches(monkeypatch):
     """Fails a launch that leaves its arguments, or whose result could depend on any ordering.
 
     That holds between blocks and between the threads of one, if no address is written twice, or
-    both read and written.
+    both read and written. It holds between launches if no block writes, or reads what any launch
+    has written, before `await_inputs`.
     """
     builder, executor = interpreter.InterpreterBuilder, interpreter.GridExecutor
     launch, load, store = executor.__call__, builder.create_masked_load, builder.create_masked_store
-    extents, reads, writes = [], [], []
+    begin_block, block = builder.set_grid_idx, SimpleNamespace(has_waited=False)
+    extents, reads, writes, results = [], [], [], WeakSet()
 
     def note(log, pointers, mask):
         addresses = pointers.data[np.broadcast_to(mask.data.astype(bool), pointers.data.shape)]
         if addresses.size:
             low, high = int(addresses.min()), int(addresses.max())
-            assert any(start <= low and high < end for start, end in extents), "out of bounds"
+            memory = next((x for x, start, end in extents if start <= low and high < end), None)
+            assert memory is not None, "out of bounds"
+            if log is writes:
+                results.add(memory)
+            assert block.has_waited or memory not in results, "it must await its inputs first"
             log.append(addresses)
+
+    def watched_block(self, *index):
+        block.has_waited = False
+        begin_block(self, *index)
 
     def watched_load(self, pointers, mask, *rest):
         note(reads, pointers, mask)
@@ -62,6 +76,10 @@ def watch_launches(monkeypatch):
 
     monkeypatch.setattr(builder, "create_masked_load", watched_load)
     monkeypatch.setattr(builder, "create_masked_store", watched_store)
+    monkeypatch.setattr(builder, "set_grid_idx", watched_block)
+    monkeypatch.setattr(_tiles, "cuda_capability_geq", lambda major: True)
+    monkeypatch.setattr(_tiles, "gdc_launch_dependents", lambda: None)
+    monkeypatch.setattr(_tiles, "gdc_wait", lambda: setattr(block, "has_waited", True))
     monkeypatch.setattr(executor, "__call__", watched_launch)
 
 

@@ -15,8 +15,9 @@ from fastdt.engines.cuda.engine import CudaEngine
 class CudaActor:
     """An `Actor` that also takes CUDA tensors, and then answers with one without waiting."""
 
-    def __init__(self, host: Actor, engine: CudaEngine, num_envs: int | None) -> None:
-        self._host, self._engine, self._gpu = host, engine, engine.gpu
+    def __init__(self, engine: CudaEngine, num_envs: int | None) -> None:
+        checkpoint, self._engine, self._gpu = engine.checkpoint, engine, engine.gpu
+        self._host = Actor.create(checkpoint.model, checkpoint.acting, num_envs, engine.native)
         self._episodes, self._num_envs = engine.episodes, num_envs
         self._busy = threading.Lock()
         self._on_gpu: bool | None = None  # where the running episodes are kept, if any have begun
@@ -99,7 +100,7 @@ class CudaActor:
             episodes.stepping.index_fill_(0, index, True)
 
         if self._was_reset.any():
-            self._engine.forget()
+            self._engine.native.forget()
             episodes.targets.copy_(self._gpu.upload(torch.from_numpy(self._targets)))
             episodes.timesteps.masked_fill_(self._gpu.upload(torch.from_numpy(self._was_reset)), 0)
             self._was_reset[:] = False

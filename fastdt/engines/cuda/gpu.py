@@ -1,16 +1,27 @@
 """All that only a real GPU can run: its stream, graph capture and pinned memory."""
 
-import gc
+import ctypes
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
+from typing import cast
 
 import torch
 from torch import Tensor
+from torch.cuda import CUDAGraph
 
-Replay = Callable[[], None]
+from fastdt._capturing import no_garbage_collection
+from fastdt._engine import GraphStream
 
+_DRIVER_FUNCTIONS = (  # the fields of `CudaDriver` in csrc/engine/graph_engine.h
+    "cuStreamGetCtx",
+    "cuCtxPushCurrent_v2",
+    "cuCtxPopCurrent_v2",
+    "cuGraphLaunch",
+    "cuStreamQuery",
+    "cuStreamSynchronize",
+)
 _BATCH_RATIO = 4  # between one captured batch size and the next
 
 
@@ -38,6 +49,10 @@ def find_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
+def _load_driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
 class Gpu:
     """A stream of one engine's own, so that it neither waits for the caller's work nor delays it.
 
@@ -56,6 +71,10 @@ class Gpu:
         # PyTorch cannot see that a graph in flight uses pinned memory, and would hand it out again.
         wait = weakref.finalize(self, lambda own, _: own.synchronize(), self._stream, self._pinned)
         wait.atexit = False
+        driver = _load_driver()
+        functions = [ctypes.cast(driver[name], ctypes.c_void_p).value for name in _DRIVER_FUNCTIONS]
+        with self._on_device:
+            self.native = GraphStream.create(cast(list[int], functions), self._stream.cuda_stream)
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -84,27 +103,22 @@ class Gpu:
         self._pinned.append(torch.zeros(shape, dtype=dtype, device="cpu", pin_memory=True))
         return self._pinned[-1]
 
-    def capture(self, work: Callable[[], None]) -> Replay:
+    def capture(self, work: Callable[[], None]) -> CUDAGraph:
         """Runs `work` once, which compiles its kernels, and records it. Only within `working`."""
         work()
         self._stream.synchronize()
-        graph, was_collecting = torch.cuda.CUDAGraph(), gc.isenabled()
-        gc.disable()  # freeing some old graph in the middle would spoil the capture
-        try:
+        graph = torch.cuda.CUDAGraph()
+        with no_garbage_collection():
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 work()
             finally:
                 graph.capture_end()
-        finally:
-            if was_collecting:
-                gc.enable()
-        return graph.replay
+        return graph
 
-    def run(self, graph: Replay, afterwards: Replay | None = None) -> None:
-        """Returns when `graph` has finished, and leaves `afterwards` running."""
-        self._launch(graph, afterwards)
-        self._done.synchronize()
+    def run(self, *graphs: CUDAGraph) -> None:
+        """Returns when they have finished."""
+        self.native.run([graph.raw_cuda_graph_exec() for graph in graphs])
 
     @contextmanager
     def callers_turn(self) -> Iterator[None]:
@@ -116,22 +130,19 @@ class Gpu:
         finally:
             self._taken.record(callers)
 
-    def run_in_callers_order(self, graph: Replay, afterwards: Replay | None = None) -> None:
-        """As `run`, but it is the caller's current stream that waits, and not the host."""
+    def run_in_callers_order(self, graph: CUDAGraph, afterwards: CUDAGraph | None) -> None:
+        """The caller's current stream waits for `graph`, and nothing waits for `afterwards`."""
         callers = torch.cuda.current_stream(self.device)
         self._given.record(callers)
         self._stream.wait_event(self._given)
-        self._launch(graph, afterwards)
+        with self._on_device, self._stream:
+            graph.replay()
+            self._done.record(self._stream)
+            if afterwards:
+                afterwards.replay()
         callers.wait_event(self._done)
 
     def upload(self, host: Tensor) -> Tensor:
         """A copy on the GPU, in the order of the caller's stream. The host does not wait."""
         staged = torch.empty(host.shape, dtype=host.dtype, device="cpu", pin_memory=True)
         return staged.copy_(host).to(self.device, non_blocking=True)
-
-    def _launch(self, graph: Replay, afterwards: Replay | None) -> None:
-        with self._on_device, self._stream:
-            graph()
-            self._done.record(self._stream)
-            if afterwards:
-                afterwards()

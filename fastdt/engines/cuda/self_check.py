@@ -40,7 +40,7 @@ def check_against_reference(engine: CudaEngine) -> None:
             if step in expected:
                 where = f"at step {step} with {size} rows"
                 _compare(outputs, expected[step][episodes], engine.kernels, options, where)
-    engine.forget()
+    engine.native.forget()
 
 
 def check_beams(engine: CudaTokenEngine) -> None:

@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.cuda import CUDAGraph
 
 from fastdt._memory import TooLargeError, check_fits_in_memory
 from fastdt.checkpoint import Checkpoint
 from fastdt.engines import EngineOptions, ops
 from fastdt.engines.cuda.caches import PoolCache
-from fastdt.engines.cuda.gpu import Gpu, Replay, batch_sizes
+from fastdt.engines.cuda.gpu import Gpu, batch_sizes
 from fastdt.engines.cuda.launches import Launcher
 from fastdt.engines.cuda.passes import Pass
 from fastdt.engines.tokens import Limits, Prefix
@@ -94,9 +95,9 @@ class _Buffers(NamedTuple):
 
 
 class _Graphs(NamedTuple):
-    extend: Replay  # from the host's rows to the host's logits
-    advance: Replay  # extends the same beams by their likeliest tokens, all on the GPU
-    fetch: Replay  # what that has left
+    extend: CUDAGraph  # from the host's rows to the host's logits
+    advance: CUDAGraph  # extends the same beams by their likeliest tokens, all on the GPU
+    fetch: CUDAGraph  # what that has left
 
 
 class CudaTokenEngine:
@@ -171,12 +172,7 @@ class CudaTokenEngine:
         if not 0 <= count < per_step:
             raise ValueError("the GPU engine got bad greedy tokens")
         graphs = self._stage(self._branch(parents, tokens, 1 + count))
-
-        def replay_all() -> None:
-            for graph in (graphs.extend, *[graphs.advance] * count, graphs.fetch):
-                graph()
-
-        self._gpu.run(replay_all)
+        self._gpu.run(graphs.extend, *[graphs.advance] * count, graphs.fetch)
         depths = np.arange(self._depth - count, self._depth)
         return self._chosen[:n, depths % per_step].T, self._logits[:n]
 
