@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fastdt.checkpoint import Checkpoint
-from fastdt.data import TrajectoryBuffer
+from fastdt.data import TrajectoryBuffer, Windows
 from fastdt.models import DecisionTransformer
 from fastdt.models.dropout import seed_dropout
 from fastdt.training.batches import ToModelUnits
@@ -19,6 +19,7 @@ from fastdt.training.gradients import InTurn, OnThreads, Part, split_batch
 from fastdt.training.losses import action_loss
 from fastdt.training.optimizer import Optimizer, learning_rate
 from fastdt.training.processes import Processes, use_threads
+from fastdt.training.replayed import Replayed
 from fastdt.training.spans import span_cost, span_metrics
 
 
@@ -55,11 +56,14 @@ class Imitation:
         self._n_steps = spec.history_steps + (spec.context - 1) * (spec.attention == "sliding")
         self._part_sizes = split_batch(spec, self._n_steps, config, device, processes.count)
         n_workers = min(len(self._part_sizes), torch.get_num_threads())
+        self._whole_on_gpu = device.type == "cuda" and len(self._part_sizes) == 1
+        self._pinned: Windows | None = None  # an update ends by waiting for the GPU, so one will do
         self._gradients: InTurn | OnThreads
         if device.type == "cpu" and processes.count == 1 and n_workers > 1:
             self._gradients = OnThreads(self._model, n_workers)
         else:
-            self._gradients = InTurn(self._model, processes.count)
+            model = Replayed(self._model) if self._whole_on_gpu else self._model
+            self._gradients = InTurn(model, processes.count)
 
     def update(self, step: int) -> dict[str, float]:
         with use_threads(self._gradients.threads_an_op):
@@ -112,7 +116,10 @@ class Imitation:
             hindsight=self._hindsight,
             normalize=False,
             seed=seed,
+            out=self._pinned,
         )
+        if self._whole_on_gpu and self._pinned is None:
+            self._pinned = Windows._make(torch.from_numpy(x).pin_memory().numpy() for x in windows)
         batch = self._to_model_units(windows)
         seed_dropout(seed, device)
         with torch.autocast(device.type, torch.bfloat16, self._mixed):

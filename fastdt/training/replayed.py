@@ -1,0 +1,46 @@
+"""On a GPU, launching a small model's kernels one by one takes far longer than running them."""
+
+import warnings
+
+import torch
+from torch import Tensor, nn
+
+from fastdt._capturing import no_garbage_collection
+
+
+class _Calls(nn.Module):
+    """PyTorch replaces the `forward` of the module that it captures, so it gets this one."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.model(*inputs)
+
+
+class Replayed(nn.Module):
+    """The model's forward and backward passes as two CUDA graphs, for inputs of one shape.
+
+    A backward pass overwrites the gradients of the last, so they cannot be accumulated.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self._calls = _Calls(model)
+        self._captured = False
+        # PyTorch rehearses on a stream of its own, and then warns of what that has left behind.
+        warnings.filterwarnings("ignore", "The AccumulateGrad node's stream does not match")
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        if not self._captured:
+            mixed, dtype = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
+            # The rehearsals must not use up this update's random numbers.
+            with (
+                torch.random.fork_rng([inputs[0].device]),
+                torch.autocast("cuda", dtype, mixed, cache_enabled=False),
+                no_garbage_collection(),
+            ):
+                torch.cuda.make_graphed_callables(self._calls, inputs, allow_unused_input=True)
+            self._captured = True
+        return self._calls(*inputs)
