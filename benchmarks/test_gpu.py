@@ -14,7 +14,7 @@ from benchmarks.cases import Case, checkpoint_of
 from benchmarks.gpu_peers import ResidentRings, gpu_peers
 from benchmarks.memory_peers import PAPER_GTRXL, Reprojecting
 from benchmarks.test_act import check_same_actions
-from benchmarks.turns import take_turns
+from benchmarks.turns import take_turns, wait_for_quiet
 from fastdt import Policy
 from fastdt.engines import EngineOptions
 from fastdt.engines.cuda.gpu import Gpu
@@ -106,7 +106,10 @@ def test_plan_on_gpu(benchmark, report, case):
     theirs = planning_peers.timed_plans(
         checkpoint, options, partial(planning_peers.KVCache, device="cuda")
     )
-    rounds = list(islice(zip(ours, theirs, strict=True), 7))  # each two (seconds, plan)
+    both = zip(ours, theirs, strict=True)
+    next(both)  # which loads them
+    wait_for_quiet()
+    rounds = list(islice(both, 5))  # each two (seconds, plan)
     # Rounding can tip a draw or a rank, and a plan then goes its own way.
     assert median(abs(one[1].score - other[1].score) for one, other in rounds) < 1e-4
     seconds = {

@@ -6,6 +6,7 @@ import torch
 from benchmarks import d3rlpy_peer
 from benchmarks.training_cases import RECIPES, seconds_an_update
 from benchmarks.training_peers import transformers_update
+from benchmarks.turns import wait_for_quiet
 from fastdt import TrajectoryBuffer
 from fastdt.checkpoint import Checkpoint
 from fastdt.models import DecisionTransformer
@@ -33,22 +34,25 @@ def test_update(benchmark, report, name, device):
     """In float32 on a CPU, and in mixed precision, which d3rlpy lacks, on a GPU."""
     recipe, on_gpu = RECIPES[name], device == "cuda"
     data = TrajectoryBuffer.load(recipe.arrays())
-    seconds = {"transformers": seconds_an_update(transformers_update(recipe, data, device, on_gpu))}
-    if not on_gpu and (theirs := d3rlpy_peer.call("time_update", name, device)):
-        seconds["d3rlpy"] = theirs
-
     config = TrainConfig(**PRESETS[name])
     spec, acting = derive_specs(data, None, config)
     sizes = (config.batch_size, spec.context, spec.n_layers, spec.n_heads)
     assert sizes == (recipe.batch_size, recipe.context, recipe.n_layers, recipe.n_heads)
     start = Checkpoint(spec, acting, DecisionTransformer(spec).weights())
     learner = Imitation(start, data, config, torch.empty(0, device=device).device, Processes())
+    plain = transformers_update(recipe, data, device, on_gpu)
+    if on_gpu:  # the first updates load CUDA's libraries
+        plain(0), learner.update(0)
+    wait_for_quiet()
+    seconds = {"transformers": seconds_an_update(plain)}
+    if not on_gpu and (theirs := d3rlpy_peer.call("time_update", name, device)):
+        seconds["d3rlpy"] = theirs
     ours = seconds_an_update(learner.update)
     benchmark.pedantic(learner.update, (0,), rounds=1)
 
     speedup = min(seconds.values()) / ours
-    peers = ", ".join(f"{peer} {1000 * value:,.0f} ms" for peer, value in seconds.items())
-    summary = f"{1000 * ours:,.0f} ms an update; {peers}; {speedup:.2f}x, target {TARGET}x"
+    peers = ", ".join(f"{peer} {1000 * value:,.1f} ms" for peer, value in seconds.items())
+    summary = f"{1000 * ours:,.1f} ms an update; {peers}; {speedup:.2f}x, target {TARGET}x"
     benchmark.extra_info.update(seconds, fastdt=ours, speedup=speedup, summary=summary)
     report.append(f"training, {name} recipe on {device}: {summary}")
     assert speedup >= TARGET

@@ -1,5 +1,6 @@
 """Times contenders in turns, on the same cores."""
 
+import fcntl
 import os
 import time
 from collections.abc import Collection, Iterator
@@ -37,6 +38,14 @@ def confined_to(n_cores: int) -> Iterator[None]:
         confine(allowed)
 
 
+def wait_for_quiet() -> None:
+    """`make gpu-check` prepares its cases together, each under a shared lock, and times one."""
+    if lock := os.environ.get("FASTDT_TURN_LOCK"):
+        os.write(int(lock), b"prepared")
+        fcntl.flock(int(lock), fcntl.LOCK_UN)
+        fcntl.flock(int(lock), fcntl.LOCK_EX)
+
+
 def take_turns(
     watches: dict[Contender, Stopwatch],
     inputs: Iterator[tuple[Any, Any]],
@@ -44,6 +53,7 @@ def take_turns(
     brief: bool = False,
 ) -> Results:
     """`brief` suits a survey of many cases."""
+    wait_for_quiet()
     seconds, fewest = (TURN_SECONDS / 10, 2) if brief else (TURN_SECONDS, 15)
     first_calls = {name: watch.samples[0] for name, watch in watches.items()}
     samples: dict[Contender, list[float]] = {name: [] for name in watches}
