@@ -11,7 +11,6 @@ from fastdt.training.processes import Processes, use_device
 from fastdt.training.specs import derive_specs
 from tests.training.runs import TINY, random_data
 
-
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
