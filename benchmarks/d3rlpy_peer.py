@@ -59,7 +59,7 @@ def time_update(name: str, device: str) -> float:
     algorithm.build_with_dataset(data)
     return seconds_an_update(
         lambda _: algorithm.update(data.sample_trajectory_batch(recipe.batch_size, recipe.context))
-    )
+    )[0]
 
 
 def train_cql(arrays: str, policy: str, steps: int, seed: int) -> str:

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import time
+from statistics import median
 
 import h5py
 import pytest
@@ -48,8 +49,12 @@ def command(folder, line):
 @pytest.mark.parametrize("line", COMMANDS, ids=lambda line: line.split()[0])
 def test_start_up(benchmark, report, tmp_path, line):
     command(tmp_path, f"collect {HOPPER} --env Hopper-v4 --episodes 2 --out data {SHORT_EPISODES}")
-    seconds, _ = benchmark.pedantic(command, (tmp_path, line), rounds=1)
-    floor, _ = run(tmp_path, f"import {COMMANDS[line]}")
+
+    def three_turns():
+        imports = f"import {COMMANDS[line]}"
+        return [(command(tmp_path, line)[0], run(tmp_path, imports)[0]) for _ in range(3)]
+
+    seconds, floor = map(median, zip(*benchmark.pedantic(three_turns, rounds=1), strict=True))
     report.append(f"{line.split()[0]:<10}{seconds:6.2f} s; importing its libraries {floor:.2f} s")
     assert seconds < floor + 1.5
 

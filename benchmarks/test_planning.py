@@ -22,7 +22,7 @@ STRIDES = {"narrow": 1, "wide": 17}  # a step has 16 tokens, so each kind is sam
 
 @pytest.mark.parametrize("n_cores", [1, 2])
 @pytest.mark.parametrize("case", CASES)
-def test_one_plan(case, n_cores, report):
+def test_one_plan(benchmark, report, case, n_cores):
     checkpoint, options = checkpoint_of(case), EngineOptions(threads=n_cores)
     with confined_to(n_cores):
         torch.set_num_threads(n_cores)
@@ -35,6 +35,7 @@ def test_one_plan(case, n_cores, report):
             {name: next(plans) for name, plans in contenders.items()} for _ in range(N_ROUNDS[case])
         ]
         seconds = {name: median(each[name][0] for each in rounds) for name in contenders}
+        benchmark.pedantic(next, (contenders["fastdt"],))
         seconds["uncached"] = uncached_seconds(checkpoint, options, STRIDES[case])
 
     # Rounding can tip a draw or a rank, and a plan then goes its own way.

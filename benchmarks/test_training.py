@@ -44,10 +44,10 @@ def test_update(benchmark, report, name, device):
     if on_gpu:  # the first updates load CUDA's libraries
         plain(0), learner.update(0)
     wait_for_quiet()
-    seconds = {"transformers": seconds_an_update(plain)}
-    if not on_gpu and (theirs := d3rlpy_peer.call("time_update", name, device)):
-        seconds["d3rlpy"] = theirs
-    ours = seconds_an_update(learner.update)
+    ours, theirs = seconds_an_update(learner.update, plain)
+    seconds = {"transformers": theirs}
+    if not on_gpu and (apart := d3rlpy_peer.call("time_update", name, device)):
+        seconds["d3rlpy"] = apart
     benchmark.pedantic(learner.update, (0,), rounds=1)
 
     speedup = min(seconds.values()) / ours

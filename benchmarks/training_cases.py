@@ -40,12 +40,16 @@ class Recipe:
 RECIPES = {"gym": Recipe(False, 64, 20, 3, 1), "atari": Recipe(True, 128, 30, 6, 8)}
 
 
-def seconds_an_update(update: Callable[[int], Any]) -> float:
-    """The median over three seconds, and at least three updates, after one to warm up."""
-    update(0)
-    times: list[float] = []
-    while len(times) < 3 or sum(times) < 3:
-        start = time.perf_counter()
-        update(len(times) + 1)
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+def seconds_an_update(*updates: Callable[[int], Any]) -> list[float]:
+    """Each one's median. They take five turns of a second, or of one update, after a first."""
+    times: list[list[float]] = [[] for _ in updates]
+    for update in updates:
+        update(0)
+    for _ in range(5):
+        for update, own in zip(updates, times, strict=True):
+            time.sleep(0.05)  # the last one's threads stop spinning
+            deadline = time.perf_counter() + 1
+            while (start := time.perf_counter()) < deadline:
+                update(len(own) + 1)
+                own.append(time.perf_counter() - start)
+    return [statistics.median(own) for own in times]
