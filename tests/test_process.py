@@ -105,6 +105,34 @@ def test_workers_prepare_and_then_use_no_cpu(threads):
 
 
 @linux_only
+def test_a_starved_worker_borrows_the_callers_core_and_gives_it_back(tmp_path):
+    if len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("needs two cores")
+    script = """
+import subprocess
+ours, other = sorted(os.sched_getaffinity(0))[:2]
+os.sched_setaffinity(0, {ours, other})
+twin, before = load(background=False), set(os.listdir("/proc/self/task"))
+policy = load()
+(worker,) = map(int, set(os.listdir("/proc/self/task")) - before)
+os.sched_setaffinity(0, {ours})
+for step in range(210):
+    twin.act(obs * step % 3), policy.act(obs * step % 3)
+os.setpriority(os.PRIO_PROCESS, worker, 19)
+rival = subprocess.Popen([sys.executable, "-c", "while True: pass"])
+try:
+    os.sched_setaffinity(rival.pid, {other})
+    for step in range(30):
+        time.sleep(0.002)
+        assert abs(policy.act(obs * step % 3) - twin.act(obs * step % 3)).max() < 1e-5
+finally:
+    rival.kill()
+print(os.sched_getaffinity(worker) == {other})
+"""
+    assert run_script(tmp_path, script, SLOW) == "True"
+
+
+@linux_only
 def test_no_thread_is_started_without_background():
     others = workers()
     policy = Policy(random_checkpoint(GYM), background=False)
