@@ -1,28 +1,45 @@
-PYTHON ?= python3
+WANTED := $(shell cat .python-version)
+ifeq ($(origin PYTHON),undefined)
+PYTHON := python$(WANTED)
+gpu-check: PYTHON := python3
+endif
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/pip install --constraint constraints.txt
 SITE_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 
 .PHONY: build demo test test-native bench gpu-check lint format
 
-$(VENV)/installed: pyproject.toml constraints.txt
+$(VENV)/created: .python-version
+	@$(PYTHON) -V >/dev/null 2>&1 || \
+		{ echo "$(PYTHON) was not found: install Python $(WANTED), or pass PYTHON=/path/to/it"; exit 1; }
 	$(PYTHON) -m venv $(VENV)
-	$(INSTALL) --editable '.[dev]'
-	touch $@ $(VENV)/built
-
-$(VENV)/built: $(VENV)/installed setup.py $(filter csrc/%,$(CXX_FILES))
-	$(BIN)/python setup.py --quiet build_ext --inplace
 	touch $@
 
+$(VENV)/demo-installed: $(VENV)/created pyproject.toml constraints.txt
+	@echo "Installing the simulator and compiling the engine. This takes a minute or two."
+	$(INSTALL) --editable '.[envs]'
+	touch $@ $(VENV)/built
+
+$(VENV)/built: $(VENV)/demo-installed setup.py $(filter csrc/%,$(CXX_FILES))
+	$(INSTALL) --no-deps --editable .
+	touch $@
+
+# By name, pip reads the extras of the installed fastdt, and does not compile it again.
+$(VENV)/installed: $(VENV)/demo-installed
+	@echo "Installing PyTorch and the test tools, about 6 GB."
+	$(INSTALL) 'fastdt[dev]'
+	touch $@
+
+# OpenVINO takes NumPy back to 2.5.
 $(VENV)/peers-installed: $(VENV)/installed
-	$(INSTALL) --editable '.[bench]'
+	$(INSTALL) 'fastdt[bench]'
 	touch $@
 
 # The oldest Triton that the kernels must compile under, beside the installed one.
 $(VENV)/triton-3.6: | $(VENV)/installed
-	$(BIN)/pip install --quiet --no-deps --target $@ 'triton==3.6.0; sys_platform == "linux"'
+	$(BIN)/pip install --no-deps --target $@ 'triton==3.6.0; sys_platform == "linux"'
 	mkdir -p $@
 
 # d3rlpy pins an old Gymnasium. Its environment holds only what differs from the main one.
@@ -31,7 +48,7 @@ $(VENV)/d3rlpy/installed: constraints.txt | $(VENV)/installed
 	$(PYTHON) -m venv $(@D)
 	echo "import site; site.addsitedir('$$($(BIN)/python -c '$(SITE_PACKAGES)')')" \
 		> "$$($(@D)/bin/python -c '$(SITE_PACKAGES)')/main.pth"
-	$(@D)/bin/pip install --quiet --no-warn-conflicts --constraint constraints.txt d3rlpy
+	$(@D)/bin/pip install --no-warn-conflicts --constraint constraints.txt d3rlpy
 	touch $@
 
 build: $(VENV)/built
@@ -39,10 +56,10 @@ build: $(VENV)/built
 demo: build
 	$(BIN)/fastdt demo
 
-test: build $(VENV)/triton-3.6 $(VENV)/d3rlpy/installed
+test: build $(VENV)/installed $(VENV)/triton-3.6 $(VENV)/d3rlpy/installed
 	$(BIN)/pytest tests --ignore tests/native
 
-test-native: build
+test-native: build $(VENV)/installed
 	$(BIN)/pytest tests/native
 
 bench: build $(VENV)/peers-installed $(VENV)/d3rlpy/installed

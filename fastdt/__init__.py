@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from fastdt._extras import require
 from fastdt.policy import Policy
 
 __all__ = ["Planner", "Policy", "TrajectoryBuffer", "accelerate", "finetune", "learn", "train"]
@@ -29,4 +30,8 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _LAZY:
             raise AttributeError(f"module 'fastdt' has no attribute {name!r}")
+        if name == "accelerate":
+            require("torch", extra="torch")
+        elif _LAZY[name].startswith("fastdt.training"):
+            require("torch", "gymnasium", "matplotlib", "filelock", "tomli_w", extra="train")
         return getattr(import_module(_LAZY[name]), name)

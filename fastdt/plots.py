@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from fastdt._extras import require
 from fastdt._files import atomic_write
 
 FORMATS = (".png", ".svg", ".pdf")
@@ -74,6 +75,7 @@ def plot_plan(
 
 @contextmanager
 def _panels(count: int, file: Path) -> Iterator[Any]:
+    require("matplotlib", extra="plot")
     from matplotlib.figure import Figure
 
     columns = max(min(count, 4), math.isqrt(count), 1)

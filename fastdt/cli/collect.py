@@ -10,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from fastdt._extras import require
 from fastdt._progress import progress_bar
 from fastdt.cli import inspect, options
 from fastdt.cli.output import print_json
@@ -42,6 +43,7 @@ def run(
     as_json: options.AsJson = False,
 ) -> None:
     """Play whole episodes and save them as a dataset."""
+    require("gymnasium", extra="envs")
     from fastdt.cli import collecting
     from fastdt.envs import make_envs
     from fastdt.envs.evaluation import check_fits, environment_for

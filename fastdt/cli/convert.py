@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from fastdt._extras import require
 from fastdt.checkpoint import FILE_NAME
 from fastdt.cli import options
 from fastdt.cli.output import print_json
@@ -60,6 +61,7 @@ def run(
     if to == Format.onnx:
         if checkpoint.model.bins:
             raise ValueError("a Trajectory Transformer acts by a search, which ONNX cannot hold")
+        require("torch", "onnxscript", extra="onnx")
         from fastdt.interop.onnx_export import export_onnx
 
         export_onnx(checkpoint, file)

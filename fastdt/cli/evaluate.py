@@ -59,7 +59,7 @@ def run(
     if sweep and (target_return is not None or film):
         raise ValueError("--targets goes with neither --target nor --video")
     requested = targets.parse(sweep + (more_targets or [])) if sweep else []
-    plot = targets.plot_file(plot)
+    plot = targets.plot_file(plot) if sweep else None
     if film:
         video.check_can_record(film)
     env_options = options.parse_assignments(env_option)
@@ -103,7 +103,7 @@ def run(
         "seconds": seconds,
     }
 
-    if requested:
+    if plot:
         summary = targets.report(requested, results, best, plot)
         print_json(summary | setting) if as_json else targets.print_report(summary)
     elif as_json:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fastdt import plots
+from fastdt._extras import require
 
 if TYPE_CHECKING:
     from fastdt.envs import Evaluation
@@ -30,6 +31,7 @@ def parse(texts: Sequence[str]) -> list[float]:
 
 def plot_file(given: Path | None) -> Path:
     """The default name never replaces a file."""
+    require("matplotlib", extra="plot")  # now, and not after the episodes
     if given is None:
         names = itertools.chain(["returns.png"], (f"returns-{n}.png" for n in itertools.count(2)))
         return next(file for file in map(Path, names) if not file.exists())

@@ -20,7 +20,7 @@ FRAMES_A_SECOND = 50
 
 
 def check_can_record(file: Path) -> None:
-    require("imageio_ffmpeg", "video")
+    require("imageio_ffmpeg", extra="video")
     if file.suffix.lower() != ".mp4":
         raise ValueError(f"--video must name an .mp4 file, not {file}")
 

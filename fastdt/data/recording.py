@@ -1,15 +1,15 @@
 """Storing a rollout's steps as they are played."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 from fastdt.data.arrays import Array, Parts, as_parts
 from fastdt.data.buffer import TrajectoryBuffer
 
-Step = TypeVar("Step", bound=tuple[Any, ...])
 
-
-def record(steps: Iterable[Step], buffer: TrajectoryBuffer) -> Iterator[Step]:
+def record[Step: tuple[Any, ...]](
+    steps: Iterable[Step], buffer: TrajectoryBuffer
+) -> Iterator[Step]:
     """Adds each step of `fastdt.envs.rollout` to the buffer, then passes it on.
 
     Of dict observations, a buffer that holds episodes takes the keys that those have.

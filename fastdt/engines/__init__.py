@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal, Protocol, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from fastdt._extras import require
 from fastdt._plain_data import PlainData, check_range
 from fastdt.checkpoint import Checkpoint
 from fastdt.engines.lowering import lower
@@ -65,6 +66,8 @@ class EngineOptions(PlainData):
             raise ValueError("precision='float16' needs device='cuda'; on the CPU use 'bfloat16'")
         if self.device == "reference" and self.precision != "float32":
             raise ValueError("device='reference' runs in float32 only")
+        if self.device != "cpu":
+            require("torch", extra="cuda" if self.on_gpu else "torch")
 
     @property
     def on_gpu(self) -> bool:

@@ -1,5 +1,9 @@
 """Batches of environments behind one interface, and the loop that plays a policy in them."""
 
+from fastdt._extras import require
+
+require("gymnasium", extra="envs")
+
 import gymnasium
 
 from fastdt.envs.adapters import BATCHED_ENVS, Envs, make_envs

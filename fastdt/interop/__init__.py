@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fastdt import search_spec
+from fastdt._extras import require
 from fastdt.checkpoint import FILE_NAME, Checkpoint, is_safetensors
 from fastdt.interop.facts import NAMES, Facts
 
@@ -28,7 +29,8 @@ def load_checkpoint(source: str | os.PathLike[str], **given: Any) -> Checkpoint:
     file = _locate(source)
     checkpoint = Checkpoint.read(file) if is_safetensors(file) else None
     if checkpoint is None:
-        from fastdt.interop.foreign import import_checkpoint  # the only path that needs torch
+        require("torch", extra="torch")  # only for other codebases' files
+        from fastdt.interop.foreign import import_checkpoint
 
         checkpoint = import_checkpoint(file, facts)
     return _with_search(facts.applied_to(checkpoint), checkpoint, search)
@@ -67,6 +69,7 @@ def _locate(source: str | os.PathLike[str]) -> Path:
 
 
 def _download(repository: str) -> Path:
+    require("huggingface_hub", extra="hub")
     from huggingface_hub import snapshot_download
 
     try:

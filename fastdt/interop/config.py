@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
+from fastdt._extras import require
 from fastdt._plain_data import convert
 
 _MAX_BYTES = 2**26
@@ -62,6 +63,7 @@ class Config(dict[str, Any]):
             raise ValueError(f"{file.name} is larger than {_MAX_BYTES >> 20} MiB")
         if file.suffix.lower() not in (".yaml", ".yml"):
             return cls.from_json(file.read_bytes(), file.name)
+        require("yaml", extra="torch")
         import yaml
 
         try:  # This loader gives only text, lists and dicts, and skips tags such as !!python/tuple.

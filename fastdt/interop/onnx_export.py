@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fastdt._extras import require
 from fastdt._files import atomic_write
 from fastdt.checkpoint import Checkpoint
 from fastdt.models import DecisionTransformer
@@ -65,7 +64,6 @@ class _Window(nn.Module):
 
 def export_onnx(checkpoint: Checkpoint, file: Path) -> None:
     """docs/checkpoints.md describes the graph's inputs and outputs."""
-    require("onnxscript", "onnx")  # for torch's exporter
     if sum(weight.nbytes for weight in checkpoint.weights.values()) > _MAX_BYTES:
         raise ValueError("the weights do not fit in an ONNX file, which holds 2 GiB")
 

@@ -1,5 +1,9 @@
 """PyTorch modules: what is trained, and what every engine must equal."""
 
+from fastdt._extras import require
+
+require("torch", extra="torch")
+
 from fastdt.models.decision_transformer import DecisionTransformer, Memory
 
 __all__ = ["DecisionTransformer", "Memory"]

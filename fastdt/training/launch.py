@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 
@@ -18,11 +18,10 @@ from fastdt.training.run_folder import CONFIG, Position, RunFolder, State
 from fastdt.training.settings import resumed_settings
 
 FilePath = str | os.PathLike[str]
-Config = TypeVar("Config", bound=RunConfig)
 
 
 @dataclass(frozen=True)
-class Setup(Generic[Config]):
+class Setup[Config: RunConfig]:
     """What a method makes its learner from."""
 
     config: Config
@@ -40,7 +39,7 @@ class Setup(Generic[Config]):
         return self.saved.checkpoint if self.saved else None
 
 
-def launch(
+def launch[Config: RunConfig](
     method: Callable[[Checkpoint | None], tuple[type[Config], Mapping[str, Any]]],
     prepare: Callable[[Setup[Config]], tuple[loop.Learner, str]],
     out: FilePath,
@@ -67,7 +66,7 @@ def launch(
             folder.check_unused()
             _check_config_is_ours(folder, config)
         if asked.tensorboard:
-            require("tensorboard", "tensorboard")
+            require("tensorboard", extra="tensorboard")
         device = stack.enter_context(use_device(asked.device, asked.threads))
 
         learner, fingerprint = prepare(Setup(asked, device, processes, stack, saved))
@@ -85,7 +84,9 @@ def launch(
         return loop.run(learner, start, asked, folder, processes)
 
 
-def _continued(kind: type[Config], saved: State, given: Mapping[str, Any]) -> Config:
+def _continued[Config: RunConfig](
+    kind: type[Config], saved: State, given: Mapping[str, Any]
+) -> Config:
     if foreign := sorted(saved.settings.keys() - kind.names()):
         raise ValueError(f"the run is another method's: it has the setting {foreign[0]}")
     kind.check_names(given)

@@ -4,14 +4,11 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import TypeVar
 
 import torch
 from torch import Tensor, distributed
 
 _PATIENCE = timedelta(hours=6)  # the others wait while the first one evaluates
-
-T = TypeVar("T")
 
 
 class Processes:
@@ -28,7 +25,7 @@ class Processes:
     def any(self, flag: bool) -> bool:
         return bool(self.total(torch.tensor(int(flag)))) if self.count > 1 else flag
 
-    def from_first(self, compute: Callable[[], T]) -> T:
+    def from_first[T](self, compute: Callable[[], T]) -> T:
         """Only the first process need see the run's folder."""
         box = [compute() if self.rank == 0 else None]
         if self.count > 1:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fastdt import _pickles
+from fastdt._extras import require
 from fastdt.data.arrays import holds_objects
 from fastdt.data.readers import dqn_replay, minari, npz
 from fastdt.data.readers.flat import read_table
@@ -52,7 +53,8 @@ def open_dataset(path: Path, max_episode_steps: int | None) -> Iterator[Dataset]
         if start.startswith(signature):
             raise ValueError(cause)
     if start.startswith(_HDF5):
-        from fastdt.data.readers import hdf5  # h5py is slow to import
+        require("h5py", extra="data")
+        from fastdt.data.readers import hdf5
 
         with hdf5.open_dataset(path, max_episode_steps) as dataset:
             yield dataset

@@ -50,7 +50,8 @@ def open_dataset(folder: Path) -> Iterator[Dataset]:
     data_format = metadata.get("data_format", "hdf5")
     with ExitStack() as stack:
         if data_format == "hdf5":
-            import h5py  # slow to import
+            require("h5py", extra="data")
+            import h5py
 
             from fastdt.data.readers.hdf5 import episode_groups
 
@@ -80,6 +81,7 @@ def _decode(value: Any, space: Space) -> Any:
     if space.get("type") != "Box" or value.shape[1:] == tuple(space["shape"]):
         return value
     if space["dtype"] == "uint8" and len(value) and bytes(value[0][:3]) == b"\xff\xd8\xff":
+        require("PIL", extra="data")
         from PIL import Image
 
         return np.stack(
@@ -89,7 +91,7 @@ def _decode(value: Any, space: Space) -> Any:
 
 
 def _arrow_episodes(folder: Path, data_format: str) -> tuple[int, Tables]:
-    require("pyarrow", "arrow")
+    require("pyarrow", extra="arrow")
     import pyarrow.dataset
 
     def to_numpy(column: Any) -> Any:

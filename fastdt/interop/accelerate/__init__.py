@@ -17,7 +17,6 @@ from fastdt.interop.accelerate.torchrl import TorchRl
 
 __all__ = ["accelerate"]
 
-Model = TypeVar("Model")
 
 # online-dt comes before kzl's gym model, whose layers it also has.
 _ADAPTERS: tuple[type[Adapter], ...] = (
@@ -32,7 +31,7 @@ _ADAPTERS: tuple[type[Adapter], ...] = (
 )
 
 
-def accelerate(model: Model, *, enabled: bool = True) -> Model:
+def accelerate[Model](model: Model, *, enabled: bool = True) -> Model:
     """Makes a Decision Transformer's evaluation calls faster, in place, and returns it.
 
     Its methods keep their arguments and results: see docs/other-codebases.md.
