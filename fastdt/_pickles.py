@@ -8,6 +8,7 @@ built from bytes.
 import codecs
 import pickle
 import re
+from collections.abc import Callable, Mapping
 from typing import IO, Any, ClassVar
 
 import numpy as np
@@ -15,7 +16,27 @@ import numpy as np
 from fastdt._memory import check_fits_in_memory
 
 
-class _Dtype:
+class NeedsCodeError(ValueError):
+    def __init__(self, name: str) -> None:
+        super().__init__(
+            f"its pickle needs {name}, but only NumPy arrays and plain containers "
+            "are loaded, so that no file can run code. Save the data as those"
+        )
+        self.name = name
+
+
+class TakesState:
+    """The only objects on which a pickle may set state."""
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+
+class _Dict(dict[Any, Any], TakesState):
+    """Its attributes, such as a state dict's `_metadata`, are dropped."""
+
+
+class _Dtype(TakesState):
     def __init__(self, code: str, *_: Any) -> None:
         if not re.fullmatch(r"[biufcOSU]\d+", code):
             raise ValueError(f"its pickle holds an array of the unsupported type {code!r}")
@@ -25,7 +46,7 @@ class _Dtype:
         self.dtype = self.dtype.newbyteorder(state[1])
 
 
-class _Array:
+class _Array(TakesState):
     def __init__(self, *_: Any) -> None:
         self.state: tuple[Any, ...] = ()
 
@@ -46,10 +67,10 @@ def _scalar(dtype: _Dtype, data: Any) -> Any:
 
 
 def _dict(*_: Any) -> dict[Any, Any]:
-    return {}
+    return _Dict()
 
 
-STAND_INS: dict[str, Any] = {
+_STAND_INS: dict[str, Any] = {
     "numpy.dtype": _Dtype,
     "numpy.ndarray": None,  # only ever an argument
     "numpy.core.multiarray._reconstruct": _Array,
@@ -67,14 +88,22 @@ STAND_INS: dict[str, Any] = {
 
 # The C unpickler would allocate gigabytes for one damaged memo index.
 class _Unpickler(pickle._Unpickler):
+    stand_ins: Mapping[str, Any]
+
     def find_class(self, module: str, name: str) -> Any:
         module = module.replace("numpy._core", "numpy.core").replace("__builtin__", "builtins")
-        if f"{module}.{name}" not in STAND_INS:
-            raise ValueError(
-                f"its pickle needs {module}.{name}, but only NumPy arrays and plain containers "
-                "are loaded, so that no file can run code. Save the data as those"
-            )
-        return STAND_INS[f"{module}.{name}"]
+        if f"{module}.{name}" not in self.stand_ins:
+            if not self.read(1):  # type: ignore[attr-defined]
+                raise EOFError("its pickle ends within a name")
+            raise NeedsCodeError(f"{module}.{name}")
+        return self.stand_ins[f"{module}.{name}"]
+
+    def load_build(self: Any) -> None:
+        """Python's own would also set attributes on a function or a class, for every later load."""
+        state, target = self.stack.pop(), self.stack[-1]
+        if not isinstance(target, TakesState):
+            raise ValueError(f"its pickle sets the state of a {type(target).__name__}")
+        target.__setstate__(state)
 
     def load_bytearray8(self: Any) -> None:
         """Python's own fills as much memory as a damaged length asks for, and only then reads."""
@@ -83,17 +112,22 @@ class _Unpickler(pickle._Unpickler):
         self.append(self.read(size))
 
     dispatch: ClassVar[dict[int, Any]] = pickle._Unpickler.dispatch | {
-        pickle.BYTEARRAY8[0]: load_bytearray8
+        pickle.BUILD[0]: load_build,
+        pickle.BYTEARRAY8[0]: load_bytearray8,
     }
 
 
-def load(file: IO[bytes]) -> Any:
-    return with_arrays(_Unpickler(file, encoding="latin-1").load())
-
-
-def with_arrays(unpickled: Any) -> Any:
-    """What was unpickled through `STAND_INS`, with real arrays in their place."""
-    value, n_bytes = _build(unpickled, {})
+def load(
+    file: IO[bytes],
+    stand_ins: Mapping[str, Any] | None = None,
+    persistent_load: Callable[[Any], Any] | None = None,
+) -> Any:
+    """The file's next pickle. `stand_ins` answer further names that it may ask for."""
+    unpickler = _Unpickler(file, encoding="latin-1")
+    unpickler.stand_ins = {**_STAND_INS, **(stand_ins or {})}
+    if persistent_load:
+        unpickler.persistent_load = persistent_load  # type: ignore[method-assign,assignment]
+    value, n_bytes = _build(unpickler.load(), {})
     check_fits_in_memory("its pickle", n_bytes)
     return value
 

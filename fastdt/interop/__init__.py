@@ -29,8 +29,7 @@ def load_checkpoint(source: str | os.PathLike[str], **given: Any) -> Checkpoint:
     file = _locate(source)
     checkpoint = Checkpoint.read(file) if is_safetensors(file) else None
     if checkpoint is None:
-        require("torch", extra="torch")  # only for other codebases' files
-        from fastdt.interop.foreign import import_checkpoint
+        from fastdt.interop.foreign import import_checkpoint  # which needs torch
 
         checkpoint = import_checkpoint(file, facts)
     return _with_search(facts.applied_to(checkpoint), checkpoint, search)

@@ -1,5 +1,11 @@
 """Tells from its tensors which codebase wrote a checkpoint, and hands it to that importer."""
 
+# ruff: noqa: E402  (a missing extra is named first)
+
+from fastdt._extras import require
+
+require("torch", extra="torch")
+
 from collections import deque
 from collections.abc import Iterator, Mapping
 from pathlib import Path

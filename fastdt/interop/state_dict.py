@@ -6,11 +6,15 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
+from fastdt._extras import require
 from fastdt.checkpoint import Weights
 from fastdt.spec import ModelSpec
+
+require("torch", extra="torch")
+
+import torch  # noqa: E402
 
 # From DataParallel and its kin, and from torch.compile, which also wraps parts of a model.
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")

@@ -4,6 +4,7 @@ import argparse
 import collections
 import os
 import pickle
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -152,6 +153,13 @@ def torch_bytes(content, file):
     return file.read_bytes()
 
 
+def write_torchscript(file):
+    """Today's torch writes none. Such an archive is known by its constants."""
+    torch.save({}, file)
+    with zipfile.ZipFile(file, "a") as archive:
+        archive.writestr("model/constants.pkl", pickle.dumps(()))
+
+
 WRITERS = {
     "module": lambda file: torch.save(torch.nn.Linear(1, 1), file),
     "newer_protocol": lambda file: torch.save({"model": Trap()}, file, pickle_protocol=4),
@@ -159,11 +167,10 @@ WRITERS = {
     "old_plain_pickle": lambda file: file.write_bytes(pickle.dumps(Trap(), 2)),
     "d3_outside": lambda file: file.write_bytes(pickle.dumps({"torch": Trap()})),
     "d3_inside": lambda file: file.write_bytes(pickle.dumps({"torch": torch_bytes(Trap(), file)})),
-    "torchscript": lambda file: torch.jit.trace(torch.nn.Linear(1, 1), torch.ones(1)).save(file),
+    "torchscript": write_torchscript,
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("writer", WRITERS)
 def test_code_is_refused_with_the_line_that_saves_safely(tmp_path, monkeypatch, writer):
     monkeypatch.chdir(tmp_path)
