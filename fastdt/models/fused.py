@@ -44,12 +44,8 @@ def can_bypass(layer: nn.Module) -> bool:
 
 
 def _is_transformed() -> bool:
-    """Tracers and torch.func pass tensors that have no memory to give a kernel."""
-    return (
-        torch.compiler.is_compiling()
-        or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-    )
+    """torch.compile and torch.func pass tensors that have no memory to give a kernel."""
+    return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
 
 
 def _kernels() -> TrainingKernels:

@@ -196,14 +196,11 @@ def test_the_model_stays_an_ordinary_module(use, n_heads):
     assert_as_in_pytorch(lambda model, *inputs: use(model, *inputs, *rest), model, inputs)
 
 
-@pytest.mark.filterwarnings("ignore:`torch.jit.trace` is deprecated")
 def test_what_the_kernels_leave_to_pytorch(monkeypatch):
     block, x = Block(SPEC), torch.randn(1, 9, 32, requires_grad=True)
     assert block.mlp(x[:0]).shape == (0, 9, 32)
     with torch.autocast("cpu"):
         assert block.mlp(x).dtype == torch.bfloat16
-    traced = torch.jit.trace(lambda x: fused.linear(x, torch.ones(16, 32), torch.ones(16)), x)
-    assert "aten::linear" in str(traced.graph)
     monkeypatch.setattr(fused, "_FEWEST_ROWS", 10)
     assert "ReluMlp" not in ops_behind(block.mlp(x))
 
