@@ -154,7 +154,8 @@ def test_unexplained_weights_are_refused(tmp_path, edit, message):
     ],
 )
 def test_a_mismatched_config_is_refused(folder, config, message):
-    (folder / "config.json").write_text(config)
+    own = config.replace("{", '{"model_type": "decision_transformer", ')
+    (folder / "config.json").write_text(own)
     with pytest.raises(ValueError, match=message):
         Policy.load(folder, **FACTS)
 

@@ -59,9 +59,12 @@ def _locate(source: str | os.PathLike[str]) -> Path:
         raise FileNotFoundError(f"there is no checkpoint at {path}")
     if not path.is_dir():
         return path
-    for name in _LOCAL_FILES:
-        if (path / name).is_file():
-            return path / name
+    found = [name for name in _LOCAL_FILES if (path / name).is_file()]
+    # fastdt's own file is the converted one, and transformers' two hold the same weights.
+    if FILE_NAME in found or len(found) == 1 or found == [*_WEIGHT_FILES[1:]]:
+        return path / found[0]
+    if found:
+        raise ValueError(f"{source} holds {' and '.join(found)}, so give the path of one")
     raise FileNotFoundError(
         f"{source} holds none of {', '.join(_LOCAL_FILES)}; for other names, give the file's path"
     )
@@ -77,8 +80,8 @@ def _download(repository: str) -> Path:
             folder = Path(snapshot_download(repository, allow_patterns=[name, "config.json"]))
             if (folder / name).exists():
                 break
-    except OSError as error:
-        reason = str(error).strip().splitlines()[0]
+    except Exception as error:  # its HTTP and download libraries each have errors of their own
+        reason = ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])
         raise FileNotFoundError(
             f"{repository} is not a local path, and the Hugging Face Hub did not give it: {reason}"
         ) from error

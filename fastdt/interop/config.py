@@ -5,12 +5,13 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from fastdt._extras import require
 from fastdt._plain_data import convert
 
 _MAX_BYTES = 2**26
+_WORDS = {"": None, "null": None, "~": None, "true": True, "false": False}
 
 
 class Config(dict[str, Any]):
@@ -73,8 +74,33 @@ class Config(dict[str, Any]):
         return cls({key: _typed(value) for key, value in content.items()})
 
 
+class ConfigFile(NamedTuple):
+    """What a codebase writes next to its weights. Other programs use the same file names."""
+
+    name: str
+    marks: tuple[str, ...]  # sizes that it always states, and that must match the weights
+    settings: tuple[str, ...]  # those that the importer reads
+    model_type: str | None = None  # transformers' own mark
+
+    def find(self, folder: Path) -> Config | None:
+        """None if the file is absent, or says nothing that could be about the model."""
+        if not (file := folder / self.name).is_file():
+            return None
+        config = Config.of(file)
+        named = self.model_type and config.get("model_type") == self.model_type
+        if named or config.keys() >= set(self.marks):
+            return config
+        if stated := [name for name in self.settings if name in config]:
+            raise ValueError(
+                f"{self.name} beside it sets {', '.join(stated)}, but may be another model's: it "
+                f"does not state all of {', '.join(self.marks)}. Pass the fact "
+                f"config={str(file)!r} to use it, or config={{}} to ignore it"
+            )
+        return None
+
+
 def _typed(value: Any) -> Any:
-    """Numbers from their text. YAML 1.1's own rules would leave 1e-3 as text."""
+    """Numbers and booleans from their text. YAML 1.1's own rules would leave 1e-3 as text."""
     if isinstance(value, list):
         return [_typed(item) for item in value if isinstance(item, str)]
     for kind in (int, float):
@@ -82,4 +108,4 @@ def _typed(value: Any) -> Any:
             return kind(value)
         except (ValueError, TypeError):
             pass
-    return None if value in ("", "null", "~") else value
+    return _WORDS.get(value.lower(), value) if isinstance(value, str) else value

@@ -2,11 +2,16 @@
 
 from fastdt._plain_data import convert as as_type
 from fastdt.checkpoint import Checkpoint
-from fastdt.interop.config import Config
+from fastdt.interop.config import Config, ConfigFile
 from fastdt.interop.facts import UNITS, Facts
 from fastdt.interop.state_dict import StateDict, spec_for
 from fastdt.spec import ActingSpec
 
+CONFIG_FILE = ConfigFile(
+    "config.yaml",
+    marks=("embedding_dim", "num_layers", "seq_len"),
+    settings=("num_heads", "seq_len", "reward_scale", "max_action", "target_returns"),
+)
 _LAYERS = {
     "embed_return": "return_emb",
     "embed_state.project": "state_emb",
@@ -23,12 +28,13 @@ _LAYERS = {
 
 
 def recognises(tensors: StateDict) -> bool:
-    return "blocks.0.attention.in_proj_weight" in tensors and "return_emb.weight" in tensors
+    return "blocks.0.attention.in_proj_weight" in tensors and "state_emb.weight" in tensors
 
 
 def convert(tensors: StateDict, facts: Facts) -> Checkpoint:
     config = Config.of(facts.pop("config", {}))
-    if mask := tensors.shape("blocks.0.causal_mask"):
+    dropped = facts.dropped_embeddings()  # such a fork's mask may have 2 or 3 rows for a step
+    if not dropped and (mask := tensors.shape("blocks.0.causal_mask")):
         config.check_sizes(seq_len=mask[-1] // 3)
         facts.add_stored(context=mask[-1] // 3)
     if multiplier := config.read("reward_scale", float):
@@ -43,7 +49,8 @@ def convert(tensors: StateDict, facts: Facts) -> Checkpoint:
     )
     facts.require("CORL", "n_heads", "context", *UNITS, "max_action")
 
-    weights = tensors.layers(_LAYERS) | {"timesteps": tensors.take("timestep_emb.weight", 2)}
+    weights = tensors.layers(_LAYERS, without=dropped)
+    weights["timesteps"] = tensors.take("timestep_emb.weight", 2)
     for i in range(sum(name.endswith("mlp_in.bias") for name in weights)):
         weights[f"blocks.{i}.qkv.weight"] = tensors.take(f"blocks.{i}.attention.in_proj_weight", 2)
         weights[f"blocks.{i}.qkv.bias"] = tensors.take(f"blocks.{i}.attention.in_proj_bias", 1)
@@ -54,5 +61,6 @@ def convert(tensors: StateDict, facts: Facts) -> Checkpoint:
     max_action = as_type("max_action", facts.pop("max_action"), float)
     if not 0 < max_action < 1e12:
         raise ValueError(f"max_action must be positive and below 1e12, not {max_action}")
-    weights["embed_action.weight"] *= max_action  # it reads past actions after scaling
+    if spec.action_token:
+        weights["embed_action.weight"] *= max_action  # it reads past actions after scaling
     return Checkpoint(spec, ActingSpec(action_scale=(max_action,)), weights)

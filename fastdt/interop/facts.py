@@ -12,7 +12,7 @@ from fastdt.checkpoint import Checkpoint
 from fastdt.spec import UNBOUNDED, ActingSpec, Activation, ModelSpec
 
 # Built into the weights or their training: these must agree with a file that states them.
-_FIXED = ("n_heads", "activation", "action_tanh", "return_token", "padded_context")
+_FIXED = ("n_heads", "activation", "action_tanh", "return_token", "action_token", "padded_context")
 _MODEL_CHOICES = ("context", "attention")
 _ACTING_CHOICES = (
     "state_mean",
@@ -26,7 +26,7 @@ _ACTING_CHOICES = (
     "env_id",
 )
 # Whatever uses one of these removes it, so that one left over is known to have had no effect.
-_FOR_IMPORTERS = ("codebase", "entry", "rename", "config", "max_action")
+_FOR_IMPORTERS = ("codebase", "entry", "rename", "config", "max_action", "d3rlpy_version")
 NAMES = (*_FIXED, *_MODEL_CHOICES, *_ACTING_CHOICES, *_FOR_IMPORTERS, "spec")
 
 _USUAL_VALUES = {
@@ -41,6 +41,7 @@ _USUAL_VALUES = {
     "max_action": "1",
 }
 UNITS = ("state_mean", "state_std", "return_scale")
+TOKENS = {"return_token": "embed_return", "action_token": "embed_action"}  # with their layers
 
 _ACTIVATIONS: dict[str, Activation] = {
     "relu": "relu",
@@ -50,10 +51,13 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_python_tanh": "gelu_tanh",
+    "gelu_accurate": "gelu_tanh",
     "silu": "silu",
     "swish": "silu",
     "tanh": "tanh",
     "identity": "identity",
+    "linear": "identity",
     "none": "identity",
 }
 
@@ -93,6 +97,10 @@ class Facts(dict[str, Any]):
         """An option that every codebase's own script leaves on."""
         return convert(name, self.get(name, True), bool)
 
+    def dropped_embeddings(self) -> list[str]:
+        """fastdt's names for the layers that embed the tokens which a fork leaves out."""
+        return [layer for token, layer in TOKENS.items() if not self.flag(token)]
+
     def take_action_bounds(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """For the codebases in which the bounds do more than clip."""
         bounds = self._bounds()
@@ -109,6 +117,9 @@ class Facts(dict[str, Any]):
         model_changes, acting_changes = self._spec_fields()
         model_changes = self.among(*_MODEL_CHOICES) | model_changes
         acting_changes = self.among(*_ACTING_CHOICES) | self._bounds() | acting_changes
+        stored_env = checkpoint.acting.env_id
+        if stored_env and acting_changes.get("env_id", stored_env) != stored_env:
+            acting_changes.setdefault("env_options", {})  # the stored ones are that other id's
         other_context = model_changes.get("context", model.context) != model.context
         if other_context and model.weights_fix_context:
             tied = "learned spans" if model.span_ramp else "positions"

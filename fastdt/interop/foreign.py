@@ -15,7 +15,7 @@ import torch
 
 from fastdt.checkpoint import Checkpoint
 from fastdt.interop import corl, d3rlpy, huggingface, kzl_atari, kzl_gym, min_dt, online_dt, torchrl
-from fastdt.interop.facts import Facts
+from fastdt.interop.facts import TOKENS, Facts
 from fastdt.interop.reading import read_file
 from fastdt.interop.state_dict import StateDict
 
@@ -26,19 +26,21 @@ class _Importer(Protocol):
     def convert(self, tensors: StateDict, facts: Facts) -> Checkpoint: ...
 
 
-# online-dt comes before kzl's gym model, whose weights it also has.
 _IMPORTERS: dict[str, _Importer] = {
     "transformers": huggingface,
-    "online_dt": online_dt,
     "kzl_gym": kzl_gym,
+    "online_dt": online_dt,
     "kzl_atari": kzl_atari,
     "min_dt": min_dt,
     "corl": corl,
     "d3rlpy": d3rlpy,
     "torchrl": torchrl,
 }
-# What these codebases write next to their weights.
-_CONFIG_FILES = {"transformers": "config.json", "corl": "config.yaml", "d3rlpy": "params.json"}
+_CONFIG_FILES = {
+    "transformers": huggingface.CONFIG_FILE,
+    "corl": corl.CONFIG_FILE,
+    "d3rlpy": d3rlpy.CONFIG_FILE,
+}
 
 
 def import_state_dict(state_dict: Mapping[str, Any], **given: Any) -> Checkpoint:
@@ -59,19 +61,43 @@ def import_checkpoint(file: Path, facts: Facts) -> Checkpoint:
 
 def _import(content: Any, facts: Facts, folder: Path | None) -> Checkpoint:
     tensors = _find_model(content, facts.pop("entry", None), facts.pop("rename", None))
-    codebase = facts.pop("codebase", None) or _codebase_of(tensors)
-    if str(codebase) not in _IMPORTERS:
+    named = facts.pop("codebase", None)
+    codebase, *others = _codebases_of(tensors) if named is None else [str(named)]
+    if others:
+        choices = " or ".join(f"codebase={name!r}" for name in (codebase, *others))
+        raise ValueError(
+            f"its weights fit several codebases, which act differently, so pass the fact {choices}"
+            ". For a fork that drops a token, also pass return_token=False or action_token=False"
+        )
+    if codebase not in _IMPORTERS:
         raise ValueError(f"codebase must be one of {', '.join(_IMPORTERS)}, not {codebase!r}")
-    codebase = str(codebase)
     self_contained = codebase == "d3rlpy" and "config" in tensors.beside
-    if folder and codebase in _CONFIG_FILES and not self_contained:
-        file = folder / _CONFIG_FILES[codebase]
-        facts.add_stored(config=file if file.is_file() else None)
-    return _IMPORTERS[codebase].convert(tensors, facts)
+    if folder and codebase in _CONFIG_FILES and "config" not in facts and not self_contained:
+        facts.add_stored(config=_CONFIG_FILES[codebase].find(folder))
+    checkpoint = _IMPORTERS[codebase].convert(tensors, facts)
+    if folder:
+        _check_tokens_were_trained(checkpoint, facts)
+    return checkpoint
 
 
-def _codebase_of(tensors: StateDict) -> str | None:
-    return next((name for name in _IMPORTERS if _IMPORTERS[name].recognises(tensors)), None)
+def _codebases_of(tensors: StateDict) -> list[str]:
+    return [name for name, importer in _IMPORTERS.items() if importer.recognises(tensors)]
+
+
+def _check_tokens_were_trained(checkpoint: Checkpoint, facts: Facts) -> None:
+    """Where biases start at zero, that of a token which the model never read is still zero."""
+    weights, spec = checkpoint.weights, checkpoint.model
+    for token, layer in TOKENS.items():
+        # A table of discrete actions has no bias, and a window of one step holds no past action.
+        if token == "action_token" and (spec.head == "categorical" or facts.get("context") == 1):
+            continue
+        untrained = token not in facts and not weights[f"{layer}.bias"].any()
+        if untrained and weights["embed_state.project.bias"].any():
+            raise ValueError(
+                f"training changed its state embedding but not its {token.removesuffix('_token')} "
+                f"embedding. Pass the fact {token}=False if the model drops that token, as "
+                f"kzl's model_type='naive' drops the return, or else {token}=True"
+            )
 
 
 def _find_model(content: Any, entry: Any, rename: Any) -> StateDict:
@@ -87,7 +113,7 @@ def _find_model(content: Any, entry: Any, rename: Any) -> StateDict:
     models = {
         path: model
         for path, tensors in state_dicts.items()
-        if (model := next(filter(_codebase_of, tensors.nestings()), None)) is not None
+        if (model := next(filter(_codebases_of, tensors.nestings()), None)) is not None
     }
     if len(models) > 1:
         choices = " or ".join(f"entry={path!r}" for path in models)

@@ -1,6 +1,7 @@
 """What the codebases that descend from kzl's GPT-2 Decision Transformer have in common."""
 
 from fastdt.checkpoint import Weights
+from fastdt.interop.facts import Facts
 from fastdt.interop.state_dict import StateDict
 
 _EMBEDDINGS = {
@@ -26,8 +27,9 @@ UNUSED = (
 )
 
 
-def read(tensors: StateDict, gpt2: str, embeddings: str = "") -> Weights:
+def read(tensors: StateDict, facts: Facts, gpt2: str, embeddings: str = "") -> Weights:
     """All but the positions and the head. `gpt2` and `embeddings` are those parts' prefixes."""
-    weights = tensors.layers({ours: embeddings + name for ours, name in _EMBEDDINGS.items()})
+    names = {ours: embeddings + name for ours, name in _EMBEDDINGS.items()}
+    weights = tensors.layers(names, without=facts.dropped_embeddings())
     blocks = {ours: gpt2 + name for ours, name in _GPT2.items()}
     return weights | tensors.layers(blocks, transposed=True)

@@ -2,28 +2,44 @@
 
 from fastdt.checkpoint import Checkpoint
 from fastdt.interop import gpt2
-from fastdt.interop.config import Config
+from fastdt.interop.config import Config, ConfigFile
 from fastdt.interop.facts import UNITS, Facts, activation
 from fastdt.interop.state_dict import StateDict, spec_for
 from fastdt.spec import ActingSpec
 
+_ALIASES = {"num_attention_heads": "n_head", "num_hidden_layers": "n_layer"}
+_DEFAULTS = {"n_head": 1, "activation_function": "relu", "action_tanh": True}
+_MODEL_TYPE = "decision_transformer"
+
+CONFIG_FILE = ConfigFile(
+    "config.json",
+    marks=("state_dim", "act_dim", "hidden_size"),
+    model_type=_MODEL_TYPE,
+    settings=(
+        *_DEFAULTS,
+        *("num_attention_heads", "max_length", "layer_norm_epsilon", "is_causal"),
+        *("scale_attn_weights", "scale_attn_by_inverse_layer_idx"),
+    ),
+)
+
 
 def recognises(tensors: StateDict) -> bool:
-    return "encoder.wpe.weight" in tensors and "embed_return.weight" in tensors
+    return "encoder.wpe.weight" in tensors and "embed_state.weight" in tensors
 
 
 def convert(tensors: StateDict, facts: Facts) -> Checkpoint:
-    config = Config.of(facts.pop("config", {}))
-    if config:  # transformers reads a setting that is left out as its default
-        facts.add_stored(
-            n_heads=config.read("n_head", int, 1),
-            activation=activation(config.read("activation_function", str, "relu")),
-            action_tanh=config.read("action_tanh", bool, True),
-            context=config.get("max_length"),
-        )
+    config = _as_transformers_reads(Config.of(facts.pop("config", {})))
+    named = config.read("activation_function", str)
+    facts.add_stored(
+        n_heads=config.read("n_head", int),
+        activation=named and activation(named),
+        action_tanh=config.read("action_tanh", bool),
+        context=config.get("max_length"),
+    )
     facts.require("transformers", "n_heads", "activation", "context", *UNITS)
 
-    weights = gpt2.read(tensors, "encoder.") | tensors.layers({"head": "predict_action.0"})
+    weights = gpt2.read(tensors, facts, "encoder.")
+    weights |= tensors.layers({"head": "predict_action.0"})
     weights["timesteps"] = tensors.take("embed_timestep.weight", 2)
     positions = tensors.take("encoder.wpe.weight", 2)
     tensors.finish(gpt2.UNUSED)
@@ -55,3 +71,16 @@ def convert(tensors: StateDict, facts: Facts) -> Checkpoint:
         for part in ("weight", "bias"):
             weights[f"blocks.{layer}.qkv.{part}"][: spec.width] *= factor
     return checkpoint
+
+
+def _as_transformers_reads(config: Config) -> Config:
+    """With its aliases resolved and, only in a config that is its own, its defaults filled in."""
+    if not config.read("is_causal", bool, True):
+        raise ValueError("its configuration has is_causal=false, which fastdt cannot reproduce")
+    settings = {name: config[alias] for alias, name in _ALIASES.items() if alias in config}
+    defaults = _DEFAULTS if config.get("model_type") == _MODEL_TYPE else {}
+    config = Config(defaults | config | settings)
+    # transformers 4 lists its defaults for generating text in every full config.
+    if "num_beams" in config and config.get("max_length") == 20:
+        del config["max_length"]
+    return config

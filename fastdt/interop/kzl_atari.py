@@ -27,12 +27,13 @@ def recognises(tensors: StateDict) -> bool:
 
 def convert(tensors: StateDict, facts: Facts) -> Checkpoint:
     facts.require("kzl Atari", "n_heads", n_heads="8")
-    weights = tensors.layers(_LAYERS) | tensors.discrete_actions("action_embeddings.0", "head")
+    weights = tensors.layers(_LAYERS, without=facts.dropped_embeddings())
+    weights |= tensors.discrete_actions("action_embeddings.0", "head")
     weights["timesteps"] = tensors.table("global_pos_emb")
     slots = tensors.table("pos_emb")  # [3K + 1, D]
     tensors.finish(r"tok_emb\.weight|blocks\.\d+\.attn\.mask")
-    if not facts.flag("return_token"):  # model_type="naive"
-        del weights["embed_return.weight"], weights["embed_return.bias"]
+    if not facts.flag("action_token"):
+        del weights["embed_action.weight"], weights["embed_action.bias"]
     facts.add_stored(context=len(slots) // 3)
     spec = spec_for(
         weights,

@@ -21,14 +21,16 @@ _LAYERS: Names = {
 
 
 def recognises(tensors: StateDict) -> bool:
-    return "transformer.0.attention.q_net.weight" in tensors and "embed_rtg.weight" in tensors
+    return "transformer.0.attention.q_net.weight" in tensors and "embed_state.weight" in tensors
 
 
 def convert(tensors: StateDict, facts: Facts) -> Checkpoint:
-    if mask := tensors.shape("transformer.0.attention.mask"):
+    dropped = facts.dropped_embeddings()  # such a fork's mask may have 2 or 3 rows for a step
+    if not dropped and (mask := tensors.shape("transformer.0.attention.mask")):
         facts.add_stored(context=mask[-1] // 3)
     facts.require("min-decision-transformer", "n_heads", "context", *UNITS)
-    weights = tensors.layers(_LAYERS) | {"timesteps": tensors.take("embed_timestep.weight", 2)}
+    weights = tensors.layers(_LAYERS, without=dropped)
+    weights["timesteps"] = tensors.take("embed_timestep.weight", 2)
     tensors.finish(r"predict_(state|rtg)\.(weight|bias)|transformer\.\d+\.attention\.mask")
     spec = spec_for(
         weights,

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -18,6 +18,13 @@ import torch  # noqa: E402
 
 # From DataParallel and its kin, and from torch.compile, which also wraps parts of a model.
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
+
+# Public forks that have these weights keep their parents' names, and compute something else.
+_SIGNS_OF_OTHER_CODE = {
+    "transformer.wpe.weight": "adds this table, or its timesteps, after the embeddings' norm",
+    "predict_rtg2.weight": "puts the state before the return, as Elastic-DT does",
+    "predict_action.log_std": "puts the state before the return, as Reinformer does",
+}
 
 Names = Mapping[str, str | tuple[str, ...]]
 
@@ -42,6 +49,8 @@ class StateDict:
                 raise ValueError(f"{stored} and another weight would both be named {name}")
             if name is not None:
                 self._tensors[name] = tensor
+            else:
+                _check_can_leave_out(stored)
         self._unexplained = set(self._tensors)
 
     def nestings(self) -> list[Self]:
@@ -83,14 +92,20 @@ class StateDict:
             raise ValueError(f"the weight {self._prefix}{name} has shape {table.shape}")
         return table[0]
 
-    def layers(self, names: Names, *, transposed: bool = False) -> Weights:
+    def layers(
+        self, names: Names, *, transposed: bool = False, without: Collection[str] = ()
+    ) -> Weights:
         """The weight and bias of each layer in `names`, which maps fastdt's names to theirs.
 
         `{}` stands for every block's number, and a tuple for layers to be stacked, such as q, k
-        and v. `transposed` is for GPT-2's Conv1D, which stores [inputs, outputs].
+        and v. `transposed` is for GPT-2's Conv1D, which stores [inputs, outputs]. The layers
+        that `without` lists play no part, whether they are stored or not.
         """
         weights: Weights = {}
         parts = {ours: (name,) if isinstance(name, str) else name for ours, name in names.items()}
+        for ours in parts.keys() & without:
+            for name in parts.pop(ours):
+                self._unexplained -= {f"{self._prefix}{name}.{x}" for x in ("weight", "bias")}
         repeated = [f"{theirs[0]}.weight" for ours, theirs in parts.items() if "{}" in ours]
         n_blocks = 1
         while any(name.format(n_blocks) in self for name in repeated):
@@ -142,9 +157,19 @@ def spec_for(weights: Weights, **options: Any) -> ModelSpec:
         "mlp_width": len(weights["blocks.0.mlp_in.bias"]),
         "n_timesteps": len(weights.get("timesteps", ())),
         "return_token": "embed_return.bias" in weights,
+        "action_token": "embed_action.bias" in weights,
         "embed_norm": "embed_norm.bias" in weights,
     }
     return ModelSpec(**sizes | options)
+
+
+def _check_can_leave_out(name: str) -> None:
+    for sign, change in _SIGNS_OF_OTHER_CODE.items():
+        if f".{name}".endswith(f".{sign}"):
+            raise ValueError(
+                f"rename cannot leave out {name}: a fork that has it usually {change}, which "
+                "fastdt cannot reproduce. If yours does not, delete the weight from the state dict"
+            )
 
 
 def _is_expanded(tensor: torch.Tensor) -> bool:

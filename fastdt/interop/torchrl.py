@@ -19,6 +19,8 @@ def recognises(tensors: StateDict) -> bool:
 
 
 def convert(tensors: StateDict, facts: Facts) -> Checkpoint:
+    if facts.dropped_embeddings():
+        raise ValueError("return_token and action_token must be true for a TorchRL checkpoint")
     gaussian = "action_layer_mean.weight" in tensors
     squashed = gaussian or facts.flag("action_tanh")
     options = "n_heads", "activation", "context", "padded_context"
@@ -32,7 +34,7 @@ def convert(tensors: StateDict, facts: Facts) -> Checkpoint:
         padded_context="20, the steps in the window that the wrapper is given",
     )
     head = ("action_layer_mean", "action_layer_logstd") if gaussian else "action_layer"
-    weights = gpt2.read(tensors, "transformer.transformer.", "transformer.")
+    weights = gpt2.read(tensors, facts, "transformer.transformer.", "transformer.")
     weights |= tensors.layers({"head": head})
     positions = tensors.take("transformer.transformer.wpe.weight", 2)
     tensors.finish(gpt2.UNUSED)

@@ -51,6 +51,9 @@ def test_discrete_actions_are_sampled_by_default(recorded):
 def test_bare_weights_need_their_configuration(recorded, tmp_path):
     case = Case(recorded / "min_max")
     case.file = recorded / "min_max" / "weights.pt"
+    with pytest.raises(ValueError, match="Pass the fact d3rlpy_version"):
+        case.load()
+    case.facts["d3rlpy_version"] = "2.8.1"
     case.check(case.load())  # params.json lies next to them
     moved = tmp_path / "weights.pt"
     moved.write_bytes(case.file.read_bytes())
@@ -58,6 +61,15 @@ def test_bare_weights_need_their_configuration(recorded, tmp_path):
     with pytest.raises(ValueError, match=r"algo\.save.*params\.json"):
         case.load()
     case.check(case.load(config=recorded / "min_max" / "params.json"))
+
+
+def test_bare_weights_of_older_releases_attend_to_their_padding(recorded, tmp_path):
+    case = Case(recorded / "min_max_unmasked")
+    case.file = case.file.with_name("weights.pt")
+    case.check(case.load(d3rlpy_version="2.7.0"))
+    config = json.loads(case.file.with_name("params.json").read_text())
+    del config["config"]["params"]["compile_graph"]  # as before 2.7
+    case.check(case.load(config=config))
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fastdt._plain_data import check_range, whole_number
 from fastdt._plain_data import convert as as_type
 from fastdt.checkpoint import Checkpoint, Weights
-from fastdt.interop.config import Config
+from fastdt.interop.config import Config, ConfigFile
 from fastdt.interop.d3rlpy.encoders import read_encoder
 from fastdt.interop.d3rlpy.scalers import read_scalers
 from fastdt.interop.facts import Facts, activation
@@ -19,6 +19,7 @@ from fastdt.interop.state_dict import Names, StateDict, spec_for
 from fastdt.models import DecisionTransformer
 from fastdt.models.layers import ACTIVATIONS
 
+CONFIG_FILE = ConfigFile("params.json", marks=("observation_shape", "action_size"), settings=())
 _BLOCK = "_gpt2._transformer.{}."
 _LAYERS: Names = {
     "embed_return": "_rtg_embed",
@@ -48,7 +49,7 @@ def convert(tensors: StateDict, facts: Facts) -> Checkpoint:
     kind, params = config.section("config")["type"], config.section("config").section("params")
     if kind not in _TYPES:
         raise ValueError(f"its algorithm is {kind!r}, not {' or '.join(_TYPES)}")
-    masks_padding = _masks_padding(tensors) and "padded_context" not in facts
+    masks_padding = _masks_padding(tensors, facts, params)
     facts.add_stored(context=as_type("context_size", params["context_size"], int))
 
     weights, options = read_encoder(tensors, config["observation_shape"], params)
@@ -93,15 +94,26 @@ def _config(tensors: StateDict, facts: Facts) -> Config:
     )
 
 
-def _masks_padding(tensors: StateDict) -> bool:
-    """Whether the d3rlpy that wrote the file did. Only `.d3` files name their release."""
-    found = re.match(r"(\d{1,9})\.(\d{1,9})", str(tensors.beside.get("version")))
+def _masks_padding(tensors: StateDict, facts: Facts, params: Config) -> bool:
+    """Whether the d3rlpy that trained the weights did. Only `.d3` files name their release."""
+    version = facts.pop("d3rlpy_version", tensors.beside.get("version"))
+    found = re.match(r"(\d{1,9})\.(\d{1,9})", str(version))
     if not found:
-        return f"{_GLOBAL_TABLE}._parameter" not in tensors
+        if version is not None:
+            raise ValueError(f"d3rlpy_version must be a release such as '2.8.1', not {version!r}")
+        # 2.7 added compile_graph, and writes the same files as 2.8.
+        if "padded_context" in facts or "compile_graph" not in params:
+            return False
+        if "transformer" in tensors.beside:  # save_model's file, and not a live module's weights
+            raise ValueError(
+                "d3rlpy 2.7 attends to its padding and 2.8 does not, but save_model's file names "
+                "no release. Pass the fact d3rlpy_version, such as '2.8.1'"
+            )
+        return True
     release = tuple(map(int, found.groups()))
     if release < _OLDEST:
         raise ValueError(f"d3rlpy {found[0]} wrote it, and fastdt reads files from 2.2 on")
-    return release >= _MASKS_PADDING
+    return release >= _MASKS_PADDING and "padded_context" not in facts
 
 
 def _positions(
