@@ -1,4 +1,4 @@
-"""Writing files so that a crash leaves the old one whole."""
+"""Writing files so that a crash leaves the old one whole, and no command replaces one unasked."""
 
 import fcntl
 import glob
@@ -30,6 +30,57 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         if error.errno and not error.filename:  # as on a full disk
             error.filename = str(path)
         raise
+
+
+@contextmanager
+def reserve(path: Path, overwrite: bool) -> Iterator[Path]:
+    """Keeps other commands from writing `path` meanwhile, and yields it with `~` expanded.
+
+    It fails at once, rather than after the work, if the file exists or cannot be written.
+    """
+    path = path.expanduser()  # a shell leaves --out=~/data as it is
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder, but the name of a file is needed")
+    created = [folder for folder in path.parents if not folder.exists()]
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with _lock_beside(path):
+            check_free(path, overwrite)
+            yield path
+    except BaseException:
+        for folder in created:
+            with suppress(OSError):  # it is not empty
+                folder.rmdir()
+        raise
+
+
+def check_free(path: Path, overwrite: bool) -> None:
+    if os.path.lexists(path) and not overwrite:
+        raise FileExistsError(f"{path} exists. Pass --overwrite to replace it")
+
+
+@contextmanager
+def _lock_beside(path: Path) -> Iterator[None]:
+    """The lock ends with its process, so a file that kill -9 leaves behind blocks nobody."""
+    lock = path.with_name(f".{path.name}.lock")
+    while True:
+        try:
+            file = lock.open("ab")
+        except OSError as error:
+            raise OSError(f"cannot write in {path.parent}: {error.strerror}") from None
+        with file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise FileExistsError(f"another command is writing {path}") from None
+            except OSError:  # this file system has no locks
+                pass
+            if os.fstat(file.fileno()).st_nlink:  # or else its last holder has just removed it
+                try:
+                    yield
+                    return
+                finally:
+                    lock.unlink(missing_ok=True)
 
 
 def remove_abandoned_drafts(path: Path) -> None:

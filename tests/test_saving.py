@@ -50,7 +50,8 @@ SAVES = {
 
 
 def contents(folder):
-    return {file.name: file.read_bytes() for file in folder.iterdir() if file.name != ".lock"}
+    files = (file for file in folder.iterdir() if not file.name.endswith(".lock"))
+    return {file.name: file.read_bytes() for file in files}
 
 
 @pytest.fixture

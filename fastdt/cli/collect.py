@@ -1,20 +1,24 @@
 """`fastdt collect`"""
 
 import itertools
-import os
 import sys
 import time
 from contextlib import closing, redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from fastdt._extras import require
+from fastdt._files import check_free, reserve
 from fastdt._progress import progress_bar
 from fastdt.cli import inspect, options
 from fastdt.cli.output import print_json
+from fastdt.cli.stopping import StopSignals
 from fastdt.policy import Policy
+
+if TYPE_CHECKING:
+    from fastdt.data import TrajectoryBuffer
 
 
 def run(
@@ -50,8 +54,6 @@ def run(
 
     if (episodes is None) == (steps is None):
         raise ValueError("give either --episodes or --steps")
-    out = out.expanduser()  # a shell leaves --out=~/data as it is
-    _check_writable(out, overwrite)
     num_envs = min(num_envs, episodes or steps or 1)
     env_options = options.parse_assignments(env_option)
     checkpoint = None
@@ -67,6 +69,7 @@ def run(
     start = time.perf_counter()
     # Environments and the user's function may print.
     with (
+        reserve(out, overwrite) as out,
         redirect_stdout(sys.stderr),
         closing(make_envs(env, num_envs, seed, **env_options)) as envs,
     ):
@@ -77,17 +80,18 @@ def run(
             agent = Policy(checkpoint, device=device, num_envs=num_envs, threads=threads, seed=seed)
 
         buffer = collecting.buffer_for(envs, steps)
-        try:
-            with progress_bar() as bar:
-                task = bar.add_task("steps" if steps else "episodes", total=steps or episodes)
-                for n_steps in collecting.play(agent, envs, buffer, episodes, steps):
-                    bar.update(task, completed=n_steps if steps else buffer.n_episodes)
-        except BaseException:
-            if buffer.n_episodes:
-                buffer.save(partial := _unused_partial(out), trim=True)
-                print(f"kept the {buffer.n_episodes:,} finished episodes in {partial}")
-            raise
-    buffer.save(out, trim=True)
+        with StopSignals() as signals:
+            try:
+                with signals.interruptible(), progress_bar() as bar:
+                    task = bar.add_task("steps" if steps else "episodes", total=steps or episodes)
+                    for n_steps in collecting.play(agent, envs, buffer, episodes, steps):
+                        bar.update(task, completed=n_steps if steps else buffer.n_episodes)
+                        signals.raise_if_received()
+                check_free(out, overwrite)  # another program may have written it meanwhile
+            except BaseException:
+                _keep_finished(buffer, out)
+                raise
+            buffer.save(out, trim=True)
     seconds = time.perf_counter() - start
 
     report = inspect.describe(buffer)
@@ -98,18 +102,9 @@ def run(
         print(f"\nwrote {out}, a fastdt buffer, in {seconds:.1f} s")
 
 
-def _unused_partial(out: Path) -> Path:
+def _keep_finished(buffer: "TrajectoryBuffer", out: Path) -> None:
     """An earlier run's rescued episodes are not overwritten."""
-    names = (Path(f"{out}.partial{n if n > 1 else ''}") for n in itertools.count(1))
-    return next(name for name in names if not name.exists())
-
-
-def _check_writable(out: Path, overwrite: bool) -> None:
-    """Now, rather than after the episodes are played."""
-    if out.is_dir():
-        raise ValueError(f"{out} is a folder, but --out names the file to write")
-    if out.exists() and not overwrite:
-        raise ValueError(f"{out} exists. Pass --overwrite to replace it")
-    out.parent.mkdir(parents=True, exist_ok=True)
-    if not os.access(out.parent, os.W_OK):
-        raise ValueError(f"cannot write in {out.parent}")
+    if buffer.n_episodes:
+        names = (Path(f"{out}.partial{n if n > 1 else ''}") for n in itertools.count(1))
+        buffer.save(partial := next(name for name in names if not name.exists()), trim=True)
+        print(f"kept the {buffer.n_episodes:,} finished episodes in {partial}")

@@ -3,6 +3,7 @@
 import importlib
 import math
 import operator
+import resource
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -83,13 +84,42 @@ def _import(source: str) -> Any:
 
 
 def buffer_for(envs: Envs, steps: int | None) -> TrajectoryBuffer:
-    """With room for more steps than memory can hold, so that none is ever evicted."""
+    """With room for as many steps as this process can hold. Only those added take memory."""
     observed, allowed = envs.observation_space, envs.action_space
     capacity = min(PHYSICAL_MEMORY // (12 + _fewest_bytes(observed)), MAX_STEPS)
+    if (free := _free_address_space()) is not None:
+        # The whole capacity counts against the limit at once. Half is left for all else.
+        step_bytes = 12 + _most_bytes(observed) + _most_bytes(allowed)
+        capacity = max(min(capacity, free // 2 // step_bytes), 1)
     if steps and steps > capacity:
-        raise ValueError(f"{steps:,} steps do not fit in this machine's memory")
+        raise ValueError(
+            f"{steps:,} steps do not fit in this process's memory, which holds {capacity:,}"
+        )
     discrete = bool(isinstance(allowed, spaces.Discrete) and allowed.start >= 0)
     return TrajectoryBuffer(capacity, discrete=discrete)
+
+
+def _free_address_space() -> int | None:
+    """The bytes left under `ulimit -v` or `ulimit -d`, or None without such a limit."""
+    columns = {resource.RLIMIT_AS: 0, resource.RLIMIT_DATA: 5}  # what counts against each
+    free = [
+        limit - int(Path("/proc/self/statm").read_text().split()[column]) * resource.getpagesize()
+        for kind, column in columns.items()
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY
+    ]
+    return min(free, default=None)
+
+
+def _most_bytes(space: spaces.Space[Any]) -> int:
+    """That a value can take: all but images are stored as 32-bit numbers."""
+    is_image = space.dtype == np.uint8 and len(space.shape or ()) == 3
+    return _n_values(space) * (1 if is_image else 4)
+
+
+def _n_values(space: spaces.Space[Any]) -> int:
+    if isinstance(space, spaces.Dict):
+        return sum(map(_n_values, space.values()))
+    return math.prod(space.shape or ())
 
 
 def _fewest_bytes(space: spaces.Space[Any]) -> int:
@@ -105,9 +135,20 @@ def play(
 ) -> Iterator[int]:
     """Fills the buffer, and yields the number of steps taken so far."""
     played, n_steps = rollout(agent, envs, episodes), 0
-    for step in record(_finishing(played, steps) if steps else played, buffer):
+    played = _finishing(played, steps) if steps else played
+    for step in record(_within(played, buffer.capacity), buffer):
         n_steps += len(step.env_ids)
         yield n_steps
+
+
+def _within(played: Iterator[Transitions], capacity: int) -> Iterator[Transitions]:
+    """A full buffer would drop its oldest episodes."""
+    n_steps = 0
+    for step in played:
+        n_steps += len(step.env_ids)
+        if n_steps > capacity:
+            raise MemoryError(f"This process can hold only {capacity:,} steps")
+        yield step
 
 
 def _finishing(played: Iterator[Transitions], steps: int) -> Iterator[Transitions]:

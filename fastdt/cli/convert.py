@@ -1,13 +1,15 @@
 """`fastdt convert`"""
 
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from fastdt._extras import require
-from fastdt.checkpoint import FILE_NAME
+from fastdt._files import reserve
+from fastdt.checkpoint import FILE_NAME, Checkpoint
 from fastdt.cli import options
 from fastdt.cli.output import print_json
 from fastdt.interop import FILE_SUFFIXES
@@ -33,6 +35,7 @@ def run(
     facts_file: options.FactsFile = None,
     target_return: options.TargetReturn = None,
     env: Annotated[str | None, typer.Option(help="The environment's id, to store.")] = None,
+    env_option: options.EnvOption = None,
     overwrite: options.Overwrite = False,
     as_json: options.AsJson = False,
 ) -> None:
@@ -52,21 +55,14 @@ def run(
         raise ValueError(f"{destination} is neither a folder nor a {_FILE_NAMES[to].suffix} file")
     else:
         file = destination / _FILE_NAMES[to]
-    if file.exists() and not overwrite:
-        raise ValueError(f"{file} exists. Pass --overwrite to replace it")
 
-    checkpoint = options.open_checkpoint(
-        source, facts_file, fact, target_return=target_return, env_id=env
-    )
-    if to == Format.onnx:
-        if checkpoint.model.bins:
-            raise ValueError("a Trajectory Transformer acts by a search, which ONNX cannot hold")
-        require("torch", "onnxscript", extra="onnx")
-        from fastdt.interop.onnx_export import export_onnx
-
-        export_onnx(checkpoint, file)
-    else:
-        checkpoint.save(file)
+    with reserve(file, overwrite):
+        checkpoint = options.open_checkpoint(
+            source, facts_file, fact, target_return=target_return, env_id=env
+        )
+        if given := options.parse_assignments(env_option):
+            checkpoint = _with_env_options(checkpoint, given)
+        _export(checkpoint, file) if to == Format.onnx else checkpoint.save(file)
 
     if as_json:
         print_json({"checkpoint": str(file), "format": to})
@@ -77,3 +73,19 @@ def run(
         f"layers {model.n_layers}, width {model.width}, heads {model.n_heads}, "
         f"context {model.context}, default target {'none' if target is None else f'{target:g}'}"
     )
+
+
+def _with_env_options(checkpoint: Checkpoint, given: dict[str, Any]) -> Checkpoint:
+    acting = checkpoint.acting
+    if acting.env_id is None:
+        raise ValueError("--env-option needs the environment (--env) that it is for")
+    return replace(checkpoint, acting=replace(acting, env_options=acting.env_options | given))
+
+
+def _export(checkpoint: Checkpoint, file: Path) -> None:
+    if checkpoint.model.bins:
+        raise ValueError("a Trajectory Transformer acts by a search, which ONNX cannot hold")
+    require("torch", "onnxscript", extra="onnx")
+    from fastdt.interop.onnx_export import export_onnx
+
+    export_onnx(checkpoint, file)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, cast
 import typer
 
 import fastdt
+from fastdt._files import reserve
 from fastdt._progress import progress_bar
 from fastdt.cli import options, targets, video
 from fastdt.cli.output import print_json
@@ -22,6 +23,7 @@ DEFAULT_NUM_ENVS = 128
 
 
 def run(
+    context: typer.Context,
     source: options.Source,
     more_targets: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
     env: options.Env = None,
@@ -48,20 +50,30 @@ def run(
     device: options.Device = "cpu",
     threads: options.Threads = 1,
     precision: options.PrecisionName = "float32",
+    overwrite: options.Overwrite = False,
     as_json: options.AsJson = False,
 ) -> None:
     """Play whole episodes and report the return."""
     from fastdt.envs import evaluate
     from fastdt.envs.evaluation import environment_for
 
-    if not sweep and (more_targets or plot or data):
-        raise ValueError(f"{more_targets[0] if more_targets else plot or data} needs --targets")
+    for word in more_targets or ():
+        if not targets.is_number_list(word):
+            raise ValueError(
+                f"eval takes one checkpoint, but was given {source} and {word}. "
+                "Run it once for each, and name an environment with --env"
+            )
+    if not sweep and more_targets:
+        raise ValueError(f"give a target as --target {more_targets[0]}, or several with --targets")
+    if not sweep and (plot or data):
+        raise ValueError(f"{'--plot' if plot else '--data'} needs --targets")
     if sweep and (target_return is not None or film):
         raise ValueError("--targets goes with neither --target nor --video")
     requested = targets.parse(sweep + (more_targets or [])) if sweep else []
-    plot = targets.plot_file(plot) if sweep else None
+    plot = targets.reserve_plot(plot, overwrite, context) if sweep else None
     if film:
         video.check_can_record(film)
+        film = context.with_resource(reserve(film, overwrite))
     env_options = options.parse_assignments(env_option)
     target_return = requested[0] if requested else target_return
     checkpoint = options.open_checkpoint(source, facts_file, fact, target_return=target_return)

@@ -4,13 +4,16 @@ import itertools
 import math
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import typer
 
 from fastdt import plots
 from fastdt._extras import require
+from fastdt._files import reserve
 
 if TYPE_CHECKING:
     from fastdt.envs import Evaluation
@@ -29,15 +32,21 @@ def parse(texts: Sequence[str]) -> list[float]:
     return targets
 
 
-def plot_file(given: Path | None) -> Path:
-    """The default name never replaces a file."""
+def is_number_list(text: str) -> bool:
+    """Whether a word on the command line could have been meant as targets."""
+    return re.fullmatch(r"[-+.,\d][-+.,\d_eE ]*", text) is not None
+
+
+def reserve_plot(given: Path | None, overwrite: bool, context: typer.Context) -> Path:
+    """By default it is returns.png, or returns-2.png and so on, and never replaces a file."""
     require("matplotlib", extra="plot")  # now, and not after the episodes
-    if given is None:
-        names = itertools.chain(["returns.png"], (f"returns-{n}.png" for n in itertools.count(2)))
-        return next(file for file in map(Path, names) if not file.exists())
+    names = itertools.chain(["returns.png"], (f"returns-{n}.png" for n in itertools.count(2)))
+    while given is None:
+        with suppress(FileExistsError, IsADirectoryError):
+            return context.with_resource(reserve(Path(next(names)), overwrite=False))
     if given.suffix.lower() not in plots.FORMATS:
         raise ValueError(f"--plot must end in one of {', '.join(plots.FORMATS)}")
-    return given.expanduser()
+    return context.with_resource(reserve(given, overwrite))
 
 
 def report(

@@ -39,7 +39,7 @@ def record(
                 f"{env} could not draw. MuJoCo needs OpenGL: on Debian or Ubuntu, install "
                 "libegl1, libopengl0 and libgl1-mesa-dri"
             ) from None
-        with draft.open("rb") as source, atomic_write(file.expanduser()) as target:
+        with draft.open("rb") as source, atomic_write(file) as target:
             shutil.copyfileobj(source, target)
     return total
 
