@@ -118,11 +118,12 @@ def test_forgotten_no_grad_is_mentioned_once(twins):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_autocast_tracing_and_vmap_see_the_original(twins):
+def test_autocast_export_and_vmap_see_the_original(twins):
     with torch.autocast("cpu"):
         twins("forward", *WINDOW)
     other = WINDOW[0], -WINDOW[1], *WINDOW[2:]
-    assert_same(torch.jit.trace(twins.accelerated, WINDOW)(*other), twins.plain(*other))
+    exported = torch.export.export(twins.accelerated, WINDOW).module()
+    assert_same(exported(*other), twins.plain(*other))
     mapped = torch.vmap(twins.accelerated)(*(x[None] for x in WINDOW))
     assert_same(tuple(x[0] for x in mapped), twins.plain(*WINDOW))
 

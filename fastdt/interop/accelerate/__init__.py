@@ -1,6 +1,6 @@
 """Runs another codebase's live model on fastdt's engine, behind its own methods."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 

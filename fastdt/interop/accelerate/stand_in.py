@@ -59,7 +59,7 @@ class StandIn:
 
     def answer(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The result of a call, or _DECLINED."""
-        if torch.compiler.is_compiling() or self._module.training or torch._C._is_tracing():
+        if torch.compiler.is_compiling() or self._module.training:
             return _DECLINED
         if torch.is_grad_enabled() and not self._kind.turns_gradients_off:
             self._warn_once("gradients are on. Evaluate under torch.no_grad()")
@@ -153,6 +153,11 @@ class Method:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         result = self.stand_in.answer(self._name, args, kwargs)
         return self._original(*args, **kwargs) if result is _DECLINED else result
+
+    @property
+    def __code__(self) -> Any:
+        """torch.export reads this of a model's `forward`."""
+        return self._original.__code__
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or pickle of the model is a plain one, which needs nothing of fastdt."""
