@@ -7,6 +7,7 @@ import pytest
 
 from fastdt import Policy
 from fastdt.envs import Evaluation, evaluate, make_envs, rollout, trial
+from fastdt.envs.envpool_tasks import options_used
 from fastdt.envs.rollout import RandomAgent
 from tests.episodes import SMALL, VARIANTS, Episode, assert_close, play, random_checkpoint
 
@@ -205,3 +206,85 @@ def test_options_take_numbers_as_people_type_them():
 def test_a_checkpoint_cannot_have_a_module_imported():
     with pytest.raises(ValueError, match="imports a module"):
         evaluate(Policy(random_checkpoint(env_id="this:Env-v0")))
+
+
+def move_default(monkeypatch, env, **defaults):
+    """As a later release of EnvPool might."""
+    *classes, registered = envpool.registration.registry.specs[env]
+    monkeypatch.setitem(envpool.registration.registry.specs, env, (*classes, registered | defaults))
+
+
+def returns_in(env, spec=HOPPER, given=None, **stored):
+    policy = Policy(random_checkpoint(spec, env_id=env, env_options=stored))
+    return evaluate(policy, episodes=1, env_options=given).returns
+
+
+def test_stored_options_outlast_a_change_of_defaults(monkeypatch):
+    stored = options_used("Hopper-v4", {"healthy_reward": 2.0})
+    assert stored.items() >= {"healthy_reward": 2.0, "post_constraint": False}.items()
+    assert not stored.keys() & {"seed", "num_threads", "base_path", "xml_file"}
+    before = returns_in("Hopper-v4", healthy_reward=2.0)
+    move_default(monkeypatch, "Hopper-v4", frame_skip=2, ctrl_cost_weight=0.5)
+    assert returns_in("Hopper-v4", **stored) == before != returns_in("Hopper-v4", healthy_reward=2)
+
+
+def test_a_policy_that_stores_no_options_keeps_its_observations(monkeypatch):
+    humanoid = replace(SMALL, state_shape=(376,), n_actions=17)
+    without, with_forces = (
+        returns_in("Humanoid-v4", humanoid, post_constraint=value) for value in (False, True)
+    )
+    move_default(monkeypatch, "Humanoid-v4", post_constraint=True)
+    assert returns_in("Humanoid-v4", humanoid) == without != with_forces
+    assert returns_in("Humanoid-v4", humanoid, post_constraint=True) == with_forces
+    assert options_used("Humanoid-v4", {})["post_constraint"] is False
+
+
+def test_an_option_of_another_release_is_named_and_can_be_left_out():
+    with pytest.raises(ValueError, match=r"no option 'wind' or 'rain' \(NAME=null"):
+        returns_in("Hopper-v4", wind=1, rain=2)
+    assert returns_in("Hopper-v4", given={"wind": None}, wind=1) == returns_in("Hopper-v4")
+
+
+class Answers(gymnasium.Env):
+    observation_space = action_space = gymnasium.spaces.Box(-1, 1, (2,))
+
+    def __init__(self, reward=1.0, terminated=True, info=(), **attributes):
+        self.answer = np.zeros(2), reward, terminated, False, dict(info)
+        vars(self).update(attributes)
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(2), {}
+
+    def step(self, action):
+        return self.answer
+
+
+def first_step(env, **options):
+    envs = make_envs(env, 2, 0, **options)
+    return next(rollout(RandomAgent(envs.action_space, 2, 0), envs))
+
+
+@pytest.mark.parametrize(
+    ("env", "options", "reason"),
+    [
+        ("Go9x9-v1", {}, "has several agents"),
+        ("MarlGrid-1AgentCluttered15x15-v0", {"n_agents": 2}, "has several agents"),
+        ("Craftax-Symbolic-AutoReset-v1", {}, "resets within the step"),
+        ("Craftax-Symbolic-v1", {"auto_reset": True}, "resets within the step"),
+        ("mo-hopper-v4", {}, "gives a vector of rewards"),
+        (Answers, {"reward": np.ones(2)}, "gives a vector of rewards"),
+        (Answers, {"possible_agents": ["a", "b"]}, "has several agents"),
+        (Answers, {"reward": [1, 1], "terminated": [True, True]}, "has several agents"),
+        (Answers, {"info": {"final_obs": np.ones(2)}}, "resets within the step"),
+    ],
+)
+def test_a_task_that_would_be_played_wrongly_is_refused_by_name(env, options, reason):
+    if env == "mo-hopper-v4" and env not in envpool.list_all_envs():
+        pytest.skip("this release of EnvPool has no task with vector rewards")
+    name = getattr(env, "__name__", env)
+    with pytest.raises(ValueError, match=f"^{name} cannot be played: it {reason}"):
+        first_step(env, **options)
+
+
+def test_a_reward_may_be_an_array_of_one_number():
+    assert first_step(Answers, reward=np.array([2.0])).rewards.tolist() == [2, 2]

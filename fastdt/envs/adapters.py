@@ -1,6 +1,5 @@
 """EnvPool and Gymnasium behind one interface, in which nothing resets by itself."""
 
-import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -9,9 +8,8 @@ import gymnasium
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdt._plain_data import convert, whole_number
-from fastdt.engines import MAX_THREADS
-from fastdt.envs.trial import check_survives
+from fastdt.envs.assumptions import SAME_STEP_RESET, SEVERAL_AGENTS, VECTOR_REWARD, refusal
+from fastdt.envs.envpool_tasks import checked_options, in_envpool
 
 Ids = NDArray[np.int64]
 Observations = NDArray[Any] | dict[str, Any]  # with a leading axis of environments
@@ -49,16 +47,16 @@ def make_envs(env: EnvSource, num_envs: int, seed: int, /, **options: Any) -> En
     # EnvPool would give environment i the seed `seed + i`, so nearby seeds would share streams.
     seeds = (np.random.SeedSequence(seed).generate_state(num_envs) >> 1).tolist()
     if not isinstance(env, str):
-        return _GymnasiumEnvs([env(**options) for _ in seeds], seeds)
+        name = getattr(env, "__name__", "the environment")
+        return _GymnasiumEnvs(name, [env(**options) for _ in seeds], seeds)
 
-    import envpool
-
+    pooled = env not in BATCHED_ENVS and in_envpool(env)
     try:
+        if pooled:
+            return _EnvPoolEnvs(env, seeds, options)
         if env in BATCHED_ENVS:
             return BATCHED_ENVS[env](seeds, **options)
-        if env in envpool.list_all_envs():
-            return _EnvPoolEnvs(env, seeds, options)
-        return _GymnasiumEnvs([gymnasium.make(env, **options) for _ in seeds], seeds)
+        return _GymnasiumEnvs(env, [gymnasium.make(env, **options) for _ in seeds], seeds)
     except (gymnasium.error.Error, ImportError, TypeError, RuntimeError) as error:
         reason = str(error).partition("\n")[0]
         raise ValueError(f"neither EnvPool nor Gymnasium can make {env!r}: {reason}") from error
@@ -75,28 +73,10 @@ def map_observations(function: Callable[..., NDArray[Any]], *observations: Any) 
 
 
 class _EnvPoolEnvs:
-    _OURS = ("num_envs", "batch_size", "seed", "env_seed")
-    # EnvPool takes 0 and less for these, and then crashes the process or plays nonsense.
-    _COUNTS = (
-        *("max_episode_steps", "max_num_players", "frame_skip", "stack_num", "noop_max"),
-        *("img_height", "img_width"),
-    )
-
     def __init__(self, env_id: str, seeds: list[int], options: Mapping[str, Any]) -> None:
         import envpool
 
-        defaults = envpool.make_spec(env_id).config._asdict() | {"render_mode": ""}
-        for name in options:
-            if name not in defaults or name in self._OURS:
-                known = ", ".join(key for key in defaults if key not in self._OURS)
-                raise ValueError(f"{env_id} has no option {name!r}; it has {known}")
-        options = {
-            name: self._checked(name, x, type(defaults[name])) for name, x in options.items()
-        }
-        # A trial takes a second, so switches, real numbers and checked counts go without.
-        safe = (*self._COUNTS, "num_threads", "render_mode")
-        if any(name not in safe and not isinstance(x, bool | float) for name, x in options.items()):
-            check_survives(env_id, options)
+        options = checked_options(env_id, options)
         self.num_envs = len(seeds)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*precision lowered")  # of EnvPool's own bounds
@@ -105,6 +85,9 @@ class _EnvPoolEnvs:
             )
             self.observation_space = self._pool.observation_space
             self.action_space = self._pool.action_space
+        if len(self._pool.spec.state_array_spec["reward"].shape) > 1:  # the first axis is agents
+            self.close()
+            raise refusal(env_id, VECTOR_REWARD)
 
     def reset(self, ids: Ids) -> Observations:
         observations, info = self._pool.reset(ids.astype(np.int32))
@@ -122,17 +105,6 @@ class _EnvPoolEnvs:
     def close(self) -> None:
         self._pool.close()
 
-    @classmethod
-    def _checked(cls, name: str, value: Any, kind: type) -> Any:
-        label = f"the option {name}"
-        if name == "num_threads":
-            return whole_number(label, value, 0, MAX_THREADS)
-        if kind is int:
-            return whole_number(label, value, 1 if name in cls._COUNTS else -(2**31), 2**31 - 1)
-        if kind is float and value in (-math.inf, math.inf):  # a bound that never applies
-            return value
-        return convert(label, value, kind) if kind in (bool, str, float) else value
-
     @staticmethod
     def _check_order(info: Mapping[str, Any], ids: Ids) -> None:
         """A synchronous pool answers in the order asked; releases have got this wrong silently."""
@@ -141,8 +113,13 @@ class _EnvPoolEnvs:
 
 
 class _GymnasiumEnvs:
-    def __init__(self, envs: Sequence[gymnasium.Env[Any, Any]], seeds: list[int]) -> None:
-        self._envs = envs
+    def __init__(
+        self, name: str, envs: Sequence[gymnasium.Env[Any, Any]], seeds: list[int]
+    ) -> None:
+        self._name, self._envs = name, envs
+        if hasattr(envs[0], "possible_agents"):  # PettingZoo's interface
+            self.close()
+            raise refusal(name, SEVERAL_AGENTS)
         self._unused_seeds = dict(enumerate(seeds))
         self.num_envs = len(envs)
         self.observation_space, self.action_space = envs[0].observation_space, envs[0].action_space
@@ -154,10 +131,17 @@ class _GymnasiumEnvs:
     def step(self, actions: NDArray[Any], ids: Ids) -> StepResult:
         actions = actions.copy()  # some environments scale theirs in place
         results = [self._envs[i].step(action) for i, action in zip(ids, actions, strict=True)]
-        observations, rewards, terminated, truncated, _ = zip(*results, strict=True)
+        observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
+        # Gymnasium declares none of these, so they show only in a step.
+        if np.size(terminated[0]) > 1:
+            raise refusal(self._name, SEVERAL_AGENTS)
+        if np.size(rewards[0]) > 1:
+            raise refusal(self._name, VECTOR_REWARD)
+        if any("final_obs" in info or "final_observation" in info for info in infos):
+            raise refusal(self._name, SAME_STEP_RESET)
         return StepResult(
             self._stack(observations),
-            np.array(rewards, float),
+            np.array([np.asarray(reward, float).item() for reward in rewards]),
             np.array(terminated, bool),
             np.array(truncated, bool),
         )
