@@ -1,7 +1,7 @@
 """The `fastdt` command."""
 
 import sys
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -42,17 +42,13 @@ def _options(
     pass
 
 
-# Typer exports no name for it, and only some of its releases share Click's.
-_UsageError: Any = typer.BadParameter.__base__
-
-
 def main(arguments: list[str] | None = None) -> None:
     try:
         sys.exit(app(arguments, prog_name="fastdt", standalone_mode=False) or 0)
-    except _UsageError as error:
+    except typer.TyperException as error:
         if not (message := error.format_message()):  # no arguments: the help has been printed
             sys.exit(error.exit_code)
-        command = error.ctx.command_path if error.ctx else "fastdt"
+        command = getattr(getattr(error, "ctx", None), "command_path", "fastdt")
         _fail(f"{message.rstrip('.')} (see {command} --help)")
     except (ValueError, OSError, MemoryError, ImportError) as error:
         # These name a mistake in the input or the set-up. Anything else is a bug: keep its trace.

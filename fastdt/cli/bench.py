@@ -6,11 +6,14 @@ from typing import Annotated, Any
 
 import typer
 
+from fastdt._extras import is_installed
 from fastdt.cli import options
 from fastdt.cli.output import print_json, print_latencies
 from fastdt.engines import EngineOptions
 from fastdt.latency import largest_action_difference, measure, synthetic_inputs
 from fastdt.policy import Policy
+
+HOW_TO_COMPARE = "To compare with plain PyTorch, install it: pip install 'fastdt[torch]'"
 
 
 def run(
@@ -31,20 +34,21 @@ def run(
     facts_file: options.FactsFile = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Time a checkpoint's steps on this machine, beside plain PyTorch."""
+    """Time a checkpoint's steps on this machine, beside plain PyTorch if that is installed."""
     checkpoint = options.open_checkpoint(source, facts_file, fact)
     model = checkpoint.model
+    compares = is_installed("torch")
     # Plans are slow, and without a cache each takes seconds or minutes.
-    default_steps, baseline = (
-        (30, {}) if model.bins else (300, {"pytorch": ("reference", "float32")})
-    )
+    default_steps = 30 if model.bins else 300
+    baseline = {"pytorch": ("reference", "float32")} if compares and not model.bins else {}
     if model.return_token:
         target = checkpoint.acting.target_return or checkpoint.acting.return_scale
         checkpoint = replace(checkpoint, acting=replace(checkpoint.acting, target_return=target))
 
     if gpu is not None and not EngineOptions(gpu).on_gpu:
         raise ValueError(f"--gpu must be cuda or cuda:<index>, not {gpu!r}")
-    gpu = gpu or _default_gpu()
+    if gpu is None and compares:
+        gpu = _default_gpu()
     # A device and a precision for each row. Only a GPU has float16.
     setups = {"fastdt": ("cpu", "float32" if gpu and precision == "float16" else precision)}
     if gpu:
@@ -61,7 +65,9 @@ def run(
         name: settings(name)
         | {
             "kernels": load(name).kernels,
-            "largest_difference": largest_action_difference(checkpoint, **settings(name)),
+            "largest_difference": (
+                largest_action_difference(checkpoint, **settings(name)) if compares else None
+            ),
         }
         for name in setups
         if name not in baseline
@@ -98,7 +104,10 @@ def run(
         print(f"\n{name}: {engine['device']}, {engine['kernels']}, {engine['precision']}")
         if speedup := engine.get("speedup"):
             print("speed-up: " + ", ".join(f"{speedup[key]:.1f}x {labels[key]}" for key in labels))
-        print(f"largest difference from PyTorch's {outputs}: {engine['largest_difference']:.1e}")
+        if (difference := engine["largest_difference"]) is not None:
+            print(f"largest difference from PyTorch's {outputs}: {difference:.1e}")
+    if not compares:
+        print(f"\n{HOW_TO_COMPARE}")
 
 
 def _default_gpu() -> str | None:

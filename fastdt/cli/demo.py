@@ -1,19 +1,26 @@
 """`fastdt demo`"""
 
+from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fastdt._extras import is_installed
 from fastdt._progress import progress_bar
+from fastdt.checkpoint import Checkpoint
 from fastdt.cli import options
+from fastdt.cli.bench import HOW_TO_COMPARE
 from fastdt.cli.output import print_json, print_latencies
 from fastdt.latency import Latency, Stopwatch
 from fastdt.policy import Policy
+
+if TYPE_CHECKING:
+    from fastdt.envs import Transitions
 
 HOPPER = Path(__file__).parents[1] / "bundled" / "hopper.safetensors"
 ENV_ID = "Hopper-v4"
@@ -27,37 +34,26 @@ def run(
     seed: options.Seed = 0,
     as_json: options.AsJson = False,
 ) -> None:
-    """Run the bundled Hopper policy at control pace, beside plain PyTorch."""
-    import torch
-
+    """Run the bundled Hopper policy at control pace, beside plain PyTorch if that is installed."""
     from fastdt.envs import make_envs, rollout
 
-    torch.set_num_threads(1)  # at this size more do not help, and crawl on a busy machine
     policy = Policy.load(HOPPER, num_envs=1)
-    reference = Policy(policy.checkpoint, device="reference", num_envs=1)
-    fast, plain = Stopwatch(policy.act, PAUSE), Stopwatch(reference.act, PAUSE)
-    returns, difference = [], 0.0
+    watches = {"fastdt": Stopwatch(policy.act, PAUSE)}
+    returns, episodes = [], []
     with closing(make_envs(ENV_ID, 1, seed)) as envs, progress_bar() as bar:
         for target in TARGETS:
             policy.reset(target)
-            episode = islice(rollout(fast, envs, episodes=1), steps)
+            episode = islice(rollout(watches["fastdt"], envs, episodes=1), steps)
             played = list(bar.track(episode, steps, description=f"steps, asked for {target:,}"))
             returns.append(sum(float(step.rewards[0]) for step in played))
+            episodes.append(played)
+        difference = None
+        if is_installed("torch"):
+            replayed = bar.track(episodes, description="episodes, replayed in PyTorch")
+            watches["pytorch"], difference = _replay_in_pytorch(policy.checkpoint, replayed)
 
-            reference.reset(target)
-            reward: ArrayLike = 0.0
-            for t, step in enumerate(played):
-                actions = (plain if t < PACED_PYTORCH_STEPS else reference).act(
-                    step.observations, reward
-                )
-                difference = max(difference, float(np.abs(actions - step.actions).max()))
-                reward = step.rewards
-
-    rows = {
-        name: Latency.of(watch.samples[1:], watch.samples[0])
-        for name, watch in {"fastdt": fast, "pytorch": plain}.items()
-    }
-    speedup = rows["pytorch"].p50 / rows["fastdt"].p50
+    rows = {name: Latency.of(each.samples[1:], each.samples[0]) for name, each in watches.items()}
+    speedup = rows["pytorch"].p50 / rows["fastdt"].p50 if "pytorch" in rows else None
     if as_json:
         latencies = {name: asdict(row) for name, row in rows.items()}
         report = {"targets": TARGETS, "returns": returns, "latency_us": latencies}
@@ -70,6 +66,28 @@ def run(
         print(f"Asked for a return of {target:,}, it got {achieved:,.0f}.")
     print()
     print_latencies(rows)
-    print(
-        f"\n{speedup:.0f}x sooner than plain PyTorch. Actions differ by {difference:.1e} at most."
-    )
+    print()
+    if speedup is None:
+        print(HOW_TO_COMPARE)
+        return
+    print(f"{speedup:.0f}x sooner than plain PyTorch. Actions differ by {difference:.1e} at most.")
+
+
+def _replay_in_pytorch(
+    checkpoint: Checkpoint, episodes: Iterable[list["Transitions"]]
+) -> tuple[Stopwatch, float]:
+    """Its times, and the largest difference from the actions played. Each target has an episode."""
+    import torch
+
+    torch.set_num_threads(1)  # at this size more do not help, and crawl on a busy machine
+    reference = Policy(checkpoint, device="reference", num_envs=1)
+    watch, difference = Stopwatch(reference.act, PAUSE), 0.0
+    for target, episode in zip(TARGETS, episodes, strict=True):
+        reference.reset(target)
+        reward: ArrayLike = 0.0
+        for t, step in enumerate(episode):
+            agent = watch if t < PACED_PYTORCH_STEPS else reference
+            actions = agent.act(step.observations, reward)
+            difference = max(difference, float(np.abs(actions - step.actions).max()))
+            reward = step.rewards
+    return watch, difference
