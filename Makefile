@@ -19,7 +19,7 @@ $(VENV)/created: .python-version
 
 $(VENV)/demo-installed: $(VENV)/created pyproject.toml constraints.txt
 	@echo "Installing the simulator and compiling the engine. This takes a minute or two."
-	$(INSTALL) --editable '.[envs]'
+	$(INSTALL) --no-compile --editable '.[envs]'
 	touch $@ $(VENV)/built
 
 $(VENV)/built: $(VENV)/demo-installed setup.py $(filter csrc/%,$(CXX_FILES))
@@ -67,7 +67,7 @@ bench: build $(VENV)/peers-installed $(VENV)/d3rlpy/installed
 
 # Installs nothing: it uses the packages that $(PYTHON) already has.
 gpu-check:
-	$(PYTHON) setup.py --quiet build_ext --inplace --parallel 2
+	$(PYTHON) setup.py --quiet build_ext --inplace
 	$(PYTHON) -m benchmarks.gpu_check --out $(or $(OUT),build/gpu-check) $(STAGES)
 
 lint: $(VENV)/installed
