@@ -40,12 +40,12 @@ class Recipe:
 RECIPES = {"gym": Recipe(False, 64, 20, 3, 1), "atari": Recipe(True, 128, 30, 6, 8)}
 
 
-def seconds_an_update(*updates: Callable[[int], Any]) -> list[float]:
-    """Each one's median. They take five turns of a second, or of one update, after a first."""
+def seconds_an_update(*updates: Callable[[int], Any], n_turns: int = 5) -> list[float]:
+    """Each one's median. They take turns of a second, or of one update, after a first."""
     times: list[list[float]] = [[] for _ in updates]
     for update in updates:
         update(0)
-    for _ in range(5):
+    for _ in range(n_turns):
         for update, own in zip(updates, times, strict=True):
             time.sleep(0.05)  # the last one's threads stop spinning
             deadline = time.perf_counter() + 1

@@ -41,7 +41,6 @@ def confined_to(n_cores: int) -> Iterator[None]:
 def wait_for_quiet() -> None:
     """`make gpu-check` prepares its cases together, each under a shared lock, and times one."""
     if lock := os.environ.get("FASTDT_TURN_LOCK"):
-        os.write(int(lock), b"prepared")
         fcntl.flock(int(lock), fcntl.LOCK_UN)
         fcntl.flock(int(lock), fcntl.LOCK_EX)
 

@@ -7,7 +7,7 @@ From Hopper on, a kernel starts while those before it still run. So each must ca
 and before that may only load weights.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -55,14 +55,15 @@ def product_tiles(
     return ProductTiles(128, tile_size(n_outputs, 64), tile_size(n_inputs, 32), 8)
 
 
-def options(n_warps: int = 4, n_stages: int = 1) -> dict[str, int]:
-    """Of a launch. Triton's releases differ on whether multiply-adds are fused by default."""
+def launch_options(tiles: Any = None) -> dict[str, int]:
+    """The keywords of a launch. The field `rows` of `tiles` becomes `tile_rows`, and so on."""
+    sizes = tiles._asdict() if tiles else {}
     return {
-        "num_warps": n_warps,
-        "num_stages": n_stages,
-        "enable_fp_fusion": True,
+        "num_warps": sizes.pop("n_warps", 4),
+        "num_stages": sizes.pop("n_stages", 1),
+        "enable_fp_fusion": True,  # Triton's releases differ on the default
         "launch_pdl": cuda_capability_geq(9),
-    }
+    } | {f"tile_{name}": size for name, size in sizes.items()}
 
 
 def as_parts(source: Tensor) -> Tensor:
@@ -113,8 +114,12 @@ def add_product(total: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
         total += tl.sum(b * tl.reshape(a.to(tl.float32), (a.shape[0], 1, a.shape[1])), 2)
     elif b.dtype == tl.float32:  # the default, one TF32 product, is only good to 1e-3
         total = tl.dot(a.to(tl.float32), tl.trans(b), total, input_precision="tf32x3")
+    elif a.dtype == b.dtype:
+        total = tl.dot(a, tl.trans(b), total)
     else:
-        total = tl.dot(a.to(b.dtype), tl.trans(b), total)
+        # The rounded `a` is in registers. If the product accumulated into `total`, Triton 3.6 would
+        # overwrite them before it ends. Triton turns a sum into that, but not a difference.
+        total -= tl.dot((-a).to(b.dtype), tl.trans(b))
     return total
 
 

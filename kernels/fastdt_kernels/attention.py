@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastdt_kernels import _checks
-from fastdt_kernels._tiles import add_product, await_inputs, block_range, options, tile_size
+from fastdt_kernels._tiles import add_product, await_inputs, block_range, launch_options, tile_size
 
 
 @triton.jit
@@ -199,9 +199,20 @@ def append_to_cache(
     tile_width = tile_size(n_heads * head_size, 1024)
     with torch.cuda.device_of(cache):
         _append_kernel[batch * n_tokens, triton.cdiv(n_heads * head_size, tile_width)](
-            new, cache, starts, cache_rows, new.stride()[:3], cache.stride()[:3],
-            len(cache), n_tokens, cache.shape[1], n_heads, head_size, tile_width, **options(),
-        )  # fmt: skip
+            new_ptr=new,
+            cache_ptr=cache,
+            starts_ptr=starts,
+            rows_ptr=cache_rows,
+            new_strides=new.stride()[:3],
+            cache_strides=cache.stride()[:3],
+            n_cache_rows=len(cache),
+            n_tokens=n_tokens,
+            capacity=cache.shape[1],
+            n_heads=n_heads,
+            head_size=head_size,
+            tile_width=tile_width,
+            **launch_options(),
+        )
 
 
 def cached_attention(
@@ -267,14 +278,29 @@ def cached_attention(
     )
     with torch.cuda.device_of(queries):
         _attention_kernel[grid](
-            queries, key_cache, value_cache, out, residual, starts, cache_rows,
-            queries.stride()[:3], key_cache.stride()[:3], value_cache.stride()[:3],
-            (0, 0, 0) if residual is None else residual.stride()[:3],
-            len(key_cache), n_tokens, capacity, head_size**-0.5 if scale is None else float(scale),
-            n_heads, n_heads // key_cache.shape[2], head_size, window, tokens_per_step,
-            *tiles[:4], **options(*tiles[4:]),
+            queries_ptr=queries,
+            keys_ptr=key_cache,
+            values_ptr=value_cache,
+            out_ptr=out,
+            residual_ptr=residual,
+            starts_ptr=starts,
+            rows_ptr=cache_rows,
+            query_strides=queries.stride()[:3],
+            key_strides=key_cache.stride()[:3],
+            value_strides=value_cache.stride()[:3],
+            residual_strides=(0, 0, 0) if residual is None else residual.stride()[:3],
+            n_cache_rows=len(key_cache),
+            n_tokens=n_tokens,
+            capacity=capacity,
+            scale=head_size**-0.5 if scale is None else float(scale),
+            n_heads=n_heads,
+            heads_per_key=n_heads // key_cache.shape[2],
+            head_size=head_size,
+            window=window,
+            per_step=tokens_per_step,
+            **launch_options(tiles),
             maxnreg=128 if tiles.queries == 1 else None,  # or ptxas spills, to stay within 80
-        )  # fmt: skip
+        )
     return out
 
 

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastdt_kernels._tiles import await_inputs, block_range, options, tile_size
+from fastdt_kernels._tiles import await_inputs, block_range, launch_options, tile_size
 from fastdt_kernels.embed import Timeline
 
 
@@ -116,6 +116,6 @@ def branch(
     _branch_kernel[(triton.cdiv(n_rows, tile_rows),)](
         given, embeddings, positions, lists, out, *sight, n_rows, *pool, timeline.per_step,
         timeline.context, embeddings.shape[1], width, tile_rows, tile_size(window, 256),
-        tile_width, **options(),
+        tile_width, **launch_options(),
     )  # fmt: skip
     return out, sight

@@ -17,8 +17,8 @@ from fastdt_kernels._tiles import (
     activate,
     await_inputs,
     block_range,
+    launch_options,
     normalise,
-    options,
     scale_and_shift,
     tile_size,
 )
@@ -261,6 +261,6 @@ def embed(
         *timeline, prefix, n_tokens, n_inputs, width, activation,
         tuple(_TABLE_KINDS.index(table.kind) for table in every_table),
         tuple(len(table.rows) for table in every_table), len(tables),
-        scaling.eps if scaling else None, tile_rows, tile_inputs, tile_width, **options(),
+        scaling.eps if scaling else None, tile_rows, tile_inputs, tile_width, **launch_options(),
     )  # fmt: skip
     return out, places

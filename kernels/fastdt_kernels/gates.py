@@ -14,7 +14,7 @@ from fastdt_kernels._tiles import (
     add_product,
     await_inputs,
     block_range,
-    options,
+    launch_options,
     product_tiles,
 )
 
@@ -170,13 +170,12 @@ def gru_gate(
     tiles = _choose_tiles(n_rows, 3 * width, width)
     _gate_sums_kernel[tiles.grid(n_rows, 3 * width)](
         stream, update, from_update, from_stream, bias, sums, stream.stride(0), update.stride(0),
-        n_rows, width, *tiles[:3], **options(*tiles[3:]),
+        n_rows, width, **launch_options(tiles),
     )  # fmt: skip
     out = sums.new_empty((n_rows, width))
     tiles = _choose_tiles(n_rows, width, width)
     _gate_blend_kernel[tiles.grid(n_rows, width)](
-        stream, sums, from_reset, out, stream.stride(0), n_rows, width, *tiles[:3],
-        **options(*tiles[3:]),
+        stream, sums, from_reset, out, stream.stride(0), n_rows, width, **launch_options(tiles),
     )  # fmt: skip
     return out
 
@@ -199,6 +198,6 @@ def lstm_step(
     tiles = tiles._replace(rows=min(tiles.rows, 64))  # taller ones spill registers
     _lstm_kernel[tiles.grid(n_rows, width)](
         source, steps, states, weight, bias, out, source.stride(0), steps.stride(0), n_rows,
-        width, *tiles[:3], **options(*tiles[3:]),
+        width, **launch_options(tiles),
     )  # fmt: skip
     return out

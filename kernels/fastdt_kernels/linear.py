@@ -8,19 +8,20 @@ import triton.language as tl
 from torch import Tensor
 
 from fastdt_kernels._tiles import (
+    MANY_ROWS,
     activate,
     add_product,
     as_parts,
     await_inputs,
     block_range,
     find_ring,
+    launch_options,
     load_sum,
     normalise,
-    options,
     product_tiles,
 )
-from fastdt_kernels.halves import add_remainders, halves, halves_pay
 from fastdt_kernels.norm import norm
+from fastdt_kernels.split_fp16 import SplitWeight, split_product
 
 
 class Patches(NamedTuple):
@@ -72,7 +73,7 @@ def _linear_kernel(
     weight_ptr: tl.tensor,  # [n_outputs, n_inputs]
     bias_ptr: tl.tensor,  # [n_outputs]
     out_ptr: tl.tensor,  # [n_rows, n_returned]. This and the other pointers may be None.
-    scales_ptr: tl.tensor,  # [n_outputs], if the weight is `halves`
+    scales_ptr: tl.tensor,  # [n_outputs], if the weight is the `parts` of a `SplitWeight`
     residual_ptr: tl.tensor,  # [n_rows, n_outputs]
     summed_ptr: tl.tensor,  # [n_rows, n_inputs]
     origins_ptr: tl.tensor,  # [n_patches]
@@ -113,7 +114,8 @@ def _linear_kernel(
         row_ptrs = source_ptr + rows // n_patches * source_stride + origins
     columns = outputs[None, :]
     exists = columns < n_outputs
-    weight_ptrs = weight_ptr + outputs[:, None] * n_inputs + tl.arange(0, tile_inputs)[None, :]
+    weight_stride: tl.constexpr = n_inputs if scales_ptr is None else 2 * n_inputs
+    weight_ptrs = weight_ptr + outputs[:, None] * weight_stride + tl.arange(0, tile_inputs)[None, :]
     has_weight = outputs[:, None] < n_outputs
     # A short tile has the registers to load things long before it needs them.
     early: tl.constexpr = tile_rows <= 16 and choice_ptr is None
@@ -154,10 +156,11 @@ def _linear_kernel(
             x = normalise(x, inside, n_inputs, norm_eps)
         if cache_width > n_outputs - n_returned:
             tl.store(cache_ptrs + inputs, x, stores_source & (slots >= 0) & inside)
-        if scales_ptr is not None:
-            low = tl.load(weight_ptrs + first + n_outputs * n_inputs, has_weight & inside, 0.0)
-            total = add_remainders(total, x, weight, low)
-        total = add_product(total, x, weight)
+        if scales_ptr is None:
+            total = add_product(total, x, weight)
+        else:
+            low = tl.load(weight_ptrs + first + n_inputs, has_weight & inside, 0.0)
+            total += split_product(x, weight, low)
 
     if scales_ptr is not None:
         total *= tl.load(scales_ptr + columns, exists, 0.0)
@@ -190,7 +193,7 @@ def linear(
     bias: Tensor,  # [outputs]
     *,
     norm_eps: float | None = None,
-    near_one: bool = False,  # the source is, even without that norm: see `halves`
+    split: SplitWeight | None = None,  # of the weight; only if the product's source is near 1
     activation: str = "identity",
     residual: Tensor | None = None,  # [rows, outputs]
     patches: Patches | None = None,
@@ -207,8 +210,8 @@ def linear(
     n_patches = 1 if patches is None else len(patches.origins)
     n_rows = source.shape[1] * n_patches
     scales = None
-    if (near_one or norm_eps is not None) and choice is None and halves_pay(weight, n_rows):
-        weight, scales = halves(weight)
+    if split and n_rows >= MANY_ROWS:
+        weight, scales = split
     half = weight.dtype != torch.float32
     tiles = product_tiles(n_rows, n_outputs, n_inputs, norm_eps is not None, half)
     if norm_eps is not None and n_inputs > tiles.inputs:  # no block would see a whole row
@@ -227,15 +230,34 @@ def linear(
             tiles = tiles._replace(outputs=min(tiles.outputs, 32))
     elif log_masses is not None:
         n_heads = log_masses.shape[2]
-    cache_width = cache.cache.shape[1] if cache and ring_bounds is None else 0
     _linear_kernel[tiles.grid(n_rows, n_outputs)](
-        source, weight, bias, out if n_returned else None, scales, residual, summed,
-        *(patches or (None, None)), *(cache[:2] if cache else (None, None)),
-        ring_bounds, log_masses, choice,
-        source.stride(0) if len(source) > 1 else 0, source.stride(1),
-        0 if residual is None else residual.stride(0), n_rows,
-        len(source), n_inputs, n_outputs, n_returned, n_patches,
-        n_heads, cache_width, norm_eps, activation, *tiles[:3],
-        **options(*tiles[3:]),
-    )  # fmt: skip
+        source_ptr=source,
+        weight_ptr=weight,
+        bias_ptr=bias,
+        out_ptr=out if n_returned else None,
+        scales_ptr=scales,
+        residual_ptr=residual,
+        summed_ptr=summed,
+        origins_ptr=patches and patches.origins,
+        offsets_ptr=patches and patches.offsets,
+        cache_ptr=cache and cache.cache,
+        slots_ptr=cache and cache.slots,
+        ring_bounds_ptr=ring_bounds,
+        log_masses_ptr=log_masses,
+        choice_ptr=choice,
+        part_stride=source.stride(0) if len(source) > 1 else 0,
+        source_stride=source.stride(1),
+        residual_stride=0 if residual is None else residual.stride(0),
+        n_rows=n_rows,
+        n_parts=len(source),
+        n_inputs=n_inputs,
+        n_outputs=n_outputs,
+        n_returned=n_returned,
+        n_patches=n_patches,
+        n_heads=n_heads,
+        cache_width=cache.cache.shape[1] if cache and ring_bounds is None else 0,
+        norm_eps=norm_eps,
+        activation=activation,
+        **launch_options(tiles),
+    )
     return out

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastdt_kernels._tiles import FEW_ROWS, await_inputs, find_ring, options, tile_size
+from fastdt_kernels._tiles import FEW_ROWS, await_inputs, find_ring, launch_options, tile_size
 
 _MOST_PARTS = 16  # the next product reads them all, in every block
 _MOST_REGISTERS = 128  # left alone, ptxas spills to stay within 64
@@ -116,12 +116,12 @@ def _lookback_kernel(
 class _Tiles(NamedTuple):
     keys: int
     width: int
-    n_warps: int
+    n_warps: int = 8
 
 
-def _choose_tiles(n_rows: int, n_distances: int, head_size: int) -> _Tiles:
+def _choose_tiles(n_distances: int, head_size: int) -> _Tiles:
     width = triton.next_power_of_2(head_size)
-    return _Tiles(tile_size(n_distances, min(max(4096 // width, 1), 256)), width, 8)
+    return _Tiles(tile_size(n_distances, min(max(4096 // width, 1), 256)), width)
 
 
 def ring_attention(
@@ -136,7 +136,7 @@ def ring_attention(
     keys. With one part there is nothing to merge, and there are no masses.
     """
     (n_heads, n_distances), n_rows, head_size = distances.bias.shape, len(queries), cache.shape[3]
-    tiles = _choose_tiles(n_rows, n_distances, head_size)
+    tiles = _choose_tiles(n_distances, head_size)
     n_tiles = triton.cdiv(n_distances, tiles.keys) if n_rows <= FEW_ROWS else 1
     n_parts = min(triton.next_power_of_2(n_tiles), _MOST_PARTS)  # few choices, few compilations
     out = queries.new_empty((n_parts, *queries.shape), dtype=torch.float32)
@@ -144,7 +144,7 @@ def ring_attention(
     _lookback_kernel[n_rows, n_heads, n_parts](
         queries, cache, out, log_masses, None, None, rings.places, rings.bounds, *distances,
         queries.stride(0), 0, rings.places.stride(0), n_distances, rings.window, rings.per_step,
-        n_heads, head_size, *tiles[:2], **options(tiles.n_warps), maxnreg=_MOST_REGISTERS,
+        n_heads, head_size, **launch_options(tiles), maxnreg=_MOST_REGISTERS,
     )  # fmt: skip
     return out, log_masses
 
@@ -158,10 +158,10 @@ def listed_attention(
     """The result is as the queries, in float32. A query that sees nothing adds nothing."""
     (n_rows, n_keys), (n_heads, head_size) = slots.shape, cache.shape[2:]
     out = queries.new_empty(queries.shape, dtype=torch.float32)
-    tiles = _choose_tiles(n_rows, n_keys, head_size)
+    tiles = _choose_tiles(n_keys, head_size)
     _lookback_kernel[n_rows, n_heads, 1](
         queries, cache, out, None, residual, slots, None, None, None, None,
         queries.stride(0), 0 if residual is None else residual.stride(0), 0, n_keys, None, None,
-        n_heads, head_size, *tiles[:2], **options(tiles.n_warps), maxnreg=_MOST_REGISTERS,
+        n_heads, head_size, **launch_options(tiles), maxnreg=_MOST_REGISTERS,
     )  # fmt: skip
     return out

@@ -14,12 +14,12 @@ from fastdt_kernels._tiles import (
     add_product,
     await_inputs,
     block_range,
+    launch_options,
     normalise,
-    options,
     tile_size,
 )
-from fastdt_kernels.halves import add_remainders, halves, halves_pay
 from fastdt_kernels.linear import linear
+from fastdt_kernels.split_fp16 import SplitWeight, split_product
 
 _MAX_WIDTH = 128  # a block keeps whole rows, in and out, in its registers
 
@@ -27,15 +27,17 @@ _MAX_WIDTH = 128  # a block keeps whole rows, in and out, in its registers
 @triton.jit
 def _load_weights(
     pointers: tl.tensor,  # of both matrices
-    half: tl.constexpr,
+    split_part: tl.constexpr,  # 0 or 1 for the parts of a `SplitWeight`, otherwise None
     units: tl.tensor,
     features: tl.tensor,
     width: tl.constexpr,
     n_hidden: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    exists, inside, start = units < n_hidden, features < width, half * width * n_hidden
-    expand_ptrs = pointers[0] + start + units[:, None] * width + features[None, :]
-    contract_ptrs = pointers[1] + start + features[:, None] * n_hidden + units[None, :]
+    exists, inside = units < n_hidden, features < width
+    expand_rows = units if split_part is None else 2 * units + split_part
+    contract_rows = features if split_part is None else 2 * features + split_part
+    expand_ptrs = pointers[0] + expand_rows[:, None] * width + features[None, :]
+    contract_ptrs = pointers[1] + contract_rows[:, None] * n_hidden + units[None, :]
     return (
         tl.load(expand_ptrs, exists[:, None] & inside[None, :], 0.0),
         tl.load(contract_ptrs, inside[:, None] & exists[None, :], 0.0),
@@ -49,20 +51,21 @@ def _mlp_kernel(
     expand_bias_ptr: tl.tensor,  # [n_hidden]
     contract_ptr: tl.tensor,  # [width, n_hidden]
     contract_bias_ptr: tl.tensor,  # [width]
-    expand_scales_ptr: tl.tensor,  # these two are None unless the weights are `halves`
+    expand_scales_ptr: tl.tensor,  # these two are None unless the weights are split
     contract_scales_ptr: tl.tensor,
     out_ptr: tl.tensor,  # [parts, n_rows, width]
     source_stride: tl.tensor,
     n_rows: tl.tensor,
     width: tl.constexpr,
     n_hidden: tl.constexpr,
-    part_size: tl.constexpr,  # hidden units
     norm_eps: tl.constexpr,
     activation: tl.constexpr,
     tile_rows: tl.constexpr,
     tile_width: tl.constexpr,
     tile_hidden: tl.constexpr,
+    tile_part: tl.constexpr,
 ) -> None:
+    tl.static_assert(tile_part % tile_hidden == 0)
     rows, part = block_range(tl.program_id(0), tile_rows)[:, None], tl.program_id(1)
     features = tl.arange(0, tile_width)
     columns = features[None, :]
@@ -70,32 +73,32 @@ def _mlp_kernel(
     mask = (rows < n_rows) & inside
     source_ptrs = source_ptr + rows * source_stride + columns
     weights = expand_ptr, contract_ptr
+    high: tl.constexpr = None if expand_scales_ptr is None else 0
     # A short tile with one round of hidden units has the registers to load everything at once.
-    early: tl.constexpr = tile_rows <= 16 and part_size == tile_hidden
+    early: tl.constexpr = tile_rows <= 16 and tile_part == tile_hidden
     if early:
         last_bias = tl.load(contract_bias_ptr + columns, inside, 0.0)
-        units = part * part_size + tl.arange(0, tile_hidden)
-        expand, contract = _load_weights(weights, 0, units, features, width, n_hidden)
+        units = part * tile_part + tl.arange(0, tile_hidden)
+        expand, contract = _load_weights(weights, high, units, features, width, n_hidden)
         bias = tl.load(expand_bias_ptr + units, units < n_hidden, 0.0)
 
     await_inputs()
     stream = tl.load(source_ptrs, mask, 0.0).to(tl.float32)
     x = stream if norm_eps is None else normalise(stream, inside, width, norm_eps)
     total = tl.zeros((tile_rows, tile_width), tl.float32)
-    for first in range(0, part_size, tile_hidden):
-        units = part * part_size + first + tl.arange(0, tile_hidden)
+    for first in range(0, tile_part, tile_hidden):
+        units = part * tile_part + first + tl.arange(0, tile_hidden)
         if not early:
-            expand, contract = _load_weights(weights, 0, units, features, width, n_hidden)
+            expand, contract = _load_weights(weights, high, units, features, width, n_hidden)
             bias = tl.load(expand_bias_ptr + units, units < n_hidden, 0.0)
-        hidden = add_product(tl.zeros((tile_rows, tile_hidden), tl.float32), x, expand)
-        if expand_scales_ptr is not None:
+        if expand_scales_ptr is None:
+            hidden = add_product(tl.zeros((tile_rows, tile_hidden), tl.float32), x, expand)
+            total = add_product(total, activate(hidden + bias[None, :], activation), contract)
+        else:
             expand_low, contract_low = _load_weights(weights, 1, units, features, width, n_hidden)
-            hidden = add_remainders(hidden, x, expand, expand_low)
-            hidden *= tl.load(expand_scales_ptr + units, units < n_hidden, 0.0)[None, :]
-        hidden = activate(hidden + bias[None, :], activation)
-        if contract_scales_ptr is not None:
-            total = add_remainders(total, hidden, contract, contract_low)
-        total = add_product(total, hidden, contract)
+            scales = tl.load(expand_scales_ptr + units, units < n_hidden, 0.0)
+            hidden = split_product(x, expand, expand_low) * scales[None, :] + bias[None, :]
+            total += split_product(activate(hidden, activation), contract, contract_low)
 
     if contract_scales_ptr is not None:
         total *= tl.load(contract_scales_ptr + columns, inside, 0.0)
@@ -109,18 +112,22 @@ def _mlp_kernel(
 class _Tiles(NamedTuple):
     rows: int
     hidden: int
-    most_parts: int
+    part: int  # the hidden units of one block, a multiple of `hidden`
     n_warps: int
     n_stages: int = 1
 
 
 def _choose_tiles(n_rows: int, width: int, n_hidden: int) -> _Tiles:
     hidden = tile_size(n_hidden, 4096 // width)
+
+    def part(most_parts: int) -> int:
+        return triton.cdiv(n_hidden, most_parts * hidden) * hidden
+
     if n_rows <= FEW_ROWS:
-        return _Tiles(1, hidden, 16, 8)
+        return _Tiles(1, hidden, part(16), 8)
     if n_rows < MANY_ROWS:
-        return _Tiles(16, hidden, 16 if n_rows <= 128 else 8, 4)
-    return _Tiles(32, hidden, 1, 4, 2)
+        return _Tiles(16, hidden, part(16 if n_rows <= 128 else 8), 4)
+    return _Tiles(32, hidden, part(1), 4, 2)
 
 
 def mlp(
@@ -132,6 +139,7 @@ def mlp(
     *,
     activation: str,
     norm_eps: float | None = None,
+    splits: tuple[SplitWeight, SplitWeight] | None = None,  # of both weights; only with a norm
 ) -> Tensor:
     """source + contract(activation(expand(norm(source)))), as [parts, rows, width] to be summed.
 
@@ -140,30 +148,41 @@ def mlp(
     Rows that do not fit in registers take two `linear` launches instead.
     """
     (n_rows, width), n_hidden = source.shape, len(expand)
-    normalised, tall = norm_eps is not None, halves_pay(expand, n_rows)
+    first, second = splits if splits and n_rows >= MANY_ROWS else (None, None)
     # TF32 takes two registers a value, which leaves no room for a tall tile.
-    if width > _MAX_WIDTH or (tall and not normalised):
+    tall_tf32 = n_rows >= MANY_ROWS and expand.dtype == torch.float32 and not splits
+    if width > _MAX_WIDTH or tall_tf32:
         hidden = linear(
             source,
             expand,
             expand_bias,
             norm_eps=norm_eps,
+            split=first,
             activation=activation,
             dtype=contract.dtype,
         )
-        return linear(hidden, contract, contract_bias, near_one=normalised, residual=source)[None]
+        return linear(hidden, contract, contract_bias, split=second, residual=source)[None]
 
-    scales: tuple[Tensor | None, ...] = None, None
-    if tall:
-        (expand, contract), scales = zip(halves(expand), halves(contract), strict=True)
     tile_width = tile_size(width, _MAX_WIDTH)
     tiles = _choose_tiles(n_rows, tile_width, n_hidden)
-    part_size = triton.cdiv(n_hidden, tiles.most_parts * tiles.hidden) * tiles.hidden
-    n_parts = triton.cdiv(n_hidden, part_size)
+    n_parts = triton.cdiv(n_hidden, tiles.part)
     out = source.new_empty((n_parts, n_rows, width), dtype=torch.float32)
     _mlp_kernel[triton.cdiv(n_rows, tiles.rows), n_parts](
-        source, expand, expand_bias, contract, contract_bias, *scales, out, source.stride(0),
-        n_rows, width, n_hidden, part_size, norm_eps, activation, tiles.rows, tile_width,
-        tiles.hidden, **options(*tiles[3:]),
-    )  # fmt: skip
+        source_ptr=source,
+        expand_ptr=first.parts if first else expand,
+        expand_bias_ptr=expand_bias,
+        contract_ptr=second.parts if second else contract,
+        contract_bias_ptr=contract_bias,
+        expand_scales_ptr=first and first.scales,
+        contract_scales_ptr=second and second.scales,
+        out_ptr=out,
+        source_stride=source.stride(0),
+        n_rows=n_rows,
+        width=width,
+        n_hidden=n_hidden,
+        norm_eps=norm_eps,
+        activation=activation,
+        tile_width=tile_width,
+        **launch_options(tiles),
+    )
     return out

@@ -9,9 +9,9 @@ from fastdt_kernels._tiles import (
     as_parts,
     await_inputs,
     block_range,
+    launch_options,
     load_sum,
     normalise,
-    options,
     scale_and_shift,
 )
 
@@ -52,6 +52,6 @@ def norm(
     tile_rows = max(1, 1024 // tile_width)
     _norm_kernel[(triton.cdiv(n_rows, tile_rows),)](
         source, gain, bias, out, source.stride(0), source.stride(1), n_rows,
-        n_parts, width, eps, tile_rows, tile_width, **options(),
+        n_parts, width, eps, tile_rows, tile_width, **launch_options(),
     )  # fmt: skip
     return out

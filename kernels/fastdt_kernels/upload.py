@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastdt_kernels._tiles import await_inputs, block_range, options
+from fastdt_kernels._tiles import await_inputs, block_range, launch_options
 
 _TILE = 512
 
@@ -22,5 +22,5 @@ def _upload_kernel(
 def upload(host: Tensor, device: torch.device) -> Tensor:
     """`host` is pinned and contiguous."""
     out, size = torch.empty_like(host, device=device), host.numel()
-    _upload_kernel[(triton.cdiv(size, _TILE),)](host, out, size, _TILE, **options())
+    _upload_kernel[(triton.cdiv(size, _TILE),)](host, out, size, _TILE, **launch_options())
     return out

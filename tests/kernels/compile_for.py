@@ -28,6 +28,7 @@ from fastdt_kernels import append_to_cache, causal_attention
 from fastdt_kernels.beams import Pool
 from fastdt_kernels.upload import upload
 from tests.episodes import GTRXL, MEMORY_VARIANTS, VARIANTS
+from tests.kernels.hazards import overwritten_operands
 from tests.planning.models import tiny
 
 # Two layers of the GTrXL paper's model launch all that its twelve do.
@@ -70,12 +71,16 @@ def resources(kernel):
         cubin.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
         usage = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+        command = [triton.knobs.nvidia.nvdisasm.path, "--print-code", cubin.name]
+        listing = "wgmma" in kernel.asm["ptx"] and subprocess.check_output(command, text=True)
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
     return {
         "registers": registers,
         "spilled": stack,
         "shared": kernel.metadata.shared,
         "tensor_cores": "mma" in kernel.asm["ptx"],
+        "wgmma": bool(listing),
+        "hazards": overwritten_operands(listing) if listing else [],
     }
 
 
@@ -90,15 +95,15 @@ def main(*cases):
     run, seen, forms = triton.JITFunction.run, set(), set()
 
     def compile_only(function, *arguments, grid, warmup, **options):
-        form = architecture, function.__name__, tuple(x is None for x in arguments)
+        named = dict(zip(function.arg_names, arguments, strict=False)) | options
+        form = architecture, function.__name__, tuple(x is None for x in named.values())
         if quick and form in forms:
             return
         forms.add(form)
         kernel = run(function, *arguments, grid=grid, warmup=True, **options)
         if kernel.hash not in seen:
             seen.add(kernel.hash)
-            named = zip(function.arg_names, arguments, strict=True)
-            sizes = {name: x for name, x in named if re.match("tile_|n_(in|out|parts)", name)}
+            sizes = {key: x for key, x in named.items() if re.match("tile_|n_(in|out|parts)", key)}
             facts = {"triton": triton.__version__, "case": case, "kernel": kernel.name}
             facts["architecture"] = int(re.search(r"\.target sm_(\d+)", kernel.asm["ptx"])[1])
             print(json.dumps(facts | resources(kernel) | sizes), flush=True)

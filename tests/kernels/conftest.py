@@ -6,7 +6,6 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from fastdt import Policy
 from tests.kernels.twins import ON_GPU
 
 collect_ignore_glob = [] if sys.platform == "linux" else ["test_*.py"]  # Triton has no build there
@@ -40,7 +39,7 @@ def full_cuda(monkeypatch):
 def cuda(full_cuda, monkeypatch):
     """The same, less the steps that a load takes, for which the interpreter is too slow."""
     if not ON_GPU:
-        for check in ("check_against_reference", "check_beams"):
-            monkeypatch.setattr(f"fastdt.engines.cuda.self_check.{check}", id)
-        monkeypatch.setattr(Policy, "_warm_up", lambda self: None)
+        from tests.kernels.fake_gpu import skip_checks_at_load
+
+        skip_checks_at_load(monkeypatch)
     return full_cuda

@@ -14,6 +14,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.interpreter import InterpretedFunction
 
+from fastdt import Policy
 from fastdt.engines.cuda import gpu
 from tests.kernels.watch import tensors_in
 
@@ -37,6 +38,13 @@ def like(real):
     return decorate
 
 
+def skip_checks_at_load(monkeypatch):
+    """The interpreter is too slow for the steps that they take."""
+    for check in ("check_against_reference", "check_beams"):
+        monkeypatch.setattr(f"fastdt.engines.cuda.self_check.{check}", id)
+    monkeypatch.setattr(Policy, "_warm_up", lambda self: None)
+
+
 class NoWaiting(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
         assert op.overloadpacket not in _NEED_THE_HOST, f"{op} waits for the GPU"
@@ -53,7 +61,9 @@ class _Recorder(NoWaiting):
 
     def handle(self, op, arguments, keywords):
         assert op.overloadpacket is not aten.lift_fresh, "a graph cannot copy from pageable memory"
-        assert torch.Tag.nondeterministic_seeded not in op.tags, "a graph draws random numbers"
+        # Attention has this tag for its dropout, which nothing here uses.
+        draws = torch.Tag.nondeterministic_seeded in op.tags and "attention" not in str(op)
+        assert not draws, "a graph draws random numbers"
         if op._schema.is_mutable:
             self.nodes.append((str(op), lambda: op(*arguments, **keywords)))
             return keywords.get("out", arguments[0])
@@ -216,7 +226,7 @@ class FakeCuda:
 
     def _launch(self, run, kernel, *arguments, **keywords):
         assert self._stream is not None, "this would run on the caller's stream"
-        shapes = kernel, tuple(tensor.shape for tensor in tensors_in(arguments))
+        shapes = kernel, tuple(x.shape for x in tensors_in([*arguments, *keywords.values()]))
         if self._recording is None:
             self._warm.add(shapes)
             if self.run_warm_ups:

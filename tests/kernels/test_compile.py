@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.kernels.hazards import overwritten_operands
+
 ROOT = Path(__file__).parents[2]
 OLD_TRITON = Path(sys.prefix, "triton-3.6")  # `make test` installs it
 ARCHITECTURES = (80, 90)
@@ -23,6 +25,7 @@ def cases():
         models += "gtrxl", "coberl", "beams"
     every = [*product(ARCHITECTURES, models, sizes, precisions)]
     every += product(ARCHITECTURES, ["gym"], [4096], ["float32"])
+    every += product([90], ["online_dt"], [64], ["float32", "float16"])  # long sums on `wgmma`
     every += product(ARCHITECTURES, ["coberl", "beams"], [1], ["float32"], ["quick"])
     return [":".join(map(str, case)) for case in every]
 
@@ -45,6 +48,20 @@ def test_kernels_fit_the_gpu(release):
     assert release != "3.6" or kernels[0]["triton"].startswith("3.6.")
     assert [kernel for kernel in kernels if kernel["spilled"]] == []
     assert [kernel for kernel in kernels if kernel["shared"] > MAX_SHARED_BYTES] == []
+    assert any(kernel["wgmma"] for kernel in kernels)
+    assert [kernel for kernel in kernels if kernel["hazards"]] == []
     # Triton can turn a sum of products into a TF32 product, which would miss the tolerance.
     few_rows = [k for k in kernels if k.get("tile_rows", k.get("tile_queries", 1)) < 16]
     assert [kernel for kernel in few_rows if kernel["tensor_cores"]] == []
+
+
+@pytest.mark.parametrize(("still_running", "found"), [("0x0", []), ("0x1", ["0010"])])
+def test_the_scan_finds_an_operand_that_the_next_iteration_overwrites(still_running, found):
+    listing = f"""
+.L_x_0:
+        /*0010*/      F2FP.F16.F32.PACK_AB R58, R5, R4 ;
+        /*0020*/      HGMMA.64x64x16.F32 R24, R56, gdesc[UR4], R24, gsb0 ;
+        /*0030*/      WARPGROUP.DEPBAR.LE gsb0, {still_running} ;
+        /*0040*/ @!P0 BRA `(.L_x_0) ;
+"""
+    assert overwritten_operands(listing) == found

@@ -4,6 +4,7 @@ from torch.nn import functional
 
 from fastdt.models.layers import ACTIVATIONS
 from fastdt_kernels.linear import CacheWrite, Patches, linear
+from fastdt_kernels.split_fp16 import split_fp16
 from tests.kernels.twins import DEVICE, DTYPES, GUARD, assert_equals_twin, randoms
 
 # Rows, inputs and outputs that reach every choice of tiles, and fill none.
@@ -42,9 +43,19 @@ def test_parts_are_summed_and_normalised(n_rows, n_inputs, n_outputs):
 def test_many_normalised_rows_keep_float32_at_any_size_of_weights(n_inputs):
     x, (weight, bias) = 1e9 * randoms()(513, n_inputs), layer(n_inputs, 21)
     sizes = torch.logspace(-20, 20, 21, device=DEVICE)
-    result = linear(x, weight * sizes[:, None], 0 * bias, norm_eps=1e-5) / sizes
+    scaled = weight * sizes[:, None]
+    result = linear(x, scaled, 0 * bias, norm_eps=1e-5, split=split_fp16(scaled)) / sizes
     expected = twin(functional.layer_norm(x.double(), (n_inputs,)), weight, 0 * bias)
     torch.testing.assert_close(result.double(), expected, rtol=0, atol=5e-6)
+
+
+@pytest.mark.parametrize("split", [False, True])
+@pytest.mark.parametrize("n_rows", [3, 20, 513])
+def test_long_sums_of_one_sign_keep_float32(n_rows, split):
+    """Tensor cores round towards zero, so their errors add up where all terms are positive."""
+    x, (weight, bias) = randoms()(n_rows, 2048).abs(), layer(2048, 16)
+    result = linear(x, weight.abs(), bias, split=split_fp16(weight.abs()) if split else None)
+    torch.testing.assert_close(result.double(), twin(x, weight.abs(), bias), rtol=2e-6, atol=0)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)

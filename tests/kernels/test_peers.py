@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.cases import Case
-from benchmarks.gpu_peers import ResidentRings, ResidentWindow
+from benchmarks.gpu.peers import ResidentRings, ResidentWindow
 from benchmarks.memory_peers import PAPER_GTRXL
 from benchmarks.test_act import check_same_actions
 from benchmarks.trimmed import Trimmed

@@ -63,7 +63,8 @@ def watch_launches(monkeypatch):
         return store(self, pointers, value, mask, *rest)
 
     def watched_launch(self, *arguments, **keywords):
-        extents[:], reads[:], writes[:] = map(_extent, tensors_in(arguments)), [], []
+        extents[:] = map(_extent, tensors_in([*arguments, *keywords.values()]))
+        reads[:], writes[:] = [], []
         launch(self, *arguments, **keywords)
         if not writes:
             return
@@ -88,6 +89,8 @@ def patched_once(monkeypatch):
     """The interpreter patches `triton.language` anew in every call, which is most of its time."""
     scope = interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     monkeypatch.setattr(interpreter, "_patch_lang", lambda _: SimpleNamespace(restore=lambda: None))
+    # Triton 3.6 converts a one-element array with `int`, which NumPy no longer allows.
+    scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
     builder = interpreter.interpreter_builder  # it works out overflow checks, and then skips them
     monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
     try:

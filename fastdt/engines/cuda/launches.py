@@ -20,8 +20,15 @@ from fastdt_kernels.linear import Patches, linear
 from fastdt_kernels.lookback import Distances
 from fastdt_kernels.mlp import mlp
 from fastdt_kernels.norm import norm
+from fastdt_kernels.split_fp16 import SplitWeight, split_fp16
 
 Launch = Callable[[Pass], None]
+
+
+def _matrix(op: ops.Linear) -> NDArray[np.float32]:
+    """[outputs, inputs], with the op's groups as the blocks on its diagonal."""
+    identity = np.eye(len(op.weight), dtype=np.float32)
+    return (identity[:, None, :, None] * op.weight[:, :, None]).reshape(op.target.width, -1)
 
 
 @dataclass(frozen=True)
@@ -96,15 +103,17 @@ class Launcher:
         return embed.Scaling(op.eps, gain, bias)
 
     def _affine(self, op: ops.Linear) -> tuple[Tensor, Tensor]:
-        # Groups become the blocks on the diagonal of one matrix.
-        identity = np.eye(len(op.weight), dtype=np.float32)
-        weight = (identity[:, None, :, None] * op.weight[:, :, None]).reshape(op.target.width, -1)
         dtype = torch.float32 if op.full_precision else self.dtype
-        return self.upload(weight, dtype), self.upload(op.bias.ravel())
+        return self.upload(_matrix(op), dtype), self.upload(op.bias.ravel())
+
+    def _split(self, op: ops.Linear) -> SplitWeight:
+        parts, scales = split_fp16(torch.from_numpy(_matrix(op)))
+        return SplitWeight(self.upload(parts.numpy(), torch.float16), self.upload(scales.numpy()))
 
     def _projection(self, fused: fusion.Projection) -> Launch:
         op, (weight, bias) = fused.linear, self._affine(fused.linear)
         source = fused.norm.source if fused.norm else op.source
+        split = self._split(op) if fused.norm and weight.dtype == torch.float32 else None
         n_cached = fused.n_cached
         returned = Columns(op.target.offset, op.target.width - n_cached)
         cache = None if fused.cache is None else self.caches[fused.cache]
@@ -121,6 +130,7 @@ class Launcher:
             result = linear(
                 x, weight[first:], bias[first:],
                 norm_eps=fused.norm.eps if fused.norm else None,
+                split=split and SplitWeight(split.parts[first:], split.scales[first:]),
                 activation=op.activation,
                 residual=run.read(op.target) if op.accumulate else None,
                 cache=None if cache is None else cache.write(run, n_cached),
@@ -163,8 +173,11 @@ class Launcher:
         weights = *self._affine(fused.expand), *self._affine(fused.contract)
         x = fused.contract.target
         eps, activation = fused.norm.eps if fused.norm else None, fused.expand.activation
+        splits = None
+        if fused.norm and self.dtype == torch.float32:
+            splits = self._split(fused.expand), self._split(fused.contract)
         return lambda run: run.write(
-            x, mlp(run.read(x), *weights, activation=activation, norm_eps=eps)
+            x, mlp(run.read(x), *weights, activation=activation, norm_eps=eps, splits=splits)
         )
 
     def _conv(self, op: ops.Conv) -> Launch:

@@ -1,0 +1,107 @@
+"""The whole step on a GPU, host array in to host array out, beside every peer in the same run."""
+
+from dataclasses import asdict, replace
+from functools import partial
+from itertools import islice
+from statistics import median
+
+import numpy as np
+import pytest
+
+from benchmarks import planning_peers
+from benchmarks.cases import Case, checkpoint_of
+from benchmarks.gpu.peers import ResidentRings, gpu_peers
+from benchmarks.gpu.rehearsal import REHEARSAL, TORCH_DEVICE, at_most, sized
+from benchmarks.memory_peers import PAPER_GTRXL, Reprojecting
+from benchmarks.test_act import check_same_actions
+from benchmarks.turns import take_turns, wait_for_quiet
+from fastdt import Policy
+from fastdt.engines import EngineOptions
+from fastdt.engines.cuda.gpu import Gpu
+from fastdt.latency import Stopwatch, synthetic_inputs
+from fastdt.models.untrained import untrained
+from fastdt.spec import ActingSpec
+
+CASES = [  # the targets are for an H100
+    Case("gym_paced", "gym", 3, pause=0.002),
+    Case("gym_back_to_back", "gym", 2),
+    Case("online_dt_paced", "online_dt", 3, pause=0.020),
+    Case("atari_paced", "atari", 3, pause=0.016),
+    Case("gym_4096_envs", "gym", 2, num_envs=4096),
+]
+MOST_MICROSECONDS = {"gym_paced": 40}
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_act(benchmark, conclude, case):
+    case = replace(case, num_envs=case.num_envs and at_most(case.num_envs, 2))
+    checkpoint = sized(checkpoint_of(case.model))
+    inputs, watches = synthetic_inputs(checkpoint, case.num_envs), {}
+    for name, peer in gpu_peers(checkpoint, case.num_envs):
+        watches[name] = Stopwatch(peer.act)
+        check_same_actions(checkpoint, case, watches[name], device="cpu" if REHEARSAL else "cuda")
+    policy = Policy(checkpoint, device="cuda", num_envs=case.num_envs)
+    watches["fastdt"] = Stopwatch(policy.act)
+    for arguments in islice(inputs, checkpoint.model.context):
+        watches["fastdt"].act(*arguments)
+
+    results = take_turns(watches, inputs, case.pause, brief=REHEARSAL)
+    benchmark.pedantic(policy.act, setup=lambda: (next(inputs), {}), rounds=at_most(50, 1))
+    ours = results["fastdt"]
+    peer = min(results.keys() - {"fastdt"}, key=lambda name: results[name].p50)
+    speedup, most = results[peer].p50 / ours.p50, MOST_MICROSECONDS.get(case.name)
+    conclude(
+        f"p50 {ours.p50:,.1f} µs, p99 {ours.p99:,.0f}, max {ours.max:,.0f}, "
+        f"first {ours.first_call:,.0f}; {speedup:.2f}x {peer} ({results[peer].p50:,.0f} µs); "
+        f"target {case.target}x" + (f" and {most} µs" if most else ""),
+        met=speedup >= case.target and (most is None or ours.p50 <= most),
+        **{name: asdict(result) for name, result in results.items()},
+    )
+
+
+def compare(conclude, medians, targets):
+    """`medians` are in microseconds, of fastdt and of each peer that `targets` names."""
+    speedups = {peer: medians[peer] / medians["fastdt"] for peer in targets}
+    peers = (f"{speedups[peer]:.2f}x {peer} (target {target}x)" for peer, target in targets.items())
+    met = all(speedups[peer] >= target for peer, target in targets.items())
+    conclude("; ".join([f"p50 {medians['fastdt']:,.0f} µs", *peers]), met, **medians)
+
+
+def test_gtrxl(benchmark, conclude):
+    checkpoint = sized(untrained(PAPER_GTRXL, ActingSpec()))
+    contenders = {
+        "fastdt": Policy(checkpoint, device="cuda"),
+        "re-projecting": Reprojecting(checkpoint, 1, TORCH_DEVICE),
+        "compiled graph with a KV cache": ResidentRings(checkpoint, Gpu("cuda"), compiled=True),
+    }
+    watches = {name: Stopwatch(each.act) for name, each in contenders.items()}
+    inputs = synthetic_inputs(checkpoint)
+    for arguments in islice(inputs, checkpoint.model.context + at_most(10, 1)):  # until it slides
+        ours, *theirs = (watch.act(*arguments) for watch in watches.values())
+        np.testing.assert_allclose(theirs, [ours] * len(theirs), rtol=0, atol=1e-4)
+    results = take_turns(watches, inputs, 0, brief=REHEARSAL)
+    benchmark.pedantic(contenders["fastdt"].act, next(inputs), rounds=at_most(50, 1))
+    medians = {name: result.p50 for name, result in results.items()}
+    compare(conclude, medians, {"re-projecting": 10, "compiled graph with a KV cache": 2})
+
+
+@pytest.mark.parametrize("case", planning_peers.CASES)
+def test_plan(benchmark, conclude, case):
+    checkpoint, options = sized(planning_peers.checkpoint_of(case)), EngineOptions("cuda")
+    ours = planning_peers.timed_plans(checkpoint, options)
+    theirs = planning_peers.timed_plans(
+        checkpoint, options, partial(planning_peers.KVCache, device=TORCH_DEVICE)
+    )
+    both = zip(ours, theirs, strict=True)
+    next(both)  # which loads them
+    wait_for_quiet()
+    rounds = list(islice(both, at_most(5, 1)))  # each two (seconds, plan)
+    # Rounding can tip a draw or a rank, and a plan then goes its own way.
+    assert median(abs(one[1].score - other[1].score) for one, other in rounds) < 1e-4
+    seconds = {
+        "fastdt": median(one[0] for one, _ in rounds),
+        "kv_cache": median(other[0] for _, other in rounds),
+        "uncached": planning_peers.uncached_seconds(checkpoint, EngineOptions(TORCH_DEVICE)),
+    }
+    benchmark.pedantic(next, (ours,))
+    compare(conclude, {name: 1e6 * each for name, each in seconds.items()}, planning_peers.TARGETS)
