@@ -68,7 +68,7 @@ bench: build $(VENV)/peers-installed $(VENV)/d3rlpy/installed
 # Installs nothing: it uses the packages that $(PYTHON) already has.
 gpu-check:
 	$(PYTHON) setup.py --quiet build_ext --inplace
-	$(PYTHON) -m benchmarks.gpu_check --out $(or $(OUT),build/gpu-check) $(STAGES)
+	$(PYTHON) -m benchmarks.gpu --out $(or $(OUT),build/gpu-check) $(STAGES)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

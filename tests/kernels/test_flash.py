@@ -1,4 +1,4 @@
-"""The calls into flash-attn, against a stand-in with its 2.8 signatures, rules and arithmetic."""
+"""The calls into flash-attn, against stand-ins with its signatures, rules and arithmetic."""
 
 import sys
 from collections import Counter
@@ -30,16 +30,34 @@ def _import_afresh():
     flash._package.cache_clear()
 
 
+def attend(q, k, v, scale, causal, left=-1, dropout=0.0):
+    assert q.dtype == k.dtype == v.dtype and q.dtype in (torch.float16, torch.bfloat16)
+    assert q.stride(-1) == k.stride(-1) == v.stride(-1) == 1 and q.shape[-1] <= 256
+    assert causal and q.shape[1] == k.shape[1]  # else the mask is aligned at the bottom right
+    return attention(q, k, v, left + 1, scale=scale, dropout=dropout).to(q.dtype)
+
+
+@pytest.fixture
+def built_in(monkeypatch):
+    """Leaves only PyTorch's FlashAttention, with a stand-in for its kernel if there is no GPU."""
+    for name in ("flash_attn", "flash_attn.cute"):
+        monkeypatch.setitem(sys.modules, name, None)
+    monkeypatch.setattr(flash, "_capability", lambda device: 9)
+
+    def forward(q, k, v, _, __, max_q, max_k, dropout, causal, debug, *, scale=None, **window):
+        assert max_q == max_k == q.shape[1] and window["window_size_right"] == 0
+        return attend(q, k, v, scale, causal, window["window_size_left"], dropout), q, q, q, q
+
+    library = torch.library.Library("aten", "IMPL")  # in force until it is collected
+    library.impl("_flash_attention_forward", forward, "AutogradCPU")
+    yield
+    del library
+
+
 @pytest.fixture
 def calls(monkeypatch):
-    """Installs the stand-in, and counts the calls of each entry point."""
+    """Installs a stand-in for flash-attn 2, and counts the calls of each entry point."""
     counts = Counter()
-
-    def attend(q, k, v, scale, causal, left=-1, dropout=0.0):
-        assert q.dtype == k.dtype == v.dtype and q.dtype in (torch.float16, torch.bfloat16)
-        assert q.stride(-1) == k.stride(-1) == v.stride(-1) == 1 and q.shape[-1] <= 256
-        assert causal and q.shape[1] == k.shape[1]  # else the mask is aligned at the bottom right
-        return attention(q, k, v, left + 1, scale=scale, dropout=dropout).to(q.dtype)
 
     def flash_attn_func(
         q, k, v, dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1)
@@ -57,7 +75,7 @@ def calls(monkeypatch):
         flash_attn_func=flash_attn_func, flash_attn_with_kvcache=flash_attn_with_kvcache
     )
     monkeypatch.setitem(sys.modules, "flash_attn", package)
-    monkeypatch.setattr(flash, "_has_tensor_cores", lambda device: True)
+    monkeypatch.setattr(flash, "_capability", lambda device: 9)
     assert flash.flash_attn_for(half_heads()) is package  # which tries it once
     counts.clear()
     return counts
@@ -84,9 +102,24 @@ OPTIONS = [{}, {"window": 2, "tokens_per_step": 3}, {"window": 14, "scale": 0.2,
 
 
 @pytest.mark.parametrize("options", OPTIONS)
-def test_without_the_package_pytorch_attends(options, monkeypatch):
-    monkeypatch.setitem(sys.modules, "flash_attn", None)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_without_the_package_pytorch_attends(built_in, dtype, options):
+    check_with_gradients(dtype, **options)
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+def test_flash_attn_4_takes_all_but_dropout(built_in, options, monkeypatch):
+    windows = []
+
+    def flash_attn_func(q, k, v, *, softmax_scale=None, causal=False, window_size=(-1, -1)):
+        windows.append(window_size)
+        return attend(q, k, v, softmax_scale, causal, window_size[0]), None
+
+    package = SimpleNamespace(flash_attn_func=flash_attn_func)
+    monkeypatch.setitem(sys.modules, "flash_attn.cute", package)
     check_with_gradients(torch.float16, **options)
+    check_dropout(**OPTIONS[1])
+    assert len(windows) == 1 + options.get("tokens_per_step", 1)  # with the trial call
 
 
 @pytest.mark.parametrize("options", OPTIONS)
@@ -113,8 +146,7 @@ def check_dropout(**options):
 
 @pytest.mark.parametrize("options", OPTIONS[:2])
 @pytest.mark.parametrize("installed", [False, True])
-def test_dropout_zeroes_attention_weights(installed, options, request, monkeypatch):
-    monkeypatch.setitem(sys.modules, "flash_attn", None)
+def test_dropout_zeroes_attention_weights(built_in, installed, options, request):
     calls = request.getfixturevalue("calls") if installed else {}
     check_dropout(**options)
     assert bool(calls) == installed
@@ -139,15 +171,14 @@ def test_the_package_is_spared_what_it_cannot_do(calls):
     [
         "raise ImportError('undefined symbol')",
         "x = 1",  # flash-attn-4 installs a package of the same name
-        "def flash_attn_func(*_, **__): raise RuntimeError('no kernel image is available')\n"
-        "flash_attn_with_kvcache = flash_attn_func",
+        "def flash_attn_func(*_, **__): raise RuntimeError('no kernel image is available')",
     ],
     ids=["another_torch", "another_package", "another_gpu"],
 )
 def test_a_broken_package_counts_as_absent(source, tmp_path, monkeypatch):
     (tmp_path / "flash_attn.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(flash, "_has_tensor_cores", lambda device: True)
+    monkeypatch.setattr(flash, "_capability", lambda device: 9)
     monkeypatch.setitem(sys.modules, "flash_attn", None)  # so that it is put back afterwards
     del sys.modules["flash_attn"]
     assert flash.flash_attn_for(half_heads()) is None
