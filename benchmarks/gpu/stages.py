@@ -13,7 +13,7 @@ _N_SHARDS = 12  # compiling kernels takes most of a test's time, and one core
 
 _KERNEL_TESTS = [
     f"tests/kernels/test_{name}.py"
-    for name in ("norm", "attention", "embed", "gates", "linear", "lookback", "mlp")
+    for name in ("norm", "attention", "embed", "gates", "linear", "decode_attention", "mlp")
 ]
 _ENGINE_TESTS = [
     *map(_EPISODE.format, ["gym", "sliding", "small_image"]),
@@ -43,7 +43,7 @@ def benchmarks(rehearsal: bool) -> list[Job]:
 
 
 def tests(rehearsal: bool) -> list[Job]:
-    listed = _collect("tests/kernels", "-k", "not test_compile and not test_rehearsal")
+    listed = _collect("tests/kernels", "-k", "not test_compile")
     if rehearsal:  # `make test` runs them all in the interpreter
         listed = listed[-_N_SHARDS:]
     return [Job(f"tests {i + 1}", listed[i::_N_SHARDS]) for i in range(_N_SHARDS)]

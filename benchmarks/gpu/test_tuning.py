@@ -22,14 +22,14 @@ from fastdt.engines.cuda.network import Network
 from fastdt.engines.lowering import lower
 from fastdt.models.untrained import untrained
 from fastdt.spec import ActingSpec
-from fastdt_kernels import attention, gates, linear, lookback, mlp
+from fastdt_kernels import attention, decode_attention, gates, linear, mlp
 
 CASES = ["gym:1", "gym:64", "gym:4096", "online_dt:1", "atari:1", "gtrxl:1"]  # with environments
 TILE_CHOICES = [
     (linear, "product_tiles"),
     (mlp, "_choose_tiles"),
     (attention, "_choose_tiles"),
-    (lookback, "_choose_tiles"),
+    (decode_attention, "_choose_tiles"),
     (gates, "_choose_tiles"),
 ]
 

@@ -89,7 +89,7 @@ def block_range(block: tl.tensor, size: tl.constexpr) -> tl.tensor:
 def find_ring(
     bounds_ptr: tl.tensor, cache_row: tl.tensor, head: tl.tensor, n_heads: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The first slot and the size of a head's ring: see `lookback.Rings`."""
+    """The first slot and the size of a head's ring: see `decode_attention.Rings`."""
     first = tl.load(bounds_ptr + head)
     return cache_row * tl.load(bounds_ptr + n_heads) + first, tl.load(bounds_ptr + head + 1) - first
 

@@ -114,8 +114,23 @@ def branch(
     tile_width = triton.next_power_of_2(width)
     tile_rows = max(1, min(4, 1024 // tile_width))
     _branch_kernel[(triton.cdiv(n_rows, tile_rows),)](
-        given, embeddings, positions, lists, out, *sight, n_rows, *pool, timeline.per_step,
-        timeline.context, embeddings.shape[1], width, tile_rows, tile_size(window, 256),
-        tile_width, **launch_options(),
-    )  # fmt: skip
+        given_ptr=given,
+        embeddings_ptr=embeddings,
+        positions_ptr=positions,
+        lists_ptr=lists,
+        out_ptr=out,
+        slots_ptr=sight.slots,
+        visible_ptr=sight.visible,
+        next_kind_ptr=sight.next_kind,
+        n_rows=n_rows,
+        **pool._asdict(),
+        per_step=timeline.per_step,
+        context=timeline.context,
+        n_choices=embeddings.shape[1],
+        width=width,
+        tile_rows=tile_rows,
+        tile_keys=tile_size(window, 256),
+        tile_width=tile_width,
+        **launch_options(),
+    )
     return out, sight

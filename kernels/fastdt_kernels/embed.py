@@ -78,7 +78,7 @@ class Places(NamedTuple):
     starts: Tensor  # [n]
     newest: Tensor  # [n], the position of the last token
     slots: Tensor  # [n * tokens]
-    tokens: Tensor  # [n * tokens, 2], the places of `lookback.Rings`
+    tokens: Tensor  # [n * tokens, 2], the places of `decode_attention.Rings`
 
 
 @triton.jit
@@ -232,14 +232,14 @@ def embed(
 
     `steps` and a projection's inputs may lie in pinned host memory.
     """
-    pointers: tuple[Tensor | None, ...]
+    projection, given, kept, padding = None, None, keep, None
     if isinstance(source, Projection):
-        pointers, like, stride = (*source, keep, None), source.weight, source.inputs.stride(0)
+        projection, given, like = source, source.inputs, source.weight
     elif isinstance(source, Prefix):
-        pointers, like, stride = (None, None, None, None, *source), source.kept, 0
+        (kept, padding), like = source, source.kept
     else:
-        pointers, like, stride = (source, None, None, None, keep, None), source, source.stride(0)
-    n_inputs = source.weight.shape[1] if isinstance(source, Projection) else 0
+        given = like = source
+    n_inputs = projection.weight.shape[1] if projection else 0
     n, width = steps.shape[1], like.shape[-1]
     n_tokens = timeline.prefix_tokens if prefix else timeline.per_step
     n_rows = n * n_tokens
@@ -256,11 +256,35 @@ def embed(
     tile_rows = max(1, min(16, 2048 // (tile_width * tile_inputs)))
     every_table = [*tables, *tables_after]
     _embed_kernel[(triton.cdiv(n_rows, tile_rows),)](
-        steps, out, *places, steps_copy, *pointers, *(scaling[1:] if scaling else (None, None)),
-        tuple(table.rows for table in every_table), steps.stride(0), stride, n_rows,
-        *timeline, prefix, n_tokens, n_inputs, width, activation,
-        tuple(_TABLE_KINDS.index(table.kind) for table in every_table),
-        tuple(len(table.rows) for table in every_table), len(tables),
-        scaling.eps if scaling else None, tile_rows, tile_inputs, tile_width, **launch_options(),
-    )  # fmt: skip
+        steps_ptr=steps,
+        out_ptr=out,
+        **{f"{name}_ptr": tensor for name, tensor in places._asdict().items()},
+        steps_copy_ptr=steps_copy,
+        source_ptr=given,
+        weight_ptr=projection and projection.weight,
+        bias_ptr=projection and projection.bias,
+        last_ptr=projection and projection.last,
+        kept_ptr=kept,
+        padding_ptr=padding,
+        gain_ptr=scaling and scaling.gain,
+        shift_ptr=scaling and scaling.bias,
+        table_ptrs=tuple(table.rows for table in every_table),
+        steps_stride=steps.stride(0),
+        source_stride=0 if given is None else given.stride(0),
+        n_rows=n_rows,
+        **timeline._asdict(),
+        prefix=prefix,
+        n_tokens=n_tokens,
+        n_inputs=n_inputs,
+        width=width,
+        activation=activation,
+        table_kinds=tuple(_TABLE_KINDS.index(table.kind) for table in every_table),
+        table_sizes=tuple(len(table.rows) for table in every_table),
+        n_before_norm=len(tables),
+        norm_eps=scaling and scaling.eps,
+        tile_rows=tile_rows,
+        tile_inputs=tile_inputs,
+        tile_width=tile_width,
+        **launch_options(),
+    )
     return out, places

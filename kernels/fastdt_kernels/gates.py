@@ -169,14 +169,23 @@ def gru_gate(
     sums = stream.new_empty((n_rows, 3 * width), dtype=torch.float32)
     tiles = _choose_tiles(n_rows, 3 * width, width)
     _gate_sums_kernel[tiles.grid(n_rows, 3 * width)](
-        stream, update, from_update, from_stream, bias, sums, stream.stride(0), update.stride(0),
-        n_rows, width, **launch_options(tiles),
-    )  # fmt: skip
+        stream_ptr=stream,
+        update_ptr=update,
+        from_update_ptr=from_update,
+        from_stream_ptr=from_stream,
+        bias_ptr=bias,
+        sums_ptr=sums,
+        stream_stride=stream.stride(0),
+        update_stride=update.stride(0),
+        n_rows=n_rows,
+        width=width,
+        **launch_options(tiles),
+    )
     out = sums.new_empty((n_rows, width))
     tiles = _choose_tiles(n_rows, width, width)
     _gate_blend_kernel[tiles.grid(n_rows, width)](
-        stream, sums, from_reset, out, stream.stride(0), n_rows, width, **launch_options(tiles),
-    )  # fmt: skip
+        stream, sums, from_reset, out, stream.stride(0), n_rows, width, **launch_options(tiles)
+    )
     return out
 
 
@@ -197,7 +206,16 @@ def lstm_step(
     tiles = _choose_tiles(n_rows, width, width)
     tiles = tiles._replace(rows=min(tiles.rows, 64))  # taller ones spill registers
     _lstm_kernel[tiles.grid(n_rows, width)](
-        source, steps, states, weight, bias, out, source.stride(0), steps.stride(0), n_rows,
-        width, **launch_options(tiles),
-    )  # fmt: skip
+        source_ptr=source,
+        steps_ptr=steps,
+        states_ptr=states,
+        weight_ptr=weight,
+        bias_ptr=bias,
+        out_ptr=out,
+        source_stride=source.stride(0),
+        steps_stride=steps.stride(0),
+        n_rows=n_rows,
+        width=width,
+        **launch_options(tiles),
+    )
     return out

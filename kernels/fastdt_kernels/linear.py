@@ -36,8 +36,8 @@ class CacheWrite(NamedTuple):
 
     If the cache's rows are longer than that, they begin with the normalised source.
 
-    With `ring_bounds`, they are keys and values for the cache of `lookback.Rings`, and `slots`
-    are its `places`, contiguous.
+    With `ring_bounds`, they are keys and values for the cache of `decode_attention.Rings`, and
+    `slots` are its `places`, contiguous.
     """
 
     cache: Tensor  # [slots, width], contiguous

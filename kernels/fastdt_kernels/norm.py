@@ -51,7 +51,18 @@ def norm(
     tile_width = triton.next_power_of_2(width)
     tile_rows = max(1, 1024 // tile_width)
     _norm_kernel[(triton.cdiv(n_rows, tile_rows),)](
-        source, gain, bias, out, source.stride(0), source.stride(1), n_rows,
-        n_parts, width, eps, tile_rows, tile_width, **launch_options(),
-    )  # fmt: skip
+        source_ptr=source,
+        gain_ptr=gain,
+        bias_ptr=bias,
+        out_ptr=out,
+        part_stride=source.stride(0),
+        source_stride=source.stride(1),
+        n_rows=n_rows,
+        n_parts=n_parts,
+        width=width,
+        eps=eps,
+        tile_rows=tile_rows,
+        tile_width=tile_width,
+        **launch_options(),
+    )
     return out

@@ -11,7 +11,7 @@ from fastdt.engines import EngineOptions, create_engine
 from fastdt.engines.cuda import launches, self_check
 from fastdt.engines.reference import MemoryEngine
 from fastdt.spec import DenseLayer
-from fastdt_kernels import lookback
+from fastdt_kernels import decode_attention
 from tests.episodes import (
     GTRXL,
     MEMORY_VARIANTS,
@@ -90,7 +90,9 @@ def test_a_step_given_again_leaves_no_trace(cuda):
 def test_a_long_memory_is_read_in_parts(cuda, monkeypatch):
     if not ON_GPU:
         monkeypatch.setattr(
-            lookback, "_choose_tiles", lambda *sizes: lookback._Tiles(2, sizes[2], 1)
+            decode_attention,
+            "_choose_tiles",
+            lambda *sizes: decode_attention._Tiles(2, sizes[2], 1),
         )
     checkpoint = everything(lstm=False, gated=False, context=600 if ON_GPU else 4)
     episode = random_episode(checkpoint.model, None if THOROUGH else 6)

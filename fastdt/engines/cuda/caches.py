@@ -8,9 +8,9 @@ from torch import Tensor
 from fastdt.engines import ops
 from fastdt.engines.cuda.passes import Pass
 from fastdt_kernels import cached_attention, flash
+from fastdt_kernels.decode_attention import Distances, Rings, listed_attention, ring_attention
 from fastdt_kernels.embed import Timeline
 from fastdt_kernels.linear import CacheWrite
-from fastdt_kernels.lookback import Distances, Rings, listed_attention, ring_attention
 
 
 class WindowCache:

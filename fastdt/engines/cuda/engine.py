@@ -3,9 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch.cuda import CUDAGraph
 
 from fastdt._engine import GraphEngine
@@ -25,6 +23,15 @@ class _Graphs(NamedTuple):
     step: CUDAGraph
     rebuild_next: CUDAGraph | None = None  # for the rows of the last step
     rebuild_given: CUDAGraph | None = None  # for the rows in the pinned buffer
+
+
+class _GraphMemory(NamedTuple):
+    """All that the raw graph handles point into. The C++ engine holds it while it may run them."""
+
+    gpu: Gpu
+    graphs: dict[int, _Graphs]
+    network: Network
+    last_steps: torch.Tensor
 
 
 class CudaEngine:
@@ -51,19 +58,13 @@ class CudaEngine:
         ]
         steps, inputs, outputs = (x.numpy() for x in self._host)
         filling_steps = 0 if model.positions_follow_window else model.context - 1
+        padded = program.padding is not None
+        memory = _GraphMemory(gpu, graphs, self.network, self._last_steps)
         self.native = GraphEngine.create(
-            gpu.native, steps, inputs, outputs, handles, filling_steps, program.padding is not None,
-            (gpu, graphs, self.network, self._last_steps),
-        )  # fmt: skip
+            gpu.native, steps, inputs, outputs, handles, filling_steps, padded, memory
+        )
+        self.step, self.prepare = self.native.step, self.native.prepare
         self.episodes = DeviceEpisodes(checkpoint, options, gpu, self.network)
-
-    def step(
-        self, env_ids: NDArray[np.int64], timesteps: NDArray[np.int64], inputs: NDArray[np.float32]
-    ) -> NDArray[np.float32]:
-        return self.native.step(env_ids, timesteps, inputs)
-
-    def prepare(self) -> None:
-        self.native.prepare()
 
     def refill(self, checkpoint: Checkpoint) -> bool:
         """Overwrites the weights for the same model and keeps the graphs, if the caches fit."""

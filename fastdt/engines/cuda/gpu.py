@@ -4,7 +4,6 @@ import ctypes
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from typing import cast
 
 import torch
@@ -13,6 +12,7 @@ from torch.cuda import CUDAGraph
 
 from fastdt._capturing import no_garbage_collection
 from fastdt._engine import GraphStream
+from fastdt._extras import require
 
 _DRIVER_FUNCTIONS = (  # the fields of `CudaDriver` in csrc/engine/graph_engine.h
     "cuStreamGetCtx",
@@ -44,8 +44,7 @@ def find_device(name: str) -> torch.device:
             f"device={name!r} has compute capability {capability[0]}.{capability[1]}, "
             "but the kernels need 8.0 (Ampere) or later"
         )
-    if find_spec("triton") is None:
-        raise ModuleNotFoundError(f"device={name!r} needs Triton: pip install 'fastdt[cuda]'")
+    require("triton", extra="cuda")
     return torch.device("cuda", index)
 
 

@@ -15,9 +15,9 @@ from fastdt.engines.cuda.caches import Cache, RingCache
 from fastdt.engines.cuda.passes import Pass
 from fastdt.engines.ops import Columns
 from fastdt_kernels import embed
+from fastdt_kernels.decode_attention import Distances
 from fastdt_kernels.gates import gru_gate, lstm_step
 from fastdt_kernels.linear import Patches, linear
-from fastdt_kernels.lookback import Distances
 from fastdt_kernels.mlp import mlp
 from fastdt_kernels.norm import norm
 from fastdt_kernels.split_fp16 import SplitWeight, split_fp16

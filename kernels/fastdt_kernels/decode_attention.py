@@ -38,27 +38,29 @@ class Distances(NamedTuple):
 
 
 @triton.jit(do_not_specialize=["n_distances"])
-def _lookback_kernel(
+def _decode_attention_kernel(
     queries_ptr: tl.tensor,  # [n_rows, n_heads * head_size]
     cache_ptr: tl.tensor,
     out_ptr: tl.tensor,  # [n_parts, n_rows, n_heads * head_size]
-    log_masses_ptr: tl.tensor,  # [n_parts, n_rows, n_heads]. This and the others may be None.
-    residual_ptr: tl.tensor,  # as the queries
-    slots_ptr: tl.tensor,  # [n_rows, n_distances]
-    places_ptr: tl.tensor,  # [n_rows, 2]
-    bounds_ptr: tl.tensor,  # [n_heads + 1]
-    bias_ptr: tl.tensor,  # [n_heads, n_distances]
-    distance_keys_ptr: tl.tensor,  # [n_heads, n_distances, head_size]
     query_stride: tl.tensor,
-    residual_stride: tl.tensor,
-    places_stride: tl.tensor,
     n_distances: tl.tensor,
-    window: tl.constexpr,
-    per_step: tl.constexpr,
     n_heads: tl.constexpr,
     head_size: tl.constexpr,
     tile_keys: tl.constexpr,
     tile_width: tl.constexpr,
+    # For `listed_attention`:
+    slots_ptr: tl.tensor = None,  # [n_rows, n_distances]
+    residual_ptr: tl.tensor = None,  # as the queries
+    residual_stride: tl.tensor = 0,
+    # For `ring_attention`:
+    log_masses_ptr: tl.tensor = None,  # [n_parts, n_rows, n_heads]
+    places_ptr: tl.tensor = None,  # [n_rows, 2]
+    places_stride: tl.tensor = 0,
+    bounds_ptr: tl.tensor = None,  # [n_heads + 1]
+    bias_ptr: tl.tensor = None,  # [n_heads, n_distances]
+    distance_keys_ptr: tl.tensor = None,  # [n_heads, n_distances, head_size]
+    window: tl.constexpr = None,
+    per_step: tl.constexpr = None,
 ) -> None:
     row, head, part = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64), tl.program_id(2)
     features = tl.arange(0, tile_width)[None, :]
@@ -141,11 +143,25 @@ def ring_attention(
     n_parts = min(triton.next_power_of_2(n_tiles), _MOST_PARTS)  # few choices, few compilations
     out = queries.new_empty((n_parts, *queries.shape), dtype=torch.float32)
     log_masses = out.new_empty((n_parts, n_rows, n_heads)) if n_parts > 1 else None
-    _lookback_kernel[n_rows, n_heads, n_parts](
-        queries, cache, out, log_masses, None, None, rings.places, rings.bounds, *distances,
-        queries.stride(0), 0, rings.places.stride(0), n_distances, rings.window, rings.per_step,
-        n_heads, head_size, **launch_options(tiles), maxnreg=_MOST_REGISTERS,
-    )  # fmt: skip
+    _decode_attention_kernel[n_rows, n_heads, n_parts](
+        queries_ptr=queries,
+        cache_ptr=cache,
+        out_ptr=out,
+        query_stride=queries.stride(0),
+        n_distances=n_distances,
+        n_heads=n_heads,
+        head_size=head_size,
+        log_masses_ptr=log_masses,
+        places_ptr=rings.places,
+        places_stride=rings.places.stride(0),
+        bounds_ptr=rings.bounds,
+        bias_ptr=distances.bias,
+        distance_keys_ptr=distances.keys,
+        window=rings.window,
+        per_step=rings.per_step,
+        **launch_options(tiles),
+        maxnreg=_MOST_REGISTERS,
+    )
     return out, log_masses
 
 
@@ -159,9 +175,18 @@ def listed_attention(
     (n_rows, n_keys), (n_heads, head_size) = slots.shape, cache.shape[2:]
     out = queries.new_empty(queries.shape, dtype=torch.float32)
     tiles = _choose_tiles(n_keys, head_size)
-    _lookback_kernel[n_rows, n_heads, 1](
-        queries, cache, out, None, residual, slots, None, None, None, None,
-        queries.stride(0), 0 if residual is None else residual.stride(0), 0, n_keys, None, None,
-        n_heads, head_size, **launch_options(tiles), maxnreg=_MOST_REGISTERS,
-    )  # fmt: skip
+    _decode_attention_kernel[n_rows, n_heads, 1](
+        queries_ptr=queries,
+        cache_ptr=cache,
+        out_ptr=out,
+        query_stride=queries.stride(0),
+        n_distances=n_keys,
+        n_heads=n_heads,
+        head_size=head_size,
+        slots_ptr=slots,
+        residual_ptr=residual,
+        residual_stride=0 if residual is None else residual.stride(0),
+        **launch_options(tiles),
+        maxnreg=_MOST_REGISTERS,
+    )
     return out

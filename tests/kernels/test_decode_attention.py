@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from fastdt_kernels.decode_attention import Distances, Rings, listed_attention, ring_attention
 from fastdt_kernels.linear import CacheWrite, linear
-from fastdt_kernels.lookback import Distances, Rings, listed_attention, ring_attention
 from tests.kernels.test_engine import THOROUGH
 from tests.kernels.twins import DEVICE, DTYPES, GUARD, assert_equals_twin, integers, randoms
 
