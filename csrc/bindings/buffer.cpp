@@ -53,6 +53,14 @@ auto released(Work work) {
   return std::move(*result);
 }
 
+// The enumerator whose place in `names` holds `name`.
+template <typename Enum>
+Enum choose(const char* option, const std::string& name, std::vector<std::string> names) {
+  const auto found = std::ranges::find(names, name);
+  if (found == names.end()) refuse("unknown ", option, ": ", name);
+  return static_cast<Enum>(found - names.begin());
+}
+
 std::span<const std::byte> frame_memory(const Buffer& buffer, const py::handle& array) {
   return memory<const std::byte>(array, buffer.layout().images ? 1 : 4);
 }
@@ -86,14 +94,17 @@ void start_episodes(Buffer& buffer, const py::array& env_ids, const py::array& o
 
 void add_steps(Buffer& buffer, const py::array& env_ids, const py::array& observations,
                const py::array& actions, const py::array& rewards, const py::array& terminated,
-               const py::array& truncated) {
+               const py::array& truncated, const std::optional<std::string>& autoreset) {
   const auto ids = snapshot<int64_t>(env_ids);
   const Steps steps{ids,
                     frame_memory(buffer, observations),
                     memory<const std::byte>(actions, 4),
                     memory<const float>(rewards),
                     memory<const uint8_t>(terminated),
-                    memory<const uint8_t>(truncated)};
+                    memory<const uint8_t>(truncated),
+                    autoreset
+                        ? choose<Autoreset>("autoreset", *autoreset, {"next_step", "same_step"})
+                        : Autoreset::kUnstated};
   without_gil([&] { buffer.add_steps(steps); });
 }
 
@@ -174,14 +185,6 @@ void freeze(Buffer& buffer, const py::array& mean, const py::array& deviation, d
   without_gil([&] { buffer.freeze(frozen); });
 }
 
-// The enumerator whose place in `names` holds `name`.
-template <typename Enum>
-Enum choose(const char* option, const std::string& name, std::vector<std::string> names) {
-  const auto found = std::ranges::find(names, name);
-  if (found == names.end()) refuse("unknown ", option, ": ", name);
-  return static_cast<Enum>(found - names.begin());
-}
-
 Hindsight make_hindsight(const std::string& strategy, double probability, int64_t achieved_column,
                          int64_t desired_column, int64_t goal_size, const std::string& reward,
                          double tolerance, bool ends_episode) {
@@ -260,6 +263,7 @@ PYBIND11_MODULE(_buffer, module) {
       // These keep the GIL: no holder of the buffer's lock ever waits for it.
       .def("steps", [](const Buffer& buffer) { return buffer.steps(); })
       .def("episode_count", [](const Buffer& buffer) { return buffer.episode_count(); })
+      .def("spawn_seed", &Buffer::spawn_seed)
       .def("next_seed", [](const Buffer& buffer) { return buffer.next_seed(); });
 }
 

@@ -1,15 +1,71 @@
 #include "buffer/buffer.h"
 
+#include <pthread.h>
+
+#include <memory>
+#include <set>
+
 #include "buffer/random.h"
 
 namespace fastdt::buffer {
+namespace {
+
+struct LiveBuffers {
+  std::mutex mutex;
+  std::set<Buffer*> all;
+};
+
+// Never destroyed, because a buffer may outlive static objects.
+LiveBuffers& live = *new LiveBuffers;
+
+}  // namespace
 
 Buffer::Buffer(const Layout& layout, int64_t capacity, int64_t max_episodes, uint64_t seed)
     : ring_(layout, capacity, max_episodes),
       statistics_(layout),
       normalizer_(Normalization::from(layout, statistics_)),
       open_(layout, capacity, [this](const Episodes& episode) { add(episode, 0); }),
-      next_seed_(seed) {}
+      next_seed_(seed) {
+  [[maybe_unused]] static const int registered =
+      pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
+  const std::lock_guard lock(live.mutex);
+  live.all.insert(this);
+}
+
+Buffer::~Buffer() {
+  const std::lock_guard lock(live.mutex);
+  live.all.erase(this);
+}
+
+void Buffer::before_fork() {
+  live.mutex.lock();
+  for (Buffer* buffer : live.all) {
+    buffer->open_mutex_.lock();
+    buffer->writing().release();
+    buffer->child_seed_ = buffer->spawn_seed();
+  }
+}
+
+void Buffer::after_fork_in_parent() {
+  for (Buffer* buffer : live.all) {
+    buffer->mutex_.unlock();
+    buffer->open_mutex_.unlock();
+  }
+  live.mutex.unlock();
+}
+
+void Buffer::after_fork_in_child() {
+  for (Buffer* buffer : live.all) {
+    // New locks, because the old ones may count waiting threads that the child does not have.
+    std::construct_at(&buffer->turnstile_);
+    std::construct_at(&buffer->mutex_);
+    std::construct_at(&buffer->open_mutex_);
+    buffer->next_seed_ = buffer->child_seed_;
+  }
+  live.mutex.unlock();
+}
+
+uint64_t Buffer::spawn_seed() { return Random(Random(next_seed_).next() + ++spawned_).next(); }
 
 std::shared_lock<std::shared_mutex> Buffer::reading() const {
   const std::lock_guard turn(turnstile_);
@@ -31,7 +87,7 @@ void Buffer::add(const Episodes& episodes, int64_t first_number) {
   check_episodes(layout(), episodes, ring_.capacity(), first_number);
   Statistics merged(layout(), episodes);
   const auto lock = writing();
-  ring_.add(episodes);
+  with_steps([&] { ring_.add(episodes); });
   merged.merge(statistics_);
   set_statistics(std::move(merged));
 }
@@ -55,13 +111,18 @@ void Buffer::truncate_open_episodes() {
 void Buffer::load(const Episodes& table, const StepFiles& files, const Statistics& statistics) {
   statistics.check(layout());
   const auto lock = writing();
-  ring_.load(table, files);
+  if (files.frames.map && !file_) {
+    file_.emplace(
+        files.frames.descriptor,
+        std::vector{ring_.frames().memory(), ring_.actions().memory(), ring_.rewards().memory()});
+  }
+  with_steps([&] { ring_.load(table, files); });
   set_statistics(statistics);
 }
 
 void Buffer::set_return_rule(const ReturnRule& rule) {
   const auto lock = writing();
-  ring_.set_return_rule(rule);
+  with_steps([&] { ring_.set_return_rule(rule); });
 }
 
 void Buffer::freeze(const Normalization& normalization) {
@@ -75,7 +136,9 @@ PendingRewards Buffer::sample(const Request& request, std::optional<uint64_t> se
                               const Batch& batch) {
   if (!seed) seed = next_seed_.fetch_add(Random::kIncrement);
   const auto lock = reading();
-  return buffer::sample(ring_, normalizer_, request, *seed, batch);
+  PendingRewards pending;
+  with_steps([&] { pending = buffer::sample(ring_, normalizer_, request, *seed, batch); });
+  return pending;
 }
 
 int64_t Buffer::steps() const {
@@ -95,7 +158,9 @@ std::vector<Episode> Buffer::episodes() const {
 
 OwnedEpisodes Buffer::copy(std::span<const int64_t> indices) const {
   const auto lock = reading();
-  return ring_.copy(indices);
+  OwnedEpisodes copied;
+  with_steps([&] { copied = ring_.copy(indices); });
+  return copied;
 }
 
 Statistics Buffer::statistics() const {

@@ -5,15 +5,18 @@
 #include <mutex>
 #include <shared_mutex>
 
+#include "buffer/mapped_file.h"
 #include "buffer/open_episodes.h"
 #include "buffer/sample.h"
 
 namespace fastdt::buffer {
 
-// Every method checks its input, and changes nothing if it refuses it.
+// Every method checks its input, and changes nothing if it refuses it. A fork waits for the
+// calls in progress, so the child gets a consistent buffer, with a random stream of its own.
 class Buffer {
  public:
   Buffer(const Layout& layout, int64_t capacity, int64_t max_episodes, uint64_t seed);
+  ~Buffer();
 
   // Messages count episodes from `first_number`.
   void add(const Episodes& episodes, int64_t first_number);
@@ -31,6 +34,8 @@ class Buffer {
 
   const Layout& layout() const { return ring_.layout(); }
   uint64_t next_seed() const { return next_seed_; }
+  // For a copy in another process: differs at each call, and leaves this stream as it is.
+  uint64_t spawn_seed();
   int64_t steps() const;
   int64_t episode_count() const;
   std::vector<Episode> episodes() const;
@@ -43,10 +48,20 @@ class Buffer {
   std::shared_lock<std::shared_mutex> reading() const;
   std::unique_lock<std::shared_mutex> writing();
   void set_statistics(Statistics statistics);
+  // Runs `work`, which reads or writes the ring's steps.
+  template <typename Work>
+  void with_steps(Work work) const {
+    file_ ? file_->access(work) : work();
+  }
+
+  static void before_fork();
+  static void after_fork_in_parent();
+  static void after_fork_in_child();
 
   mutable std::mutex turnstile_;
-  mutable std::shared_mutex mutex_;  // guards the next four
+  mutable std::shared_mutex mutex_;  // guards the next five
   Ring ring_;
+  std::optional<MappedFile> file_;
   Statistics statistics_;
   Normalizer normalizer_;
   bool frozen_ = false;
@@ -54,6 +69,8 @@ class Buffer {
   std::mutex open_mutex_;  // taken first; steps that close no episode never wait for a sampler
   OpenEpisodes open_;
   std::atomic<uint64_t> next_seed_;
+  std::atomic<uint64_t> spawned_ = 0;
+  uint64_t child_seed_ = 0;  // for the fork in progress
 };
 
 }  // namespace fastdt::buffer

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "buffer/hardware.h"
 
@@ -22,6 +23,8 @@ class Column {
   Column(const Column&) = delete;
   Column& operator=(const Column&) = delete;
   ~Column();
+
+  std::span<const std::byte> memory() const { return {mapping_, mapping_bytes_}; }
 
   // Takes the first `count` rows from a file, which later writes do not change.
   void load(const FileRange& file, int64_t count);

@@ -12,6 +12,7 @@ class Random {
   // Mixed first, so that the streams of related seeds do not overlap.
   explicit Random(uint64_t seed) : state_(mix(seed + kIncrement)) {}
 
+  uint64_t next() { return mix(state_ += kIncrement); }
   // Uniform on [0, bound), with a bias below bound / 2^64.
   int64_t below(int64_t bound) { return (static_cast<unsigned __int128>(next()) * bound) >> 64; }
   bool chance(double probability) { return (next() >> 11) * 0x1p-53 < probability; }
@@ -22,7 +23,6 @@ class Random {
     x = (x ^ (x >> 27)) * 0x94d049bb133111eb;
     return x ^ (x >> 31);
   }
-  uint64_t next() { return mix(state_ += kIncrement); }
 
   uint64_t state_;
 };

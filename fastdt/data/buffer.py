@@ -5,7 +5,9 @@ import functools
 import operator
 import os
 import threading
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, Self
 
@@ -13,14 +15,18 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastdt import _buffer
+from fastdt._files import atomic_write
 from fastdt._plain_data import check_range, convert
 from fastdt.data import storage
 from fastdt.data.arrays import Array, Parts, as_array, as_flags, cast
 from fastdt.data.batches import Anchor, Hindsight, Padding, Plan, Transitions, Weighting, Windows
+from fastdt.data.environment import Environment
 from fastdt.data.episodes import Packed, one_episode
 from fastdt.data.layout import Layout
 from fastdt.data.loading import Source, load_store
-from fastdt.data.steps import Resets, Steps
+from fastdt.data.processes import Snapshot, open_snapshot
+from fastdt.data.readers.tables import ReadOptions
+from fastdt.data.steps import Autoreset, Resets, Steps
 from fastdt.data.store import MAX_SEED, Settings, Store
 
 
@@ -60,6 +66,7 @@ class TrajectoryBuffer:
         discount: of returns-to-go.
         delayed_rewards: sample as if each episode's whole reward came on its last step.
         seed: of the batches that are sampled without one. By default, they never repeat.
+            A worker process gets a stream of its own, which the seed also fixes.
         frame_stack: the frames along an image's first axis. By default, stacks of 4 are detected.
         discrete: whether actions are choices. By default, one integer a step is.
         observation_keys: the keys to keep of a dict, in order. By default, all of them, sorted.
@@ -85,6 +92,8 @@ class TrajectoryBuffer:
         )
         self._store: Store | None = None  # until the first action shows the layout
         self._early_resets: list[Resets] = []
+        self._snapshot: Snapshot | None = None
+        _live_buffers.add(self)
 
     @classmethod
     def load(
@@ -93,6 +102,8 @@ class TrajectoryBuffer:
         *,
         max_steps: int | None = None,
         max_episode_steps: int | None = None,
+        env_time_limit: int | None = None,
+        rename: Mapping[str, str | None] | None = None,
         memory_map: bool | None = None,
         **options: Any,
     ) -> Self:
@@ -102,12 +113,16 @@ class TrajectoryBuffer:
             source: a file, a folder, a Minari id, a dict of arrays, or a list of episodes' dicts.
             max_steps: read only the first episodes, as many as fit in this many steps.
             max_episode_steps: the time limit, for flat arrays that do not mark time-outs.
+            env_time_limit: the environment's time limit. Unlike `max_episode_steps`, it gives way
+                to whatever the data show.
+            rename: what to read an array as, such as {"fell": "terminals"}. None leaves it out.
             memory_map: leave a saved buffer's steps in its file until they are sampled.
-                By default, if the file is over 64 MiB.
+                By default, if the file is over a quarter of the memory.
             options: the constructor's. They default to the saved ones, or to just enough room.
         """
         given = {name: value for name, value in options.items() if value is not None}
-        return cls._around(load_store(source, given, max_steps, max_episode_steps, memory_map))
+        reading = ReadOptions(max_episode_steps, env_time_limit, {} if rename is None else rename)
+        return cls._around(load_store(source, given, max_steps, reading, memory_map))
 
     def save(self, path: str | os.PathLike[str], *, trim: bool = False) -> None:
         """Writes the finished episodes, settings, statistics and random state, atomically.
@@ -115,7 +130,9 @@ class TrajectoryBuffer:
         With `trim`, the saved capacity is the number of steps held.
         """
         with self._changing:
-            storage.save(self._filled(), Path(path).expanduser(), trim)
+            store = self._filled()
+            with atomic_write(Path(path).expanduser()) as file:
+                storage.write(store, file, trim)
 
     def add_episode(
         self, observations: Any, actions: ArrayLike, rewards: ArrayLike, terminated: bool = False
@@ -150,12 +167,20 @@ class TrajectoryBuffer:
         terminated: ArrayLike,
         truncated: ArrayLike,
         env_ids: ArrayLike | None = None,
+        *,
+        autoreset: Autoreset | None = None,
     ) -> None:
         """Takes what a vector environment's `step` returned, and the actions that it was given.
 
-        An environment's row after its episode ended is its automatic reset, as in EnvPool and
-        Gymnasium: the observation begins the next episode, and the action is dropped.
+        Args:
+            autoreset: with "next_step", as in EnvPool and Gymnasium, the row after an episode's
+                end is the reset: its observation begins the next episode, and its action is
+                dropped. With "same_step", as in Stable-Baselines3, the row that ends an episode
+                has the reset's observation. The default is "next_step", but rows that look like
+                "same_step" are refused.
         """
+        if autoreset not in (None, "next_step", "same_step"):
+            convert("autoreset", autoreset, Autoreset)
         steps = Steps.parse(observations, actions, rewards, terminated, truncated, env_ids)
         if len(steps.env_ids) == 0:
             return
@@ -164,7 +189,7 @@ class TrajectoryBuffer:
             store = self._store or self._new_store(
                 self._settings.infer_layout(first.observations, steps.actions, consecutive=False)
             )
-            steps.add_to(store)
+            steps.add_to(store, autoreset)
             self._adopt(store)
 
     def end_episodes(self) -> None:
@@ -303,6 +328,11 @@ class TrajectoryBuffer:
         return self._filled().layout
 
     @property
+    def environment(self) -> Environment:
+        """What the dataset stated: the environment's id and options, and its action space."""
+        return Environment() if self._store is None else self._store.environment
+
+    @property
     def normalization(self) -> Normalization:
         """Until frozen: the mean and std of every step ever added, or 0 and 255 for images."""
         return Normalization(*self._filled().core.normalization())
@@ -318,6 +348,20 @@ class TrajectoryBuffer:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a buffer cannot be pickled or copied: save it, and load the file")
+
+    def _reduce_for_process(self) -> tuple[Any, ...]:
+        """Lets `multiprocessing`, and so a DataLoader, give a worker the finished episodes."""
+        with self._changing:
+            if (store := self._store) is None:
+                return functools.partial(type(self), **dataclasses.asdict(self._settings)), ()
+            if self._snapshot is None or not self._snapshot.is_current(store):
+                self._snapshot = Snapshot(store)
+            seed = None if store.settings.seed is None else store.core.spawn_seed()
+            return self._from_snapshot, (self._snapshot.handle(), seed)
+
+    @classmethod
+    def _from_snapshot(cls, handle: Any, seed: int | None) -> Self:
+        return cls._around(open_snapshot(handle, seed))
 
     @classmethod
     def _around(cls, store: Store) -> Self:
@@ -353,6 +397,17 @@ class TrajectoryBuffer:
         arrays = plan.allocate() if out is None else plan.borrow(out)
         core.sample(plan.request, seed, arrays, plan.reward_function)
         return arrays if out is None else out
+
+
+def _renew_locks() -> None:
+    """A thread that held one at the fork does not exist in the child. The core renews its own."""
+    for buffer in _live_buffers:
+        buffer._changing = threading.Lock()
+
+
+_live_buffers: weakref.WeakSet[TrajectoryBuffer] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_renew_locks)
+ForkingPickler.register(TrajectoryBuffer, TrajectoryBuffer._reduce_for_process)
 
 
 def _as_flag(name: str, value: Any) -> bool:

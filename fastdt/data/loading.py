@@ -12,7 +12,8 @@ from fastdt import _buffer
 from fastdt._memory import TooLargeError, check_fits_in_memory
 from fastdt._plain_data import convert, whole_number
 from fastdt.data import readers, storage
-from fastdt.data.readers.tables import Dataset
+from fastdt.data.readers.names import check_rename
+from fastdt.data.readers.tables import Dataset, ReadOptions, StartOver
 from fastdt.data.store import Settings, Store, count_within
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Mapping[str, Any]]
@@ -22,30 +23,37 @@ def load_store(
     source: Source,
     options: dict[str, Any],
     max_steps: int | None,
-    max_episode_steps: int | None,
+    reading: ReadOptions,
     memory_map: bool | None,
 ) -> Store:
     """`options` are the fields of `Settings` that the caller gave."""
-    max_steps, max_episode_steps = (
+    max_steps, max_episode_steps, env_time_limit = (
         None if value is None else whole_number(name, value, 1, _buffer.MAX_STEPS)
-        for name, value in (("max_steps", max_steps), ("max_episode_steps", max_episode_steps))
+        for name, value in (
+            ("max_steps", max_steps),
+            ("max_episode_steps", reading.max_episode_steps),
+            ("env_time_limit", reading.env_time_limit),
+        )
     )
+    check_rename(rename := convert("rename", reading.rename, dict[str, Any]))
+    reading = ReadOptions(max_episode_steps, env_time_limit, rename)
     known = [field.name for field in dataclasses.fields(Settings)]
     if unknown := options.keys() - known:
         raise TypeError(
             f"there is no option {min(unknown)!r}, only max_steps, max_episode_steps, "
-            f"memory_map, {', '.join(known)}"
+            f"env_time_limit, rename, memory_map, {', '.join(known)}"
         )
     convert("memory_map", memory_map, bool | None)
     dataclasses.replace(Settings(1), **options)  # a bad option is not the file's fault
     if not isinstance(source, str | os.PathLike):
-        return _fill(readers.read_object(source, max_episode_steps), options, max_steps)
+        return _fill(readers.read_object(source, reading), options, max_steps)
 
     path = readers.locate(source)
     try:
         if path.is_file() and storage.is_buffer_file(path):
-            return _with_episodes(storage.load(path, options, max_steps, memory_map), max_steps)
-        with readers.open_dataset(path, max_episode_steps) as dataset:
+            with path.open("rb") as file:
+                return _with_episodes(storage.read(file, options, max_steps, memory_map), max_steps)
+        with readers.open_dataset(path, reading) as dataset:
             return _fill(dataset, options, max_steps)
     except (FileNotFoundError, PermissionError, ImportError):
         raise
@@ -66,6 +74,14 @@ def _with_episodes(store: Store, max_steps: int | None) -> Store:
 
 
 def _fill(dataset: Dataset, options: dict[str, Any], max_steps: int | None) -> Store:
+    try:
+        return _add_blocks(dataset, options, max_steps)
+    except StartOver as again:
+        dataset = dataset._replace(blocks=again.blocks)
+    return _add_blocks(dataset, options, max_steps)  # once the first store has been freed
+
+
+def _add_blocks(dataset: Dataset, options: dict[str, Any], max_steps: int | None) -> Store:
     room = min(dataset.steps, max_steps or dataset.steps)
     settings = dataclasses.replace(Settings(max(room, 1), discrete=dataset.discrete), **options)
     store, episodes, steps = None, 0, 0
@@ -75,7 +91,7 @@ def _fill(dataset: Dataset, options: dict[str, Any], max_steps: int | None) -> S
             layout = settings.layout_of(block)
             advice = ". Pass max_steps to read only its first episodes"
             check_fits_in_memory("it", room * layout.step_bytes, advice)
-            store = Store(settings, layout)
+            store = Store(settings, layout, dataset.environment)
             whole_actions &= layout.action_size == 1 and not layout.discrete
         kept = count_within(block.lengths, room - steps)
         packed = store.pack(block).head(kept)

@@ -24,7 +24,9 @@ def record[Step: tuple[Any, ...]](
             is_new = [env_id not in playing for env_id in ids.tolist()]
             buffer.start_episodes(_rows(observations, is_new), ids[is_new])
             playing.update(ids.tolist())
-        buffer.add_steps(following, actions, rewards, terminated, truncated, ids)
+        buffer.add_steps(
+            following, actions, rewards, terminated, truncated, ids, autoreset="next_step"
+        )
         playing.difference_update(ids[terminated | truncated].tolist())
         yield step
 

@@ -1,7 +1,7 @@
 """One call's rows from a vector environment, on their way to the core."""
 
 import copy
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -17,6 +17,8 @@ from fastdt.data.arrays import (
     count_rows,
 )
 from fastdt.data.store import Store
+
+Autoreset = Literal["next_step", "same_step"]
 
 
 class Resets(NamedTuple):
@@ -71,7 +73,7 @@ class Steps(NamedTuple):
             check_rows(name, getattr(steps, name), len(steps.env_ids), "observations")
         return steps
 
-    def add_to(self, store: Store) -> None:
+    def add_to(self, store: Store, autoreset: Autoreset | None) -> None:
         store.core.add_steps(
             self.env_ids,
             store.encode_observations(self.observations),
@@ -79,4 +81,5 @@ class Steps(NamedTuple):
             self.rewards,
             self.terminated,
             self.truncated,
+            autoreset,
         )

@@ -1,4 +1,4 @@
-"""The buffer's own file: safetensors, written a block at a time and memory-mapped to load.
+"""The buffer's own file: safetensors, written a block at a time and memory-mapped if it is large.
 
 The safetensors library does neither: it saves only whole arrays, and does not say where they lie.
 """
@@ -13,17 +13,17 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from fastdt import _buffer
-from fastdt._files import atomic_write
-from fastdt._memory import check_fits_in_memory
+from fastdt._memory import PHYSICAL_MEMORY, check_fits_in_memory
 from fastdt._plain_data import check_range, convert
 from fastdt.data.arrays import Array
+from fastdt.data.environment import Environment
 from fastdt.data.layout import Layout
 from fastdt.data.store import Settings, Store, count_within
 
 FORMAT = "fastdt.buffer"
 VERSION = 1
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
-_MAP_ABOVE_BYTES = 2**26  # a smaller file is read in milliseconds, and is then free to change
+_MAP_ABOVE_BYTES = PHYSICAL_MEMORY // 4  # a smaller file is read whole, and is then free to change
 _DTYPES = {"F64": "<f8", "I64": "<i8", "F32": "<f4", "I32": "<i4", "U8": "u1"}
 _STATISTICS = ("mean", "squared_deviations", "action_low", "action_high")
 
@@ -34,7 +34,7 @@ def is_buffer_file(path: Path) -> bool:
     return start[8:9] == b"{" and f'"{FORMAT}"'.encode() in start
 
 
-def save(store: Store, path: Path, trim: bool) -> None:
+def write(store: Store, file: BinaryIO, trim: bool) -> None:
     """The caller keeps other threads from adding meanwhile."""
     lengths, _, _ = store.core.episode_table()
     steps_seen, *statistics = store.core.statistics()
@@ -50,73 +50,74 @@ def save(store: Store, path: Path, trim: bool) -> None:
         "frozen": store.frozen,
         "return_scale": return_scale,
     }
+    if store.environment != Environment():
+        description["environment"] = dataclasses.asdict(store.environment)
     metadata = {"format": FORMAT, "version": str(VERSION), "description": json.dumps(description)}
     entries = _entries(store.layout, len(lengths), steps)
     header = json.dumps({"__metadata__": metadata, **entries}).encode()
     header += b" " * (-(8 + len(header)) % 64)
     positions = {name: 8 + len(header) + e["data_offsets"][0] for name, e in entries.items()}
 
-    with atomic_write(path) as file:
+    def extend(arrays: dict[str, Array]) -> None:
+        for name, array in arrays.items():
+            file.seek(positions[name])
+            positions[name] += file.write(array.data)
 
-        def extend(arrays: dict[str, Array]) -> None:
-            for name, array in arrays.items():
-                file.seek(positions[name])
-                positions[name] += file.write(array.data)
-
-        file.write(len(header).to_bytes(8, "little") + header)
-        extend(dict(zip(_STATISTICS, statistics, strict=True)))
-        extend({"state_mean": state_mean, "state_std": state_std})
-        for block in store.blocks(np.arange(len(lengths)), lengths):
-            extend(block._asdict())
+    file.write(len(header).to_bytes(8, "little") + header)
+    extend(dict(zip(_STATISTICS, statistics, strict=True)))
+    extend({"state_mean": state_mean, "state_std": state_std})
+    for block in store.blocks(np.arange(len(lengths)), lengths):
+        extend(block._asdict())
 
 
-def load(
-    path: Path, options: dict[str, Any], max_steps: int | None, memory_map: bool | None
+def read(
+    file: BinaryIO, options: dict[str, Any], max_steps: int | None, memory_map: bool | None
 ) -> Store:
     """`options` replace the saved settings."""
-    with path.open("rb") as file:
-        entries, description, start = _read_header(file)
-        layout = Layout(**description["layout"])
-        settings = Settings(**description["settings"] | options)
-        _check_keeps_layout(options, settings, layout)
-        (episodes,), (steps,) = entries["lengths"]["shape"], entries["rewards"]["shape"]
-        check_range("the number of episodes", episodes, 0, steps)
-        check_range("the number of steps", steps, 0, _buffer.MAX_STEPS)
-        if entries != _entries(layout, episodes, steps):
-            raise ValueError("its arrays do not match its description")
-        size = start + max(entry["data_offsets"][1] for entry in entries.values())
-        if (actual := os.fstat(file.fileno()).st_size) != size:
-            raise ValueError(f"it has {actual:,} bytes, but its header describes {size:,}")
+    opened = os.fstat(file.fileno())
+    entries, description, start = _read_header(file)
+    layout = Layout(**description["layout"])
+    settings = Settings(**description["settings"] | options)
+    _check_keeps_layout(options, settings, layout)
+    (episodes,), (steps,) = entries["lengths"]["shape"], entries["rewards"]["shape"]
+    check_range("the number of episodes", episodes, 0, steps)
+    check_range("the number of steps", steps, 0, _buffer.MAX_STEPS)
+    if entries != _entries(layout, episodes, steps):
+        raise ValueError("its arrays do not match its description")
+    size = start + max(entry["data_offsets"][1] for entry in entries.values())
+    if opened.st_size != size:
+        raise ValueError(f"it has {opened.st_size:,} bytes, but its header describes {size:,}")
 
-        if memory_map is None:
-            memory_map = size > _MAP_ABOVE_BYTES
+    if memory_map is None:
+        memory_map = size > _MAP_ABOVE_BYTES
 
-        def read(name: str) -> Array:
-            first, stop = entries[name]["data_offsets"]
-            check_fits_in_memory(name, stop - first)
-            file.seek(start + first)
-            array = np.frombuffer(file.read(stop - first), _DTYPES[entries[name]["dtype"]])
-            return array.reshape(entries[name]["shape"])
+    def array(name: str) -> Array:
+        first, stop = entries[name]["data_offsets"]
+        check_fits_in_memory(name, stop - first)
+        data = _read_at(file, start + first, stop - first)
+        return np.frombuffer(data, _DTYPES[entries[name]["dtype"]]).reshape(entries[name]["shape"])
 
-        lengths = read("lengths")
-        if lengths.sum() != steps:
-            raise ValueError(f"its episodes add up to {lengths.sum():,} steps, not {steps:,}")
-        kept = episodes if max_steps is None else count_within(lengths, max_steps)
-        kept_steps = int(lengths[:kept].sum())
-        check_room(settings, kept, kept_steps)
-        check_fits_in_memory("it", kept_steps * (4 if memory_map else layout.step_bytes))
-        store = Store(settings, layout)
-        store.core.load(
-            lengths[:kept],
-            read("flags")[:kept],
-            read("edges")[:kept],
-            file.fileno(),
-            [start + entries[name]["data_offsets"][0] for name in ("frames", "actions", "rewards")],
-            memory_map,
-            (convert("steps_seen", description["steps_seen"], int), *map(read, _STATISTICS)),
-        )
-        if description["frozen"]:
-            store.freeze(read("state_mean"), read("state_std"), description["return_scale"])
+    lengths = array("lengths")
+    if lengths.sum() != steps:
+        raise ValueError(f"its episodes add up to {lengths.sum():,} steps, not {steps:,}")
+    kept = episodes if max_steps is None else count_within(lengths, max_steps)
+    kept_steps = int(lengths[:kept].sum())
+    check_room(settings, kept, kept_steps)
+    check_fits_in_memory("it", kept_steps * (4 if memory_map else layout.step_bytes))
+    store = Store(settings, layout, Environment(**description.get("environment", {})))
+    store.core.load(
+        lengths[:kept],
+        array("flags")[:kept],
+        array("edges")[:kept],
+        file.fileno(),
+        [start + entries[name]["data_offsets"][0] for name in ("frames", "actions", "rewards")],
+        memory_map,
+        (convert("steps_seen", description["steps_seen"], int), *map(array, _STATISTICS)),
+    )
+    if description["frozen"]:
+        store.freeze(array("state_mean"), array("state_std"), description["return_scale"])
+    if os.fstat(file.fileno()).st_mtime_ns != opened.st_mtime_ns:
+        raise ValueError("it was overwritten while it was being read")
     return store
 
 
@@ -141,11 +142,17 @@ def _check_keeps_layout(options: dict[str, Any], settings: Settings, layout: Lay
             raise ValueError(f"it was saved with {name}={stored[name]}, which cannot be changed")
 
 
+def _read_at(file: BinaryIO, position: int, size: int) -> bytes:
+    """Leaves the file's position alone, which the workers that read one snapshot share."""
+    starts = range(0, size, 2**30)  # one call reads less than 2 GiB
+    return b"".join(os.pread(file.fileno(), min(size - i, 2**30), position + i) for i in starts)
+
+
 def _read_header(file: BinaryIO) -> tuple[dict[str, Any], dict[str, Any], int]:
     """The arrays' entries, the description, and where the arrays begin."""
-    length = int.from_bytes(file.read(8), "little")
+    length = int.from_bytes(_read_at(file, 0, 8), "little")
     check_range("its header's length", length, 2, _MAX_HEADER_BYTES)
-    entries = json.loads(file.read(length))
+    entries = json.loads(_read_at(file, 8, length))
     metadata = entries.pop("__metadata__")
     if metadata["version"] != str(VERSION):
         raise ValueError(

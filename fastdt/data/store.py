@@ -12,6 +12,7 @@ from fastdt import _buffer
 from fastdt._memory import check_fits_in_memory
 from fastdt._plain_data import PlainData, check_range
 from fastdt.data.arrays import Array, Parts
+from fastdt.data.environment import Environment
 from fastdt.data.episodes import Episodes, Packed
 from fastdt.data.layout import Layout, infer_layout
 
@@ -60,8 +61,11 @@ class Settings(PlainData):
 
 
 class Store:
-    def __init__(self, settings: Settings, layout: Layout) -> None:
+    def __init__(
+        self, settings: Settings, layout: Layout, environment: Environment | None = None
+    ) -> None:
         self.settings, self.layout = settings, layout
+        self.environment = environment or Environment()
         self.frozen = False
         max_episodes, seed = settings.max_episodes or settings.capacity, settings.seed or 0
         self.core = _buffer.Buffer.create(layout.to_core(), settings.capacity, max_episodes, seed)
@@ -98,7 +102,7 @@ class Store:
         count = max(1, count_within(lengths[ranked], min(share, settings.capacity)))
         chosen = ranked[:count][::-1]
         check_fits_in_memory("those episodes", int(lengths[chosen].sum()) * self.layout.step_bytes)
-        best = Store(settings, self.layout)
+        best = Store(settings, self.layout, self.environment)
         for block in self.blocks(chosen, lengths[chosen]):
             best.core.add(block, best.core.episode_count())
         if self.frozen:

@@ -114,7 +114,7 @@ def test_listed_variants_give_the_same_episodes(load, variant):
 @pytest.mark.parametrize("block_bytes", [1, 60])
 @pytest.mark.parametrize("chunk_rows", [None, 1, 3, 11])
 def test_block_boundaries_do_not_matter(tmp_path, monkeypatch, variant, block_bytes, chunk_rows):
-    for module in ("store", "readers.boundaries", "readers.hdf5"):
+    for module in ("store", "readers.ordering", "readers.hdf5"):
         monkeypatch.setattr(f"fastdt.data.{module}.BLOCK_BYTES", block_bytes)
     with h5py.File(tmp_path / "chunked", "w") as file:
         for name, array in VARIANTS[variant].items():

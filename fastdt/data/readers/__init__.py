@@ -13,7 +13,7 @@ from fastdt._extras import require
 from fastdt.data.arrays import holds_objects
 from fastdt.data.readers import dqn_replay, minari, npz
 from fastdt.data.readers.flat import read_table
-from fastdt.data.readers.tables import Dataset, read_episode_list
+from fastdt.data.readers.tables import Dataset, ReadOptions, read_episode_list
 
 _ZIP, _NPY, _PICKLE, _HDF5 = b"PK", b"\x93NUMPY", b"\x80", b"\x89HDF"
 _NOT_DATA: dict[bytes | tuple[bytes, ...], str] = {
@@ -36,7 +36,7 @@ def locate(source: str | os.PathLike[str]) -> Path:
 
 
 @contextmanager
-def open_dataset(path: Path, max_episode_steps: int | None) -> Iterator[Dataset]:
+def open_dataset(path: Path, options: ReadOptions) -> Iterator[Dataset]:
     if folder := minari.data_folder(path):
         with minari.open_dataset(folder) as dataset:
             yield dataset
@@ -56,16 +56,16 @@ def open_dataset(path: Path, max_episode_steps: int | None) -> Iterator[Dataset]
         require("h5py", extra="data")
         from fastdt.data.readers import hdf5
 
-        with hdf5.open_dataset(path, max_episode_steps) as dataset:
+        with hdf5.open_dataset(path, options) as dataset:
             yield dataset
     elif start.startswith(_ZIP):
         with npz.open_arrays(path) as arrays:
-            yield read_object(arrays, max_episode_steps)
+            yield read_object(arrays, options)
     elif start.startswith(_NPY):
         with path.open("rb") as file:
-            yield read_object(npz.read_npy(path.name, file), max_episode_steps)
+            yield read_object(npz.read_npy(path.name, file), options)
     elif start.startswith(_PICKLE) or path.suffix in (".pkl", ".pickle"):
-        yield read_object(_unpickle_all(path), max_episode_steps)
+        yield read_object(_unpickle_all(path), options)
     else:
         raise ValueError("it is not a saved buffer, HDF5, .npz, .npy or a pickle")
 
@@ -83,7 +83,7 @@ def _unpickle_all(path: Path) -> Any:
     return objects
 
 
-def read_object(data: Any, max_episode_steps: int | None) -> Dataset:
+def read_object(data: Any, options: ReadOptions) -> Dataset:
     if isinstance(data, Mapping) and len(data) == 1:  # as np.savez(file, episodes) wraps them
         (inner,) = data.values()
         if isinstance(inner, Mapping) or holds_objects(inner):
@@ -91,9 +91,9 @@ def read_object(data: Any, max_episode_steps: int | None) -> Dataset:
     if isinstance(data, dict) and all(isinstance(number, int | np.integer) for number in data):
         data = [data[number] for number in sorted(data)]
     if isinstance(data, Mapping):
-        return read_table(data, max_episode_steps)
+        return read_table(data, options)
     if holds_objects(data):
-        return read_episode_list(data)
+        return read_episode_list(data, options.rename)
     raise ValueError(
         f"a dataset is a dict of arrays or a list of episodes, not {type(data).__name__}"
     )

@@ -19,32 +19,44 @@ from fastdt.data.arrays import (
     part_name,
 )
 from fastdt.data.episodes import Episodes
-from fastdt.data.readers.boundaries import MARKERS, find_ends, find_jumps
-from fastdt.data.readers.tables import (
-    END_FLAGS,
-    Dataset,
-    as_rows,
-    find_names,
+from fastdt.data.readers.boundaries import Evidence, any_flag, find_ends, flags_suffice
+from fastdt.data.readers.dynamics import Dynamics, count_interleaved_envs
+from fastdt.data.readers.flags import (
+    FLAG_ROLES,
+    check_other_flags,
     is_terminated,
-    read_episode_list,
+    other_flags,
+    with_dones,
 )
+from fastdt.data.readers.names import END_FLAGS, IDS, MARKERS, find_names
+from fastdt.data.readers.ordering import (
+    check_few_jumps,
+    concatenated_ranges,
+    differing_rows,
+    find_jumps,
+    order_by_ids,
+    order_by_outcomes,
+)
+from fastdt.data.readers.rows import ReorderedRows, as_rows
+from fastdt.data.readers.tables import Dataset, ReadOptions, StartOver, read_episode_list
 from fastdt.data.store import block_ranges
 
 _GYM_TIME_LIMIT, _ATARI_TIME_LIMIT = 1000, 27_000
 
 
-def read_table(table: Mapping[str, Any], max_episode_steps: int | None) -> Dataset:
-    names = find_names(table)
+def read_table(table: Mapping[str, Any], options: ReadOptions) -> Dataset:
+    names = find_names(table, options.rename)
     columns = {role: table[name] for role, name in names.items()}
     if _has_episode_rows(columns):
         named, count = (
-            {names[role]: column for role, column in columns.items()},
+            {names[role]: column for role, column in columns.items() if role not in IDS},
             len(columns["rewards"]),
         )
         return read_episode_list(
-            [{name: _entry(name, named[name], i, count) for name in named} for i in range(count)]
+            [{name: _entry(name, named[name], i, count) for name in named} for i in range(count)],
+            options.rename,
         )
-    flat = _FlatTable(names, columns, max_episode_steps)
+    flat = _FlatTable(table, names, columns, options)
     return Dataset(flat.steps, flat.blocks())
 
 
@@ -82,9 +94,13 @@ class _FlatTable:
     """Checks a table's shapes and finds its episodes, but reads their steps only in `blocks`."""
 
     def __init__(
-        self, names: dict[str, str], columns: dict[str, Any], max_episode_steps: int | None
+        self,
+        table: Mapping[str, Any],
+        names: dict[str, str],
+        columns: dict[str, Any],
+        options: ReadOptions,
     ) -> None:
-        self.names, self.columns = names, columns
+        self.table, self.names, self.columns, self.options = table, names, columns, options
         self.rewards = as_rows(names["rewards"], columns["rewards"])
         self.steps = count_rows(names["rewards"], self.rewards)
         if self.steps == 0:
@@ -95,7 +111,8 @@ class _FlatTable:
         self.observation_rows = self._count_observations()
         self.next_observations = self._next_observations()
 
-        self.ends, self.terminated = self._find_episodes(max_episode_steps)
+        self._find_episodes(trust_flags=True)
+        self._check_other_flags()
         episodes, extra = len(self.ends), self.observation_rows - self.steps
         if extra not in (0, 1, episodes):
             raise ValueError(
@@ -107,6 +124,15 @@ class _FlatTable:
 
     def blocks(self) -> Iterator[Episodes]:
         all_lengths = np.diff(self.ends, prepend=0)
+        states, outcomes, actions, rewards = (
+            _reordered(parts, self.order)
+            for parts in (
+                self.observations,
+                self.next_observations or {},
+                {"": self.actions},
+                {"": self.rewards},
+            )
+        )
         row_bytes = sum(part.nbytes for part in self.observations.values()) // self.observation_rows
         for first, stop in block_ranges(all_lengths, row_bytes):
             ends, lengths = self.ends[first:stop], all_lengths[first:stop]
@@ -120,9 +146,15 @@ class _FlatTable:
                 observations = {key: part[~is_final] for key, part in rows.items()}
                 finals = {key: part[is_final] for key, part in rows.items()}
             else:
-                observations = _slice(self.observations, start, end)
-                if self.next_observations is not None:
-                    finals = {k: p[ends - 1] for k, p in self.next_observations.items()}
+                observations = _slice(states, start, end)
+                if self.unchecked:
+                    following = _slice(outcomes, start, end)
+                    if _jumps_inside(observations, following, ends - start):
+                        self._find_episodes(trust_flags=False)
+                        raise StartOver(self.blocks())
+                    finals = {k: p[ends - start - 1] for k, p in following.items()}
+                elif outcomes:
+                    finals = {k: p[ends - 1] for k, p in outcomes.items()}
                 else:
                     has_final = (ends == self.steps) & (self.observation_rows > self.steps)
                     if has_final.any():
@@ -131,8 +163,8 @@ class _FlatTable:
                 observations=observations,
                 final_observations=finals,
                 has_final=has_final,
-                actions=self.actions[start:end],
-                rewards=as_column(self.names["rewards"], self.rewards[start:end]),
+                actions=actions[""][start:end],
+                rewards=as_column(self.names["rewards"], rewards[""][start:end]),
                 lengths=lengths,
                 terminated=self.terminated[first:stop],
                 first_number=first,
@@ -167,25 +199,117 @@ class _FlatTable:
                 )
         return parts
 
-    def _find_episodes(self, max_episode_steps: int | None) -> tuple[Array, Array]:
-        """One past each episode's last row, and whether it terminated there."""
-        roles = [role for role in (*END_FLAGS, *MARKERS) if role in self.names]
-        numbers = {role: as_column(self.names[role], self._column(role)) for role in roles}
-        flags = {role: values == np.True_ for role, values in numbers.items()}
-        jumps = None
-        if self.next_observations is not None:
-            jumps = partial(find_jumps, self.observations, self.next_observations)
+    def _find_episodes(self, trust_flags: bool) -> None:
+        """Sets `order`, `ends`, `terminated` and `unchecked`."""
+        names, options, steps = self.names, self.options, self.steps
+        roles = [role for role in FLAG_ROLES if role in names]
+        numbers = {role: as_column(names[role], self._column(role)) for role in roles}
+        flags = with_dones({role: values == np.True_ for role, values in numbers.items()})
+        ids = self._ids()
+        order, id_changes, jumps = self._find_order(flags, ids, trust_flags)
+        observations, actions = _reordered(self.observations, order), self.actions
+        if order is not None:
+            flags = {role: flag[order] for role, flag in flags.items()}
+            actions = ReorderedRows(actions, order)
+        if self.observation_rows > steps + 1:  # then their rows are not the steps' rows
+            observations = {}
         images = any(len(p.shape) > 2 and p.shape[-2] > 1 for p in self.observations.values())
+        dynamics = partial(Dynamics, observations, actions)
         usual_limit = _ATARI_TIME_LIMIT if images else _GYM_TIME_LIMIT
-        ends = find_ends(self.steps, flags, jumps, max_episode_steps, usual_limit)
+        limits = options.max_episode_steps, options.env_time_limit, usual_limit
+        has_episode_ids = "episode_ids" in ids and id_changes[:-1].any()
+        ends, limit = find_ends(
+            Evidence(flags, id_changes, has_episode_ids, jumps, dynamics, *limits)
+        )
+        lengths = np.diff(ends, prepend=0)
+        last_flags = {role: flag[ends - 1] for role, flag in flags.items()}
+        terminated = np.broadcast_to(is_terminated(last_flags, lengths == limit), ends.shape)
+        if order is not None:  # the episodes go in the order in which they began
+            ranks = np.argsort(order[ends - lengths])
+            order = order[concatenated_ranges((ends - lengths)[ranks], lengths[ranks])]
+            ends, terminated = lengths[ranks].cumsum(), terminated[ranks]
+        self.order, self.ends, self.terminated = order, ends, terminated
 
         def locate(row: int) -> str:
-            return f"row {row}, in episode {ends.searchsorted(row, side='right')}"
+            place = row if order is None else np.flatnonzero(order == row)[0]
+            return f"row {row}, in episode {ends.searchsorted(place, side='right')}"
 
         for role, values in numbers.items():
-            check_flags(self.names[role], values, locate)
-        last_flags = {role: values[ends - 1] for role, values in flags.items()}
-        return ends, np.broadcast_to(is_terminated(last_flags), ends.shape)
+            check_flags(names[role], values, locate)
+
+    def _ids(self) -> dict[str, Array]:
+        """Those with a value a row. Other arrays may have the same names."""
+        ids = {}
+        for role in IDS:
+            if role in self.names and not isinstance(self.columns[role], Mapping):
+                rows = as_rows(self.names[role], self.columns[role])
+                if rows.shape in ((self.steps,), (self.steps, 1)):
+                    ids[role] = np.asarray(rows).ravel()
+        return ids
+
+    def _find_order(
+        self, flags: dict[str, Array], ids: dict[str, Array], trust_flags: bool
+    ) -> tuple[Array | None, Array, Array | None]:
+        """The order of the rows, and in that order where the ids change and the outcomes jump."""
+        observations, outcomes, steps = self.observations, self.next_observations, self.steps
+        flagged = any_flag(flags, (*END_FLAGS, "episode_ends"), steps)
+        order, id_changes = None, np.zeros(steps, bool)
+        if ids:
+            order, id_changes = order_by_ids(ids, flagged, outcomes is not None)
+        if order is not None and self.observation_rows > steps:
+            raise ValueError("its rows are interleaved, so it needs one observation for each")
+        # Comparing the outcomes in `blocks` saves a pass over the file.
+        self.unchecked = (
+            outcomes is not None and trust_flags and not ids and flags_suffice(flags, steps)
+        )
+        if outcomes is None and not ids and self.observation_rows == steps:
+            mean_length = steps / max(flagged.sum(), 1)
+            if lag := count_interleaved_envs(observations, steps, mean_length):
+                raise ValueError(
+                    f"each observation is far from the next row's but close to the one {lag} rows "
+                    "later, so several environments seem to have written in turns. Add "
+                    "next_observations, or an array of env_ids (all 0 if there was only one)"
+                )
+        if outcomes is None or self.unchecked:
+            return order, id_changes, None
+        if id_changes.any():
+            jumps = find_jumps(_reordered(observations, order), _reordered(outcomes, order), steps)
+            check_few_jumps(jumps & ~id_changes, flagged if order is None else flagged[order])
+            return order, id_changes, jumps
+        limit = self.options.max_episode_steps or self.options.env_time_limit
+        order, jumps = order_by_outcomes(observations, outcomes, flagged, limit)
+        return order, id_changes, jumps
+
+    def _check_other_flags(self) -> None:
+        names, roles = self.names, self.names.keys()
+        # If ends of both kinds are accounted for, an array needs a telling name to be doubted.
+        is_complete = roles & {*MARKERS, "next_observations"} or (
+            "timeouts" in roles and roles & {"terminals", "dones"}
+        )
+        others = list(
+            other_flags(self.table, names, self.options.rename, self.steps, not is_complete)
+        )
+        if not others:
+            return
+        if self.unchecked:  # a jump may yet explain such a flag
+            self._find_episodes(trust_flags=False)
+        rows = np.arange(self.steps) if self.order is None else self.order
+        is_last = np.zeros(self.steps, bool)
+        is_last[self.ends - 1] = True
+        ordered = ((name, marked[rows]) for name, marked in others)
+        check_other_flags(ordered, is_last, lambda place: f"row {rows[place]}")
+
+
+def _jumps_inside(observations: Parts, outcomes: Parts, ends: Array) -> bool:
+    """Whether any row but an episode's last is not followed by its outcome."""
+    return any(
+        differing_rows(outcomes[key][:-1], part[1:], skipped=ends[:-1] - 1).any()
+        for key, part in observations.items()
+    )
+
+
+def _reordered(parts: Parts, order: Array | None) -> dict[str, Any]:
+    return {key: p if order is None else ReorderedRows(p, order) for key, p in parts.items()}
 
 
 def _slice(parts: Parts, start: int, stop: int) -> Parts:

@@ -4,7 +4,7 @@ import itertools
 import math
 import mmap
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,24 +15,49 @@ import numpy as np
 from fastdt._memory import check_fits_in_memory
 from fastdt.data.arrays import Array
 from fastdt.data.readers.flat import read_table
-from fastdt.data.readers.tables import NAMES, Dataset, LazyRows, find_names, read_episodes
+from fastdt.data.readers.names import Rename, find_names, role_of, suggests_flag
+from fastdt.data.readers.rows import LazyRows
+from fastdt.data.readers.tables import Dataset, ReadOptions, read_episodes
 from fastdt.data.store import BLOCK_BYTES
-
-_USED = frozenset(name for names in NAMES.values() for name in names)
 
 
 @contextmanager
-def open_dataset(path: Path, max_episode_steps: int | None) -> Iterator[Dataset]:
+def open_dataset(path: Path, options: ReadOptions) -> Iterator[Dataset]:
+    rename = options.rename
     with h5py.File(path, "r") as file:
         if "num_episodes" in file and "columns" in file:
             yield _read_d3rlpy_episodes(file)
-        elif _USED.isdisjoint(file) and (groups := episode_groups(file))[0]:
-            is_minari = "episode_0" in file
-            yield Dataset(groups[0], read_episodes(groups[1], flags_may_repeat=is_minari))
+        elif isinstance(demos := file.get("data"), h5py.Group) and "demo_0" in demos:
+            # robomimic's `states` are the simulator's, and its `dones` may mean success.
+            rename = {"states": None, **rename} if "obs" in demos["demo_0"] else rename
+            steps, tables = episode_groups(demos, rename)
+            yield Dataset(steps, read_episodes(tables, rename, is_one_episode=True))
+        elif not _has_steps(file, rename) and (groups := episode_groups(file, rename))[0]:
+            is_minari = "episode_0/terminations" in file
+            yield Dataset(groups[0], read_episodes(groups[1], rename, is_one_episode=is_minari))
         else:
             discrete = bool(file["discrete_action"][()]) if "discrete_action" in file else None
-            table = {name: _lazy(file, name) if name in _USED else None for name in file}
-            yield read_table(table, max_episode_steps)._replace(discrete=discrete)
+            yield read_table(_Group(file), options)._replace(discrete=discrete)
+
+
+def _has_steps(names: Iterable[str], rename: Rename) -> bool:
+    return any(role_of(rename.get(name, name)) in ("actions", "rewards") for name in names)
+
+
+class _Group(Mapping[str, Any]):
+    """Opens a member only when it is asked for."""
+
+    def __init__(self, group: h5py.Group) -> None:
+        self._group = group
+
+    def __getitem__(self, name: str) -> Any:
+        return _lazy(self._group, name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._group)
+
+    def __len__(self) -> int:
+        return len(self._group)
 
 
 class _Rows(LazyRows):
@@ -45,11 +70,11 @@ class _Rows(LazyRows):
         self._kept, self._kept_start = np.empty((0, *self.shape[1:]), dataset.dtype), 0
 
     def __getitem__(self, rows: Any) -> Array:
-        """A slice, rows at rising indices, or with `()` a single value."""
+        """A slice, rows at an array of indices, or with `()` a single value."""
         if isinstance(rows, slice):
             return self._range(*rows.indices(len(self))[:2])
         if isinstance(rows, np.ndarray):
-            return self._range(int(rows[0]), int(rows[-1]) + 1)[rows - rows[0]]
+            return self._range(int(rows.min()), int(rows.max()) + 1)[rows - rows.min()]
         return self._dataset[rows]
 
     def _range(self, start: int, stop: int) -> Array:
@@ -85,7 +110,9 @@ class _MappedRows(LazyRows):
 def _lazy(parent: h5py.Group, name: str) -> Any:
     node = parent[name]
     if isinstance(node, h5py.Group):
-        return {key: _lazy(node, key) for key in node}
+        return _Group(node)
+    if node.shape is None:  # an empty array, which has no shape
+        return None
     if node.chunks:
         # Room for one chunk: with less, HDF5 reads it value by value, and more is never used.
         shape, dtype, cache = node.shape, node.dtype, math.prod(node.chunks) * node.dtype.itemsize
@@ -100,21 +127,27 @@ def _lazy(parent: h5py.Group, name: str) -> Any:
     return _MappedRows(node) if is_plain else _Rows(node)
 
 
-def episode_groups(file: h5py.File) -> tuple[int, Iterator[tuple[int, dict[str, Any]]]]:
+def episode_groups(
+    file: h5py.Group, rename: Rename
+) -> tuple[int, Iterator[tuple[int, dict[str, Any]]]]:
     """The number of steps in groups such as `episode_N`, and each group's number and arrays."""
     steps, used = 0, {}
     for name in sorted(file, key=_natural_order):
         node = h5py.h5o.open(file.id, name.encode())
         members = set(map(bytes.decode, node)) if isinstance(node, h5py.h5g.GroupID) else set()
-        if not members.isdisjoint(NAMES["actions"] + NAMES["rewards"]):
+        if _has_steps(members, rename):
             if not re.search(r"\d", name):
                 raise ValueError(
                     f"its group {name!r} has no number, so it may be no episode. "
                     f"To read it as a dataset, load h5py.File(path)[{name!r}]"
                 )
-            rewards = find_names(members, f" of {name}")["rewards"]
+            rewards = find_names(members, rename, f" of {name}")["rewards"]
             steps += _count_rows(file, f"{name}/{rewards}")
-            used[name] = members & _USED
+            used[name] = [
+                m
+                for m in members
+                if role_of(rename.get(m, m)) or (m not in rename and suggests_flag(m))
+            ]
 
     def read_group(index: int, name: str) -> tuple[int, dict[str, Any]]:
         group, numbers = h5py.h5g.open(file.id, name.encode()), re.findall(r"\d+", name)
@@ -128,7 +161,7 @@ def _natural_order(name: str) -> list[int | str]:
     return [int(piece) if piece.isdecimal() else piece for piece in re.split(r"(\d+)", name)]
 
 
-def _count_rows(file: h5py.File, name: str) -> int:
+def _count_rows(file: h5py.Group, name: str) -> int:
     try:
         return h5py.h5d.open(file.id, name.encode()).shape[0]
     except KeyError:
@@ -161,4 +194,6 @@ def _read_d3rlpy_episodes(file: h5py.File) -> Dataset:
     numbers = range(int(file["num_episodes"][()]))
     columns = ("observations", "actions", "rewards", "terminated")
     tables = ((n, {name: read_column(f"{name}_{n}") for name in columns}) for n in numbers)
-    return Dataset(sum(_count_rows(file, f"rewards_{n}") for n in numbers), read_episodes(tables))
+    return Dataset(
+        sum(_count_rows(file, f"rewards_{n}") for n in numbers), read_episodes(tables, {})
+    )

@@ -6,6 +6,7 @@ imports and runs code of the dataset's choosing.
 
 import io
 import json
+import math
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from fastdt._extras import require
+from fastdt.data.environment import Environment
 from fastdt.data.readers.tables import Dataset, read_episodes
 
 _MAIN_FILE = "main_data.hdf5"
@@ -43,10 +45,6 @@ def open_dataset(folder: Path) -> Iterator[Dataset]:
         metadata = json.loads(file.read_bytes()) if file.exists() else {}
     except ValueError as error:
         raise ValueError(f"{file.name} is not valid JSON: {error}") from None
-    spaces = {
-        name: json.loads(metadata.get(f"{name[:-1]}_space", "{}"))
-        for name in ("observations", "actions")
-    }
     data_format = metadata.get("data_format", "hdf5")
     with ExitStack() as stack:
         if data_format == "hdf5":
@@ -55,11 +53,17 @@ def open_dataset(folder: Path) -> Iterator[Dataset]:
 
             from fastdt.data.readers.hdf5 import episode_groups
 
-            steps, tables = episode_groups(stack.enter_context(h5py.File(folder / _MAIN_FILE, "r")))
+            main_file = stack.enter_context(h5py.File(folder / _MAIN_FILE, "r"))
+            metadata = dict(main_file.attrs) | metadata  # where old datasets keep it
+            steps, tables = episode_groups(main_file, {})
         elif data_format in ("arrow", "parquet"):
             steps, tables = _arrow_episodes(folder, data_format)
         else:
             raise ValueError(f"Minari's data format {data_format!r} is not supported")
+        spaces = {
+            name: json.loads(metadata.get(f"{name[:-1]}_space", "{}"))
+            for name in ("observations", "actions")
+        }
         decoded = (
             (number, table | {name: _decode(table[name], space) for name, space in spaces.items()})
             for number, table in tables
@@ -67,9 +71,32 @@ def open_dataset(folder: Path) -> Iterator[Dataset]:
         action_type = spaces["actions"].get("type")
         yield Dataset(
             steps,
-            read_episodes(decoded, flags_may_repeat=True),
+            read_episodes(decoded, {}, is_one_episode=True),
             discrete=action_type and action_type == "Discrete",
+            environment=Environment(**_stated_env(metadata), **_stated_actions(spaces["actions"])),
         )
+
+
+def _stated_env(metadata: dict[str, Any]) -> dict[str, Any]:
+    spec = json.loads(metadata.get("eval_env_spec") or metadata.get("env_spec") or "{}")
+    # Wrappers cannot be rebuilt without running their code, and the id alone is another task.
+    if not spec or spec.get("additional_wrappers"):
+        return {}
+    options = {name: x for name, x in (spec.get("kwargs") or {}).items() if name != "render_mode"}
+    if spec.get("max_episode_steps"):
+        options["max_episode_steps"] = spec["max_episode_steps"]
+    return {"env_id": spec.get("id"), "env_options": options}
+
+
+def _stated_actions(space: Space) -> dict[str, Any]:
+    if space.get("type") == "Discrete":
+        return {"n_choices": space.get("start", 0) + space["n"]}
+    if space.get("type") != "Box":
+        return {}
+    return {
+        f"action_{side}": [x if math.isfinite(x) else None for x in np.ravel(space[side]).tolist()]
+        for side in ("low", "high")
+    }
 
 
 def _decode(value: Any, space: Space) -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 
 from fastdt import _pickles
 from fastdt._memory import check_fits_in_memory
+from fastdt.data.readers.rows import LazyTable
 from fastdt.spec import Shape
 
 
@@ -30,7 +31,7 @@ def read_npy(name: str, file: IO[bytes]) -> Any:
     return np.lib.format.read_array(file, allow_pickle=False)
 
 
-class _Folder(Mapping[str, Any]):
+class _Folder(LazyTable):
     """The members under a prefix. Names such as `observations/position` make a nested dict."""
 
     def __init__(self, archive: zipfile.ZipFile, prefix: str = "") -> None:
@@ -46,6 +47,13 @@ class _Folder(Mapping[str, Any]):
             return _Folder(self._archive, f"{self._prefix}{name}/")
         with self._archive.open(member) as file:
             return read_npy(name, file)
+
+    def is_cheap(self, name: str) -> bool:
+        if (member := f"{self._prefix}{name}.npy") not in self._archive.namelist():
+            return True
+        with self._archive.open(member) as file:
+            shape, _, dtype = read_header(file)
+        return math.prod(shape[1:]) == 1 and not dtype.hasobject
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)

@@ -1,6 +1,5 @@
-"""Named arrays: what the names mean, and episodes that come one table each."""
+"""What every reader takes and gives, and episodes that come one table each."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,130 +10,126 @@ from fastdt.data.arrays import (
     as_array,
     as_column,
     as_flags,
+    as_parts,
     check_rows,
     count_rows,
 )
+from fastdt.data.environment import Environment
 from fastdt.data.episodes import Episodes, one_episode
-from fastdt.spec import Shape
+from fastdt.data.readers.boundaries import any_flag
+from fastdt.data.readers.flags import (
+    FLAG_ROLES,
+    check_other_flags,
+    is_terminated,
+    other_flags,
+    with_dones,
+)
+from fastdt.data.readers.names import END_FLAGS, MARKERS, Rename, find_names
+from fastdt.data.readers.ordering import find_jumps
+from fastdt.data.readers.rows import as_rows
 
-NAMES = {
-    "observations": ("observations", "observation", "obs", "states", "state"),
-    "next_observations": (
-        *("next_observations", "next_observation", "next_obs"),
-        *("next_states", "next_state"),
-    ),
-    "actions": ("actions", "action", "acts"),
-    "rewards": ("rewards", "reward", "rews"),
-    "terminals": (
-        *("terminals", "terminal"),
-        *("terminations", "termination", "terminateds", "terminated"),
-    ),
-    "timeouts": ("timeouts", "timeout", "truncations", "truncation", "truncateds", "truncated"),
-    "dones": ("dones", "done"),
-    "episode_ends": ("episode_terminals",),
-    "episode_starts": ("episode_starts", "episode_start"),
-}
-END_FLAGS = ("terminals", "timeouts", "dones")
+
+class ReadOptions(NamedTuple):
+    """The arguments of `TrajectoryBuffer.load` that say how to read a table."""
+
+    max_episode_steps: int | None
+    env_time_limit: int | None
+    rename: Rename
 
 
 class Dataset(NamedTuple):
     steps: int  # at most
     blocks: Iterator[Episodes]
     discrete: bool | None = None  # if the file says
+    environment: Environment = Environment()
 
 
-def find_names(table: Iterable[str], where: str = "") -> dict[str, str]:
-    """The table's own name for each role of `NAMES` that it fills."""
-    found = {}
-    present = set(table)
-    for role, names in NAMES.items():
-        matches = [name for name in names if name in present]
-        if len(matches) > 1:
-            raise ValueError(
-                f"{matches[0]!r} and {matches[1]!r}{where} could both be the {role}: remove one"
-            )
-        if matches:
-            found[role] = matches[0]
-        elif role in ("observations", "actions", "rewards"):
-            raise ValueError(
-                f"the {role}{where} are missing: no array is named {' or '.join(names)}. "
-                f"There are: {', '.join(sorted(map(str, present))[:20]) or 'none'}"
-            )
-    return found
+class StartOver(Exception):
+    """Raised by `Dataset.blocks` when the blocks so far were split wrongly."""
+
+    def __init__(self, blocks: Iterator[Episodes]) -> None:
+        self.blocks = blocks  # all of them, split correctly
 
 
-class LazyRows(ABC):
-    """An array in a file, of which only the rows asked for are read."""
-
-    shape: Shape
-    nbytes: int
-
-    @abstractmethod
-    def __getitem__(self, rows: Any) -> Array: ...
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return self[: len(self)] if self.shape else self[()]
-
-
-def as_rows(name: str, value: Any) -> Any:
-    return value if isinstance(value, LazyRows) else as_array(name, value)
-
-
-def is_terminated(flags: Mapping[str, Array]) -> Array:
-    """From some of `END_FLAGS`. `dones` also covers time-outs, unless they have their own flag."""
-    if "terminals" in flags:
-        return flags["terminals"]
-    if "dones" in flags:
-        return flags["dones"] & ~flags.get("timeouts", np.False_)
-    return np.asarray(False)
-
-
-def read_episode(number: int, table: Mapping[str, Any], flags_may_repeat: bool = False) -> Episodes:
+def read_episode(
+    number: int, table: Mapping[str, Any], rename: Rename, is_one_episode: bool
+) -> Episodes:
+    """is_one_episode: whether the format says so, whatever the table's flags are."""
     where = f" of episode {number}"
-    names = find_names(table, where)
+    names = find_names(table, rename, where)
     columns = {role: table[name] for role, name in names.items()}
     rewards = as_column(names["rewards"] + where, columns["rewards"])
-    last_flags = {}
-    for role in END_FLAGS:
-        if role not in names:
-            continue
+    steps, flags = len(rewards), {}
+    for role in (role for role in FLAG_ROLES if role in names):
         name, value = names[role] + where, as_array(names[role] + where, columns[role])
-        flags = as_flags(name, np.atleast_1d(value))
+        if role in MARKERS and value.shape[:1] != (steps,):
+            continue
+        flags[role] = as_flags(name, np.atleast_1d(value))
         if value.ndim:  # else one flag for the episode
-            check_rows(name, flags, len(rewards))
-        if not flags_may_repeat and (resumed := flags[:-1] & ~flags[1:]).any():
-            raise ValueError(
-                f"{name} is set at step {resumed.argmax()}, but the episode goes on, "
-                "so it could be one episode or several. Split it there, or clear the flag"
-            )
-        last_flags[role] = flags[-1:]
-    return one_episode(
+            check_rows(name, flags[role], steps)
+    flags = with_dones(flags)
+    episode = one_episode(
         number,
         columns["observations"],
         columns["actions"],
         rewards,
-        bool(is_terminated(last_flags).any()),
+        bool(is_terminated({role: flag[-1:] for role, flag in flags.items()}).any()),
         columns.get("next_observations"),
     )
+    if not is_one_episode:
+        _check_is_one_episode(episode, names, flags, columns.get("next_observations"))
+        if len(table) > len(names):
+            others = other_flags(table, names, rename, steps)
+            check_other_flags(others, np.arange(steps) == steps - 1, f"step {{}}{where}".format)
+    return episode
 
 
-def _count_steps(number: int, table: Any) -> int:
+def _check_is_one_episode(
+    episode: Episodes, names: dict[str, str], flags: dict[str, Array], next_observations: Any
+) -> None:
+    steps, observations = len(episode.rewards), episode.observations
+
+    def refuse(role: str, problem: str, step: Any) -> ValueError:
+        name = names.get(role) or names["not_dones"]
+        return ValueError(
+            f"{name} of episode {episode.first_number} {problem} at step {step}, but the episode "
+            f"goes on, so it could be one episode or several. Split it there, or pass "
+            f"rename={{{name!r}: None}}"
+        )
+
+    jumps = None
+    if next_observations is not None:
+        outcomes = as_parts(names["next_observations"], next_observations)
+        if all(k in outcomes and outcomes[k].shape == p.shape for k, p in observations.items()):
+            jumps = find_jumps(observations, outcomes, steps)
+    for role, flag in flags.items():
+        if role in MARKERS:
+            if (inner := any_flag(flags, (role,), steps)[:-1]).any():
+                raise refuse(role, "marks an end", inner.argmax())
+        elif role in END_FLAGS and (resumed := flag[:-1] & ~flag[1:]).any():
+            # A flag that stays on for some steps says that a goal is reached, as in AntMaze.
+            stays_on = 3 * (flag[:-1] & flag[1:]).sum() >= 2 * resumed.sum() + 2
+            if not stays_on or (jumps is not None and jumps[flag].any()):
+                raise refuse(role, "is set", resumed.argmax())
+    # If it differs at every step, it is something else, and says nothing about resets.
+    if jumps is not None and jumps.any() and not (steps > 3 and jumps[:-1].all()):
+        raise refuse("next_observations", "is not the next observation", jumps.argmax())
+
+
+def _count_steps(number: int, table: Any, rename: Rename) -> int:
     where = f" of episode {number}"
     if not isinstance(table, Mapping):
         raise ValueError(f"episode {number} must be a dict of arrays, not {type(table).__name__}")
-    name = find_names(table, where)["rewards"]
+    name = find_names(table, rename, where)["rewards"]
     return count_rows(name + where, as_rows(name + where, table[name]))
 
 
-def read_episode_list(tables: Sequence[Any]) -> Dataset:
-    steps = sum(_count_steps(number, table) for number, table in enumerate(tables))
-    return Dataset(steps, read_episodes(enumerate(tables)))
+def read_episode_list(tables: Sequence[Any], rename: Rename) -> Dataset:
+    steps = sum(_count_steps(number, table, rename) for number, table in enumerate(tables))
+    return Dataset(steps, read_episodes(enumerate(tables), rename))
 
 
 def read_episodes(
-    tables: Iterable[tuple[int, Any]], flags_may_repeat: bool = False
+    tables: Iterable[tuple[int, Any]], rename: Rename, is_one_episode: bool = False
 ) -> Iterator[Episodes]:
-    return (read_episode(number, table, flags_may_repeat) for number, table in tables)
+    return (read_episode(number, table, rename, is_one_episode) for number, table in tables)

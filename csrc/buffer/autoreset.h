@@ -1,0 +1,42 @@
+// Whether environments reset in the call after an episode's end, or in the call that ends it.
+#pragma once
+
+#include <map>
+
+#include "buffer/episodes.h"
+
+namespace fastdt::buffer {
+
+// Gymnasium's terms. `kUnstated` is taken as `kNextStep` unless the observations contradict it.
+enum class Autoreset { kNextStep, kSameStep, kUnstated };
+
+// Finds same-step resets among the first episodes by where their observations jump. A next-step
+// reset jumps after the last step's observation, and a same-step reset jumps to it.
+class SameStepDetector {
+ public:
+  explicit SameStepDetector(const Layout& layout) : layout_(layout) {}
+
+  // `frames` has the newest frame of each of the episode's observations, the final one included.
+  void episode_ended(int64_t env_id, std::span<const std::byte> frames);
+  // `frame` is from the environment's first row after `episode_ended`.
+  bool was_already_reset(int64_t env_id, const std::byte* frame) const;
+  void episode_began(int64_t env_id) { endings_.erase(env_id); }
+
+ private:
+  struct Ending {
+    std::vector<float> final;
+    std::vector<float> largest_change;  // of each value, in one of the earlier steps
+    bool jumped;                        // far further than in any of many earlier steps
+    bool jumped_to_start;               // further than before, and exactly to `start_`
+  };
+
+  std::vector<float> values(const std::byte* frame) const;
+
+  Layout layout_;
+  std::map<int64_t, Ending> endings_;
+  std::vector<float> start_;  // of the first episode that ended
+  int64_t examined_ = 0;
+  bool all_ended_at_start_ = true;
+};
+
+}  // namespace fastdt::buffer

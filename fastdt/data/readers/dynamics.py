@@ -1,0 +1,165 @@
+"""What the observations alone say about resets, where the flags leave them in doubt."""
+
+import math
+from collections import Counter
+from typing import Any, Literal
+
+import numpy as np
+
+from fastdt.data.arrays import Array, Parts
+
+Verdict = Literal["reset", "no reset", "unknown"]
+
+_MAX_ROWS, _MAX_COLUMNS = 2**15, 32  # enough to judge by, in a few tens of milliseconds
+_MAX_VALUES = 2**22
+_MIN_ROWS, _MIN_STARTS = 8, 4
+_MAX_ENVS = 256
+# As multiples of the prediction error that nine in ten ordinary steps stay under.
+_LARGE_ERROR, _HUGE_ERROR = 2.5, 5
+
+
+class Dynamics:
+    """A linear model of the next observation, fitted to the rows from `start` on.
+
+    Its error on a step is small, and its error across a reset is large. That shows a reset even
+    where the observation moves no further than in a step, as in a balanced CartPole.
+    """
+
+    def __init__(self, observations: Parts, actions: Any, start: int, may_end: Array) -> None:
+        """may_end: [steps], the rows that are not known to be followed by their own episode."""
+        self.start = start
+        self.states = states = _read_vectors(
+            observations, start, min(len(may_end), start + _MAX_ROWS)
+        )
+        self.errors = np.zeros(0)  # of the step from each row to the next; empty if unknown
+        ordinary = ~may_end[start : start + len(states)][:-1]
+        if ordinary.sum() < _MIN_ROWS or not states.size:
+            return
+        changes = np.diff(states, axis=0)
+        inputs = [states[:-1], np.ones((len(changes), 1))]
+        if len(taken := _read_vectors({"": actions}, start, start + len(changes))) == len(changes):
+            inputs.append(taken)
+        features = np.hstack(inputs)
+        errors, fitted = _errors(changes, ordinary), ordinary
+        if ordinary.sum() >= 6 * features.shape[1]:  # with fewer, it would fit their noise
+            for _ in range(2):  # the second time without the resets that no flag marks
+                x, y = features[fitted], changes[fitted]
+                weights = np.linalg.lstsq(x.T @ x, x.T @ y, rcond=1e-10)[0]
+                errors = _errors(changes - features @ weights, ordinary)
+                fitted = ordinary & (errors < _LARGE_ERROR)
+        self.errors = errors
+
+    def reset_share(self, rows: Array) -> float:
+        """The share of these rows that a reset seems to follow, or NaN if none can be judged."""
+        errors = self.errors[self._inside(rows)]
+        return float((errors > _LARGE_ERROR).mean()) if len(errors) else math.nan
+
+    def judge(self, rows: Array, *known_ends: Array) -> Verdict:
+        """Small errors count only if resets show in one of the sets of `known_ends`."""
+        share = self.reset_share(rows)
+        if share >= 0.8:
+            return "reset"
+        resets_show = any(self.reset_share(ends) >= 0.5 for ends in known_ends)
+        return "no reset" if share <= 0.1 and resets_show else "unknown"
+
+    def find_time_limit(self, ends: Array) -> tuple[int, bool] | None:
+        """A number of steps after which the runs between `ends` are always reset.
+
+        Also returns whether the evidence is strong enough to split by.
+        """
+        rows = self.start + np.arange(len(self.errors))
+        runs = ends.searchsorted(rows, side="right")
+        counts = rows + 1 - np.r_[0, ends][runs]  # steps since the run began
+        inner = rows + 1 != ends[runs]
+        is_reset = inner & (self.errors > _HUGE_ERROR)
+        gaps = np.minimum(np.diff(rows[is_reset], prepend=-1), counts[is_reset])
+        for limit, _ in Counter(gaps.tolist()).most_common(4):
+            cuts = np.flatnonzero(inner & (counts % limit == 0))
+            if limit < _MIN_ROWS or not len(cuts):
+                continue
+            is_chance = len(cuts) < min(5, is_reset.sum() / 2)
+            if is_chance or (self.errors[cuts] > _LARGE_ERROR).mean() < 0.9:
+                continue
+            starts = self.states[:-1][counts == 1]
+            if _are_starts(self.states[cuts], self.states[cuts + 1], starts):
+                return limit, len(cuts) >= 3 and len(starts) >= _MIN_STARTS
+        return None
+
+    def find_reset(self, ends: Array) -> int | None:
+        """A row between `ends` that is followed by a reset, as far as one row can show that."""
+        known = self._inside(ends - 1)
+        is_huge = self.errors > max(
+            _HUGE_ERROR, np.median(self.errors[known]) / 4 if len(known) else 0
+        )
+        is_huge[known] = False
+        starts = self.states[self._inside(np.r_[0, ends])]
+        if not is_huge.any() or not len(starts):
+            return None
+        rows = np.flatnonzero(is_huge)
+        before, after = self.states[rows], self.states[rows + 1]
+        if len(starts) >= _MIN_STARTS:
+            is_start = _within(after, starts)
+        else:
+            distances = np.abs(np.stack([before, after]) - starts.mean(0)).sum(2)
+            is_start = distances[1] < distances[0] / 2
+        return self.start + int(rows[is_start.argmax()]) if is_start.any() else None
+
+    def _inside(self, rows: Array) -> Array:
+        return rows[(rows >= self.start) & (rows < self.start + len(self.errors))] - self.start
+
+
+def count_interleaved_envs(observations: Parts, steps: int, mean_length: float) -> int | None:
+    """N, if each observation is far from the next row's but close to the one N rows later."""
+    most = min(_MAX_ENVS, steps // 8, int(mean_length / 2))
+    states = _read_vectors(observations, 0, min(steps, 4 * _MAX_ENVS) if most > 1 else 0)
+    if not states.size or (most := min(most, len(states) // 4)) < 2:
+        return None
+    rows = np.random.default_rng(0).integers(len(states) - most, size=48)
+    differences = states[rows[:, None] + np.arange(1, most + 1)] - states[rows, None]
+    squares = np.sort(np.einsum("ijk,ijk->ij", differences, differences), axis=0)
+    distances = np.sqrt(squares[3 * len(rows) // 4])  # [most]: the upper quartile for each lag
+    # An exact repeat is a periodic signal, not a step.
+    close = (distances < 0.25 * distances[0]) & (squares[len(rows) // 4] > 1e-10)
+    return int(close.argmax()) + 1 if close.any() else None
+
+
+def _read_vectors(parts: Parts, start: int, stop: int) -> Array:
+    """[rows, columns]: some of the varying columns, standardised. Images are left out."""
+    vectors = [
+        part
+        for part in parts.values()
+        if math.prod(part.shape[1:]) == max(part.shape[1:], default=1)
+    ]
+    width = sum(math.prod(part.shape[1:]) for part in vectors)
+    stop = min(stop, start + _MAX_VALUES // max(width, 1))
+    blocks = [part[start:stop] for part in vectors] if stop > start else []
+    blocks = [block.reshape(len(block), -1) for block in blocks if block.dtype.kind in "biuf"]
+    if not blocks:
+        return np.zeros((0, 0))
+    values = np.hstack(blocks)
+    varying = np.flatnonzero((values != values[0]).any(axis=0))
+    values = values[:, varying[:: math.ceil(len(varying) / _MAX_COLUMNS) or 1]]
+    with np.errstate(all="ignore"):  # a NaN or an infinity is reported when its row is stored
+        values = values.astype(float)
+        return np.nan_to_num((values - values.mean(0)) / values.std(0), posinf=0, neginf=0)
+
+
+def _errors(residuals: Array, ordinary: Array) -> Array:
+    """[rows], relative to ordinary steps. An event in a few of the columns does not count."""
+    sizes = np.abs(residuals)
+    errors = np.median(sizes / (np.quantile(sizes[ordinary], 0.9, axis=0) + 1e-5), axis=1)
+    return errors / max(np.quantile(errors[ordinary], 0.9), 0.3)
+
+
+def _within(states: Array, examples: Array) -> Array:
+    """Whether states lie in the range of the examples, widened because those may be few."""
+    margin = np.ptp(examples, axis=0) * (0.25 + 8 / len(examples)) + 1e-3
+    return ((states >= examples.min(0) - margin) & (states <= examples.max(0) + margin)).all(-1)
+
+
+def _are_starts(before: Array, after: Array, starts: Array) -> bool:
+    """Whether `after` is like the known `starts` and, unlike a step, independent of `before`."""
+    if len(starts) >= _MIN_STARTS and not _within(np.median(after, axis=0), starts):
+        return False
+    unrelated = np.roll(before, len(before) // 2, axis=0)
+    return bool(np.abs(after - before).mean() >= 0.6 * np.abs(after - unrelated).mean())

@@ -1,0 +1,86 @@
+"""A table's end flags: those that its names reveal, and those that they do not."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from fastdt.data.arrays import Array
+from fastdt.data.readers.names import END_FLAGS, MARKERS, Rename, suggests_flag
+from fastdt.data.readers.rows import LazyTable, as_rows
+
+FLAG_ROLES = (*END_FLAGS, "not_dones", *MARKERS)
+_RARE = 0.25  # the most rows that a flag with no telling name marks
+
+
+def with_dones(flags: dict[str, Array]) -> dict[str, Array]:
+    """Turns `not_dones` into `dones`."""
+    if "not_dones" in flags:
+        flags["dones"] = ~flags.pop("not_dones") | flags.get("dones", np.False_)
+    return flags
+
+
+def is_terminated(flags: Mapping[str, Array], at_time_limit: Any = np.False_) -> Array:
+    """From some of `END_FLAGS`. `dones` also covers time-outs, unless they can be told apart."""
+    if "terminals" in flags:
+        return flags["terminals"]
+    if "dones" in flags:
+        timeouts = flags.get("timeouts", np.False_)
+        return flags["dones"] & ~(timeouts if timeouts.any() else at_time_limit)
+    return np.asarray(False)
+
+
+def other_flags(
+    table: Mapping[str, Any],
+    used: Mapping[str, str],
+    rename: Rename,
+    steps: int,
+    any_name: bool = False,
+    prefix: str = "",
+) -> Iterator[tuple[str, Array]]:
+    """The name and the marked rows of each unused array that looks like an end flag.
+
+    That is a 0 or 1 a row under a name that suggests it or, with `any_name`, with rare, single 1s.
+    """
+    for key in table:
+        name = f"{prefix}{key}"
+        if name in used.values() or name in rename:
+            continue
+        is_suggested = suggests_flag(str(key))
+        if not (is_suggested or any_name or "info" in name.lower()):
+            continue
+        try:
+            if isinstance(table, LazyTable) and not table.is_cheap(key):
+                continue
+            value = table[key]
+            if isinstance(value, Mapping):
+                yield from other_flags(value, used, rename, steps, any_name, f"{name}/")
+                continue
+            if not (is_suggested or any_name):
+                continue
+            if (rows := as_rows(name, value)).shape not in ((steps,), (steps, 1)):
+                continue
+        except (ValueError, TypeError, KeyError, AttributeError):  # no array, or a broken link
+            continue
+        values = np.asarray(rows).ravel()
+        if values.dtype.kind not in "biuf" or not ((values == 0) | (values == 1)).all():
+            continue
+        marked = values == (2 * values.sum() <= steps)  # the rarer value, as in `masks`
+        is_rare = marked.mean() <= _RARE and not (marked[1:] & marked[:-1]).any()
+        if is_suggested or is_rare:
+            yield name, marked
+
+
+def check_other_flags(
+    flags: Iterator[tuple[str, Array]], is_last: Array, locate: Callable[[int], str]
+) -> None:
+    """Refuses a flag that would end episodes elsewhere than `is_last` does."""
+    for name, marked in flags:
+        # It may mark the first rows instead, or stay on from some step to the episode's end.
+        unexplained = marked & ~is_last & ~np.roll(marked, -1)
+        if unexplained.any() and (marked & ~np.roll(is_last, 1)).any():
+            raise ValueError(
+                f"{name!r} looks like an end flag, and marks {locate(int(unexplained.argmax()))}, "
+                f"where no episode ends. Say what it is with rename={{{name!r}: 'terminals'}}, "
+                "or 'timeouts', 'dones', 'not_dones' or 'episode_starts', or None to leave it out"
+            )

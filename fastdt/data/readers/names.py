@@ -1,0 +1,79 @@
+"""What the arrays of a table are, judged by their names."""
+
+import functools
+import re
+from collections.abc import Iterable, Mapping
+
+Rename = Mapping[str, str | None]  # what an array is read as, or None to leave it out
+
+NAMES = {
+    "observations": ("observations", "obs", "states"),
+    "next_observations": ("next_observations", "next_obs", "next_states"),
+    "actions": ("actions", "acts"),
+    "rewards": ("rewards", "rews"),
+    "terminals": ("terminals", "terminations", "terminated"),
+    "timeouts": ("timeouts", "timed_out", "truncations", "truncated", "TimeLimit.truncated"),
+    "dones": ("dones",),
+    "not_dones": ("not_dones",),
+    "episode_ends": ("episode_ends", "episode_terminals", "is_last"),
+    "episode_starts": ("episode_starts", "is_first"),
+    "episode_ids": ("episode_ids", "episode_index", "episode", "trajectory_ids", "traj_ids"),
+    "env_ids": ("env_ids", "env_index"),
+}
+END_FLAGS = ("terminals", "timeouts", "dones")
+MARKERS = ("episode_ends", "episode_starts")
+IDS = ("episode_ids", "env_ids")
+_REQUIRED = ("observations", "actions", "rewards")
+_END_WORDS = re.compile(
+    r"done|termin|trunc|time.?(out|limit|up)|reset|finish|absorb|game.?over|boundar"
+    r"|(?<![a-z])(end(s|ed)?|last|first|starts?|final|over|new|news|term|eoe)(?![a-z])"
+)
+_CONTINUE_WORDS = re.compile(r"mask|discount|continu|(?<![a-z])(no[nt]|cont|alive)")
+
+
+def _simplified(name: str) -> str:
+    """Without case, separators, a leading "is" or a plural's "s"."""
+    return re.sub(r"[\W_]", "", name.lower()).removeprefix("is").removesuffix("s")
+
+
+_ROLES = {_simplified(name): role for role, names in NAMES.items() for name in names}
+
+
+@functools.lru_cache(maxsize=1024)
+def role_of(name: object) -> str | None:
+    return _ROLES.get(_simplified(name)) if isinstance(name, str) else None
+
+
+@functools.lru_cache(maxsize=1024)
+def suggests_flag(name: str) -> bool:
+    """Whether the name could be that of an end flag, or of its opposite."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    return bool(_END_WORDS.search(words) or _CONTINUE_WORDS.search(words))
+
+
+def check_rename(rename: Rename) -> None:
+    for name, new_name in rename.items():
+        if new_name is not None and not (isinstance(new_name, str) and role_of(new_name)):
+            raise ValueError(
+                f"rename must map {name!r} to None or one of {', '.join(NAMES)}, not {new_name!r}"
+            )
+
+
+def find_names(table: Iterable[str], rename: Rename, where: str = "") -> dict[str, str]:
+    """The table's own name for each role of `NAMES` that it fills."""
+    found: dict[str, str] = {}
+    present = sorted(table, key=str)
+    for name in present:
+        if (role := role_of(rename.get(name, name))) and found.setdefault(role, name) != name:
+            raise ValueError(
+                f"{found[role]!r} and {name!r}{where} could both be the {role}: "
+                f"leave one out, as with rename={{{name!r}: None}}"
+            )
+    for role in _REQUIRED:
+        if role not in found:
+            raise ValueError(
+                f"the {role}{where} are missing: no array is named {' or '.join(NAMES[role])}. "
+                f"There are: {', '.join(map(str, present[:20])) or 'none'}. "
+                f"Name one with rename={{NAME: {role!r}}}"
+            )
+    return found

@@ -1,0 +1,45 @@
+"""Arrays whose rows are read only when they are needed."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+from fastdt.data.arrays import Array, as_array
+from fastdt.spec import Shape
+
+
+class LazyRows(ABC):
+    """An array in a file, of which only the rows asked for are read."""
+
+    shape: Shape
+    nbytes: int
+
+    @abstractmethod
+    def __getitem__(self, rows: Any) -> Array: ...
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return self[: len(self)] if self.shape else self[()]
+
+
+class LazyTable(Mapping[str, Any]):
+    """Arrays in a file that are read whole when they are asked for."""
+
+    @abstractmethod
+    def is_cheap(self, name: str) -> bool:
+        """Whether this is a nested table or has at most one number a row."""
+
+
+class ReorderedRows(LazyRows):
+    def __init__(self, rows: Any, order: Array) -> None:
+        self._rows, self._order = rows, order
+        self.shape, self.nbytes = rows.shape, rows.nbytes
+
+    def __getitem__(self, rows: Any) -> Array:
+        return self._rows[self._order[rows]]
+
+
+def as_rows(name: str, value: Any) -> Any:
+    return value if isinstance(value, LazyRows) else as_array(name, value)
