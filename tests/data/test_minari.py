@@ -2,6 +2,7 @@
 
 import json
 
+import gymnasium
 import minari
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 from numpy.testing import assert_equal
 
-from fastdt.data import TrajectoryBuffer
+from fastdt.data import Environment, TrajectoryBuffer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:minari")
 
@@ -36,7 +37,7 @@ def draw(space, count):
 def create(tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
 
-    def create(observation_space, action_space, data_format="hdf5"):
+    def create(observation_space, action_space, data_format="hdf5", **stated):
         episodes = [
             EpisodeBuffer(
                 observations=draw(observation_space, steps + 1),
@@ -53,6 +54,7 @@ def create(tmp_path, monkeypatch):
             observation_space=observation_space,
             action_space=action_space,
             data_format=data_format,
+            **stated,
         )
 
     return create
@@ -85,6 +87,21 @@ def test_the_environment_in_the_metadata_is_never_built(create, tmp_path):
     (tmp_path / ID / "data/metadata.json").write_text(json.dumps({"env_spec": json.dumps(spec)}))
     assert TrajectoryBuffer.load(ID).n_episodes == 12
     assert not (tmp_path / "ran").exists()
+
+
+def test_the_stated_environment_and_bounds_are_kept(create, tmp_path):
+    bounds = spaces.Box(np.float32([-2, -np.inf]), np.float32([2, 5]))
+    create(VECTOR, bounds, env=gymnasium.make("Pendulum-v1", g=5.0, render_mode="rgb_array"))
+    stated = Environment("Pendulum-v1", {"g": 5.0, "max_episode_steps": 200}, (-2, None), (2, 5))
+    buffer = TrajectoryBuffer.load(ID)
+    buffer.best(0.5).save(tmp_path / "saved")
+    assert buffer.environment == TrajectoryBuffer.load(tmp_path / "saved").environment == stated
+
+
+def test_a_wrapped_environment_is_not_taken_for_the_plain_one(create):
+    env = gymnasium.wrappers.FlattenObservation(gymnasium.make("CartPole-v1"))
+    create(VECTOR, spaces.Discrete(7), env=env)
+    assert TrajectoryBuffer.load(ID).environment == Environment(n_choices=7)
 
 
 def test_damaged_metadata_is_named(tmp_path):

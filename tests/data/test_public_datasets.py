@@ -1,5 +1,6 @@
 """Real files, against the counts and returns that their publishers' own tools give."""
 
+import h5py
 import pytest
 
 from fastdt.data import TrajectoryBuffer
@@ -11,6 +12,7 @@ from fastdt.data import TrajectoryBuffer
         ("minari/D4RL/door/human-v2", 25, 6729, 802.8, 39, (28,)),
         ("cartpole_v1.1.0.h5", 1582, 99866, 63.1, 4, ()),
         ("pendulum_v1.1.0.h5", 500, 99500, -180.5, 3, (1,)),
+        ("ding_interleaved.hdf5", 200, 40000, -227.5, 3, (1,)),
         ("expert_pendulum.npz", 100, 20000, -149.9, 3, (1,)),
     ],
 )
@@ -38,6 +40,13 @@ def test_pickled_hopper_episodes(test_data):
     assert buffer.episodes.lengths.tolist() == [1000, 1000]
     assert buffer.episodes.returns.round().tolist() == [3717, 3718]
     assert buffer.episode(0).observations.shape == (1001, 11)
+
+
+def test_interleaved_rows_without_their_outcomes_are_refused(test_data):
+    with h5py.File(test_data / "datasets/ding_interleaved.hdf5") as file:
+        table = {name: file[name][()] for name in ("obs", "action", "reward", "done")}
+    with pytest.raises(ValueError, match="written in turns"):
+        TrajectoryBuffer.load(table)
 
 
 def test_minari_by_id(test_data, monkeypatch):

@@ -11,6 +11,7 @@ import numpy as np
 from fastdt.data.arrays import Array
 from fastdt.data.readers.dynamics import Dynamics
 from fastdt.data.readers.names import END_FLAGS, MARKERS
+from fastdt.data.readers.ordering import Order
 
 _LONG_EPISODE = 8  # beside episodes of this mean length, many of one step are no coincidence
 
@@ -20,11 +21,16 @@ class Evidence:
     flags: Mapping[str, Array]  # by role
     id_changes: Array  # mask: where the episode's or the environment's number changes
     has_episode_ids: bool
-    jumps: Array | None  # mask: where `next_observations` is not the next row's observation
+    outcomes: Order | None  # what `next_observations` shows, if it was compared
     dynamics: Callable[[int, Array], Dynamics]  # takes the last two arguments of `Dynamics`
     max_episode_steps: int | None  # the user's word
     env_time_limit: int | None  # the environment's, which the data need not have had
     usual_limit: int  # a longer episode needs evidence
+
+    @property
+    def jumps(self) -> Array | None:
+        """A mask of where `next_observations` is not the next row's observation."""
+        return self.outcomes.breaks if self.outcomes else None
 
 
 def any_flag(flags: Mapping[str, Array], roles: tuple[str, ...], steps: int) -> Array:
@@ -59,14 +65,14 @@ def find_ends(evidence: Evidence) -> tuple[Array, int | None]:
     flagged = any_flag(flags, END_FLAGS, steps)
     # A column of zeros is often only a placeholder.
     has_markers = any(flags[role].any() for role in flags.keys() & MARKERS)
-    if has_markers:
-        is_last = _ends_beside_markers(evidence, certain, flagged)
-    else:
-        is_last = _ends_at_flags(evidence, certain, flagged)
+    # Markers win: d3rlpy's CartPole file sets `terminals` on an episode's last two steps.
+    is_last = certain if has_markers else _ends_at_flags(evidence, certain, flagged)
 
     limit = evidence.max_episode_steps
     has_jumps = jumps is not None and jumps.any()
     is_settled = limit or has_markers or has_jumps or evidence.has_episode_ids
+    if has_jumps and not (limit or has_markers):
+        is_last = _split_at_starts(evidence, is_last, flagged)
     if not is_settled:
         if timeouts.any():
             is_last = _split_joined_files(evidence, is_last, timeouts)
@@ -95,23 +101,35 @@ def _check_no_end_is_missing(evidence: Evidence, is_last: Array, timeouts: Array
         raise ValueError(
             f"the observations seem to be reset after row {row}, where no flag is set. {advice}"
         )
-    is_uneven = timeouts.any() and not (_are_evenly_spaced(is_last) and np.ptp(lengths[:-1]) == 0)
-    if is_uneven and len(ends) > 1 and dynamics.judge(ends - 1) != "reset":
+    flags = evidence.flags
+    if not _has_terminals(flags) and timeouts.any():
+        # A time-out that comes later than the others follows an episode that terminated.
+        if not _are_evenly_spaced(is_last) or np.ptp(lengths[:-1]):
+            raise ValueError(
+                "it has no terminals, and its timeouts do not come at regular intervals, so other "
+                f"episodes could end between them. {advice}"
+            )
+    is_one_sided = evidence.jumps is None and flags.keys() in ({"terminals"}, {"timeouts"})
+    if is_one_sided and len(ends) == 1 and not any(flag.any() for flag in flags.values()):
+        raise ValueError(f"no flag is set, so it could be one episode or several. {advice}")
+
+
+def _split_at_starts(evidence: Evidence, is_last: Array, flagged: Array) -> Array:
+    """An episode that ends at the observation where the next one begins leaves no jump."""
+    if not evidence.outcomes or not (reaches_start := evidence.outcomes.reaches_start).any():
+        return is_last
+    lengths = _lengths(is_last)
+    if not _has_terminals(evidence.flags):
         raise ValueError(
-            "it has no terminals, and its timeouts come after different numbers of steps, so "
-            f"other episodes could end between them. {advice}"
+            "it has no terminals, and episodes pass through observations at which others begin, "
+            "so next_observations does not show every end. Add terminals or, if no episode "
+            "terminates, pass the time limit as max_episode_steps"
         )
-
-
-def _ends_beside_markers(evidence: Evidence, certain: Array, flagged: Array) -> Array:
-    """Markers win, unless the observations show resets at the other flags too."""
-    # d3rlpy's CartPole file sets `terminals` on an episode's last two steps.
-    others = flagged & ~certain & ~_next(flagged)
-    if len(rows := np.flatnonzero(others)):
-        dynamics = _dynamics_at(evidence, rows[0], certain | flagged)
-        if dynamics.judge(rows) == "reset":
-            return certain | others
-    return certain
+    timed_out = lengths[:-1][~flagged[_ends(is_last)[:-1] - 1]]
+    if len(timed_out) and not any_flag(evidence.flags, ("timeouts",), len(flagged)).any():
+        rows = _limit_rows(is_last, timed_out.min())
+        is_last[rows] = reaches_start[rows].all()
+    return is_last
 
 
 def _ends_at_flags(evidence: Evidence, certain: Array, flagged: Array) -> Array:
@@ -139,7 +157,7 @@ def _ends_at_flags(evidence: Evidence, certain: Array, flagged: Array) -> Array:
     # Of the flags that are not only a time-out's.
     repeat_share = n_repeats / (doubtful.sum() + (certain & np.roll(repeated, 1)).sum())
     are_long = lengths.max() > 1 and lengths[lengths > 1].mean() >= _LONG_EPISODE
-    are_suspect = n_repeats >= 3 and repeat_share >= 0.5 and are_long
+    are_suspect = are_long and n_repeats >= (3 if repeat_share > 0.5 else 8) and repeat_share >= 0.5
     goes_on = verdict == "no reset" and (len(firsts) >= 3 or are_suspect)
     are_few_runs = (run_starts & doubtful).sum() <= fixed.sum()
     if is_even and (

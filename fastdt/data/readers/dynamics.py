@@ -114,12 +114,12 @@ def count_interleaved_envs(observations: Parts, steps: int, mean_length: float) 
     states = _read_vectors(observations, 0, min(steps, 4 * _MAX_ENVS) if most > 1 else 0)
     if not states.size or (most := min(most, len(states) // 4)) < 2:
         return None
-    rows = np.random.default_rng(0).integers(len(states) - most, size=48)
+    rows = np.random.default_rng(0).integers(len(states) - most, size=128)
     differences = states[rows[:, None] + np.arange(1, most + 1)] - states[rows, None]
     squares = np.sort(np.einsum("ijk,ijk->ij", differences, differences), axis=0)
-    distances = np.sqrt(squares[3 * len(rows) // 4])  # [most]: the upper quartile for each lag
+    distances = np.sqrt(squares[9 * len(rows) // 10])  # [most]: the 90th percentile for each lag
     # An exact repeat is a periodic signal, not a step.
-    close = (distances < 0.25 * distances[0]) & (squares[len(rows) // 4] > 1e-10)
+    close = (distances < distances[0] / 3) & (squares[len(rows) // 4] > 1e-10)
     return int(close.argmax()) + 1 if close.any() else None
 
 

@@ -54,7 +54,8 @@ def other_flags(
                 continue
             value = table[key]
             if isinstance(value, Mapping):
-                yield from other_flags(value, used, rename, steps, any_name, f"{name}/")
+                if not prefix:  # no deeper, because an HDF5 group can hold itself
+                    yield from other_flags(value, used, rename, steps, any_name, f"{name}/")
                 continue
             if not (is_suggested or any_name):
                 continue

@@ -30,6 +30,7 @@ from fastdt.data.readers.flags import (
 )
 from fastdt.data.readers.names import END_FLAGS, IDS, MARKERS, find_names
 from fastdt.data.readers.ordering import (
+    Order,
     check_few_jumps,
     concatenated_ranges,
     differing_rows,
@@ -206,7 +207,7 @@ class _FlatTable:
         numbers = {role: as_column(names[role], self._column(role)) for role in roles}
         flags = with_dones({role: values == np.True_ for role, values in numbers.items()})
         ids = self._ids()
-        order, id_changes, jumps = self._find_order(flags, ids, trust_flags)
+        order, id_changes, chained = self._find_order(flags, ids, trust_flags)
         observations, actions = _reordered(self.observations, order), self.actions
         if order is not None:
             flags = {role: flag[order] for role, flag in flags.items()}
@@ -219,7 +220,7 @@ class _FlatTable:
         limits = options.max_episode_steps, options.env_time_limit, usual_limit
         has_episode_ids = "episode_ids" in ids and id_changes[:-1].any()
         ends, limit = find_ends(
-            Evidence(flags, id_changes, has_episode_ids, jumps, dynamics, *limits)
+            Evidence(flags, id_changes, has_episode_ids, chained, dynamics, *limits)
         )
         lengths = np.diff(ends, prepend=0)
         last_flags = {role: flag[ends - 1] for role, flag in flags.items()}
@@ -249,13 +250,13 @@ class _FlatTable:
 
     def _find_order(
         self, flags: dict[str, Array], ids: dict[str, Array], trust_flags: bool
-    ) -> tuple[Array | None, Array, Array | None]:
+    ) -> tuple[Array | None, Array, Order | None]:
         """The order of the rows, and in that order where the ids change and the outcomes jump."""
         observations, outcomes, steps = self.observations, self.next_observations, self.steps
         flagged = any_flag(flags, (*END_FLAGS, "episode_ends"), steps)
         order, id_changes = None, np.zeros(steps, bool)
         if ids:
-            order, id_changes = order_by_ids(ids, flagged, outcomes is not None)
+            order, id_changes, _ = order_by_ids(ids, flagged, outcomes is not None)
         if order is not None and self.observation_rows > steps:
             raise ValueError("its rows are interleaved, so it needs one observation for each")
         # Comparing the outcomes in `blocks` saves a pass over the file.
@@ -275,10 +276,10 @@ class _FlatTable:
         if id_changes.any():
             jumps = find_jumps(_reordered(observations, order), _reordered(outcomes, order), steps)
             check_few_jumps(jumps & ~id_changes, flagged if order is None else flagged[order])
-            return order, id_changes, jumps
+            return order, id_changes, Order(order, jumps)
         limit = self.options.max_episode_steps or self.options.env_time_limit
-        order, jumps = order_by_outcomes(observations, outcomes, flagged, limit)
-        return order, id_changes, jumps
+        chained = order_by_outcomes(observations, outcomes, flagged, limit)
+        return chained.rows, id_changes, chained
 
     def _check_other_flags(self) -> None:
         names, roles = self.names, self.names.keys()

@@ -19,6 +19,8 @@ _SHUFFLED = (
 class Order(NamedTuple):
     rows: Array | None  # [steps]: the table's rows, with each environment's together. None: as is
     breaks: Array  # [steps], in that order: whether the next row is known not to follow this one
+    # [steps], if observations often repeat: the rows inside a run whose outcome begins another.
+    reaches_start: Array = np.zeros(0, bool)
 
 
 def order_by_ids(ids: dict[str, Array], flagged: Array, has_next: bool) -> Order:
@@ -114,14 +116,20 @@ def order_by_outcomes(
     check_few_jumps(np.isin(np.arange(steps), lasts[loose]), flagged)
     if n_links and are_distinct and not is_ambiguous:
         return _chained(firsts, lengths, successors, is_start)
-    at_time_limit = (lengths[:-1][is_open[:-1]] == time_limit).all()
-    if n_links >= max(n_open / 2, 1) and not at_time_limit:
+    # Runs that time out have one length, and their outcomes begin other runs only by chance.
+    cut_off = lengths[:-1][is_open[:-1]]
+    is_chance = 2 * n_links < n_open and not (cut_off % cut_off.min()).any()
+    if n_links and not is_chance and (cut_off != time_limit).any():
         raise ValueError(
             "its rows seem shuffled or interleaved, and observations repeat, so next_observations "
             "does not show which row follows which. Add an array of env_ids or, if the rows are "
             "in order, pass the environment's time limit as max_episode_steps"
         )
-    return Order(None, jumps)
+    if are_distinct:
+        return Order(None, jumps)
+    reaches_start = np.isin(outcomes, start_keys)
+    reaches_start[lasts] = False
+    return Order(None, jumps, reaches_start)
 
 
 def _link(start_keys: Array, end_keys: Array, is_open: Array) -> tuple[Array, bool]:
