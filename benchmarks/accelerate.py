@@ -19,7 +19,7 @@ from tests.accelerate.loops import Sizes
 from tests.accelerate.twins import Twins
 
 PAUSES = {"back to back": 0.0, "paced": 0.002}
-N_ROUNDS = 3  # the two take turns, so that a noisy second falls on both
+N_ROUNDS = 3  # the models take turns, so that a noisy second falls on all
 N_CALLS = 40  # timed in each turn, once the window slides
 
 GYM = Sizes(state=11, actions=3, context=20, width=128, layers=3, heads=1)
@@ -61,17 +61,22 @@ def _episode(case: Case, model: Any, pause: float) -> list[float]:
         samples.append((time.perf_counter_ns() - start) / 1000)
         return result
 
-    time.sleep(0.05)  # the other's threads stop spinning
+    time.sleep(0.05)  # the others' threads stop spinning
     case.loop(timed, case.sizes, case.sizes.context + 5 + N_CALLS)
     return samples[-N_CALLS:]
 
 
 @torch.no_grad()
 def measure(case: Case) -> dict[str, dict[str, float]]:
-    """For each pause, the median microseconds of the `original` and the `accelerated` call."""
-    twins = Twins(case.build, case.sizes)
-    case.loop(twins, case.sizes, case.sizes.context + 10)
-    models = {"original": twins.plain, "accelerated": twins.accelerated}
+    """For each pause, the median microseconds of a call: `original`, `accelerated`, `frozen`."""
+    twins, frozen = (Twins(case.build, case.sizes, frozen=flag) for flag in (False, True))
+    for pair in (twins, frozen):
+        case.loop(pair, case.sizes, case.sizes.context + 10)
+    models = {
+        "original": twins.plain,
+        "accelerated": twins.accelerated,
+        "frozen": frozen.accelerated,
+    }
     figures = {}
     for pace, pause in PAUSES.items():
         samples: dict[str, list[float]] = {name: [] for name in models}
@@ -79,7 +84,7 @@ def measure(case: Case) -> dict[str, dict[str, float]]:
             for name, model in models.items():
                 samples[name] += _episode(case, model, pause)
         figures[pace] = {name: statistics.median(samples[name]) for name in models}
-    assert twins.n_declined == 0
+    assert twins.n_declined == frozen.n_declined == 0
     return figures
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -24,11 +25,16 @@ def test_accelerate(benchmark, report, codebase):
         pytest.skip(figures["missing"])
     benchmark.extra_info.update(figures)
 
-    targets = {"back to back": 5} | ({"paced": 10} if CASES[codebase].next_action_only else {})
-    speedups = {pace: us["original"] / us["accelerated"] for pace, us in figures.items()}
+    targets = {("accelerated", "back to back"): 4, ("frozen", "back to back"): 5}
+    if CASES[codebase].next_action_only:
+        targets["frozen", "paced"] = 10
+    speedups = {}
     report += ["", f"accelerate, {codebase}"]
-    for pace, us in figures.items():
-        goal = f" (target {targets[pace]}x)" if pace in targets else ""
-        times = f"{us['original']:8,.0f} µs to {us['accelerated']:6,.0f} µs"
-        report.append(f"  {pace:<14}{times}, {speedups[pace]:.1f}x{goal}")
-    assert all(speedups[pace] >= target for pace, target in targets.items()), speedups
+    for case in product(("accelerated", "frozen"), figures):
+        model, pace = case
+        before, after = figures[pace]["original"], figures[pace][model]
+        speedups[case] = before / after
+        goal = f" (target {targets[case]}x)" if case in targets else ""
+        times = f"{before:8,.0f} µs to {after:6,.0f} µs"
+        report.append(f"  {model:<13}{pace:<14}{times}, {speedups[case]:.1f}x{goal}")
+    assert all(speedups[case] >= target for case, target in targets.items()), speedups

@@ -103,8 +103,8 @@ class WindowEngine:
         at_actions: bool,
         newest_only: bool,
         /,
-    ) -> tuple[NDArray[np.float32], bool] | None:
-        """The outputs [B, T or 1, tokens read, n], and whether each row continued its last window.
+    ) -> tuple[NDArray[np.float32], tuple[int, int]] | None:
+        """The outputs [B, T or 1, tokens read, n], and the range of timesteps that were read.
 
         None if the engine cannot take these arrays.
         """
@@ -199,15 +199,15 @@ class TrainingKernels:
     ) -> None: ...
 
 class Fingerprint:
-    """Tells whether arrays still hold what they did. Their memory must stay where it is."""
+    """Tells whether matrices still hold what they did. Their memory must stay where it is."""
 
     @staticmethod
-    def of(arrays: list[NDArray[Any]], /) -> Fingerprint: ...
-    def spots_match(self) -> bool:
-        """Compares five values of each array."""
+    def of(matrices: list[NDArray[Any]], /) -> Fingerprint: ...
+    def spots_match(self, first: int, end: int, /) -> bool:
+        """Compares the checksums of these rows of each matrix."""
 
     def all_match(self) -> bool:
-        """Compares a checksum of everything."""
+        """Compares the checksums of all rows."""
 
 def array_of(dlpack_capsule: object, /) -> NDArray[Any] | None:
     """A view of a tensor, unless that is empty, on another device or of an unusual type."""
@@ -215,5 +215,7 @@ def array_of(dlpack_capsule: object, /) -> NDArray[Any] | None:
 def prefetch(addresses: bytes, /) -> None:
     """Asks the processor to cache the memory at these packed pointers."""
 
-def same_values(dicts: tuple[dict[Any, Any], ...], values: tuple[object, ...], /) -> bool:
-    """Whether the values of `dicts`, in order, are the very objects in `values`."""
+def same_values(
+    objects: tuple[object, ...], tensors: tuple[Any, ...], dlpack_api: object, record: bytearray, /
+) -> bool:
+    """Whether classes, items and layouts are as recorded. An empty record is filled instead."""

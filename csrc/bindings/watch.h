@@ -11,22 +11,84 @@
 #include <span>
 #include <vector>
 
+#include "bindings/dlpack.h"
+#include "bindings/gil.h"
+#include "simd/kernels.h"
+
 namespace fastdt {
 
 namespace py = pybind11;
 
-// Whether the values of `dicts`, in order, are the very objects in `values`.
-inline bool same_values(const py::tuple& dicts, const py::tuple& values) {
-  auto expected = values.begin();
-  for (const py::handle dict : dicts) {
-    if (!PyDict_Check(dict.ptr())) throw py::type_error("expected a tuple of dicts");
-    if (PyDict_GET_SIZE(dict.ptr()) == 0) continue;
-    PyObject* value;
-    for (Py_ssize_t place = 0; PyDict_Next(dict.ptr(), &place, nullptr, &value); ++expected) {
-      if (expected == values.end() || expected->ptr() != value) return false;
+// The start of the table in DLPack's `__dlpack_c_exchange_api__` capsule.
+struct DlExchangeApi {
+  std::uint32_t major, minor;
+  const void *previous, *allocate, *export_managed, *import_managed;
+  int (*view)(void* tensor, DlTensor* result);
+};
+
+// Calls note(word) with each object's class, and with the addresses of a dict's or a list's items,
+// a class's version, an array's layout or a tensor's layout.
+template <typename Note>
+void describe(const py::tuple& objects, const py::tuple& tensors, const DlExchangeApi& api,
+              const Note& note) {
+  const auto note_layout = [&](const void* data, int n_dims, auto* shape, auto* strides) {
+    note(data), note(n_dims);
+    for (int i = 0; i < n_dims; ++i) note(shape[i]), note(strides[i]);
+  };
+  for (const py::handle object : objects) {
+    PyObject* self = object.ptr();
+    note(Py_TYPE(self));
+    if (PyDict_Check(self)) {
+      note(PyDict_GET_SIZE(self));
+      if (PyDict_GET_SIZE(self) == 0) continue;
+      PyObject *key, *value;
+      for (Py_ssize_t place = 0; PyDict_Next(self, &place, &key, &value);) note(key), note(value);
+    } else if (PyList_Check(self)) {
+      note(PyList_GET_SIZE(self));
+      for (Py_ssize_t i = 0; i < PyList_GET_SIZE(self); ++i) note(PyList_GET_ITEM(self, i));
+    } else if (PyAnySet_Check(self)) {
+      note(PySet_GET_SIZE(self));
+      for (const py::handle item : object) note(item.ptr());
+    } else if (PyType_Check(self)) {
+      // Python gives a class a new version when an attribute of it or of a base is set.
+      auto* type = reinterpret_cast<PyTypeObject*>(self);
+      PyUnstable_Type_AssignVersionTag(type);
+      note(type->tp_version_tag);
+    } else if (py::isinstance<py::array>(object)) {
+      const auto array = py::reinterpret_borrow<py::array>(object);
+      note(array.dtype().num());
+      note_layout(array.data(), array.ndim(), array.shape(), array.strides());
     }
   }
-  return expected == values.end();
+  for (const py::handle tensor : tensors) {
+    note(Py_TYPE(tensor.ptr()));
+    if (DlTensor view; api.view(tensor.ptr(), &view) == 0) {
+      note(view.device_type), note(view.type_code), note(view.n_bits);
+      note_layout(view.data + view.byte_offset, view.n_dims, view.shape, view.strides);
+    } else {  // it is sparse, or has no memory
+      PyErr_Clear();
+      note(0);
+    }
+  }
+}
+
+// Whether `record` still describes these objects and tensors. An empty record is filled instead.
+// The caller keeps the items of the containers alive, so that no other object takes their address.
+inline bool same_values(const py::tuple& objects, const py::tuple& tensors,
+                        const py::capsule& exchange_api, const py::bytearray& record) {
+  const auto* api =
+      static_cast<DlExchangeApi*>(PyCapsule_GetPointer(exchange_api.ptr(), "dlpack_exchange_api"));
+  if (!api) throw py::error_already_set();
+  std::vector<std::uintptr_t> words;
+  words.reserve(record.size() / sizeof words[0]);
+  describe(objects, tensors, *api, [&](auto word) { words.push_back((std::uintptr_t)word); });
+  const auto bytes = std::as_bytes(std::span(words));
+  if (record.size() == 0) {
+    if (PyByteArray_Resize(record.ptr(), bytes.size())) throw py::error_already_set();
+    std::memcpy(PyByteArray_AS_STRING(record.ptr()), bytes.data(), bytes.size());
+  }
+  return record.size() == bytes.size() &&
+         std::memcmp(PyByteArray_AS_STRING(record.ptr()), bytes.data(), bytes.size()) == 0;
 }
 
 // Addresses that are about to be read, one after the other. Those that are invalid do no harm.
@@ -39,70 +101,73 @@ inline void prefetch(const py::bytes& addresses) {
   }
 }
 
-// Remembers a few values of each array, and a checksum of them all.
+// Checksums of every byte of some matrices, row by row.
 class Fingerprint {
  public:
-  explicit Fingerprint(std::vector<py::array> arrays) : owners_(std::move(arrays)) {
-    constexpr int kSpots = 3;
-    std::minstd_rand generator;
-    for (const py::array& array : owners_) {
-      if (!(array.flags() & py::array::c_style)) throw py::value_error("expected plain arrays");
-      const Bytes bytes(static_cast<const std::byte*>(array.data()), array.nbytes());
-      regions_.push_back(bytes);
-      // The two ends, and one value from each of the equal parts between.
-      const std::size_t n_words = bytes.size() / sizeof(Word), part = n_words / kSpots;
-      for (int i = 0; n_words > 0 && i < kSpots + 2; ++i) {
-        const std::size_t within = i * part + (part ? generator() % part : i % n_words);
-        const std::size_t word = i < kSpots ? within : (i - kSpots) * (n_words - 1);
-        const std::byte* address = bytes.data() + word * sizeof(Word);
-        spots_.push_back({address, load<Word>(address)});
+  explicit Fingerprint(std::vector<py::array> matrices) : owners_(std::move(matrices)) {
+    for (const py::array& matrix : owners_) {
+      if (matrix.ndim() != 2 || !(matrix.flags() & py::array::c_style)) {
+        throw py::value_error("expected contiguous matrices");
       }
+      const Rows& rows = rows_.emplace_back(
+          Rows{static_cast<const std::byte*>(matrix.data()), std::size_t(matrix.shape(0)),
+               std::size_t(matrix.shape(1) * matrix.itemsize()), sums_.size()});
+      sums_.resize(sums_.size() + rows.count * rows.n_blocks());
     }
-    checksum_ = checksum();
+    for_each_block(0, SIZE_MAX, [&](std::size_t block, std::uint64_t sum) { sums_[block] = sum; });
   }
 
-  bool spots_match() const {
-    Word difference = 0;  // no branch, so that the cache misses overlap
-    for (const auto& [address, value] : spots_) difference |= load<Word>(address) ^ value;
-    return difference == 0;
+  // Compares the rows in [first, end) of each matrix.
+  bool spots_match(std::size_t first, std::size_t end) const {
+    bool same = true;
+    for_each_block(first, end,
+                   [&](std::size_t block, std::uint64_t sum) { same &= sums_[block] == sum; });
+    return same;
   }
 
-  bool all_match() const { return checksum() == checksum_; }
+  bool all_match() const {
+    bool same = false;
+    without_gil([&] { same = spots_match(0, SIZE_MAX); });
+    return same;
+  }
 
  private:
-  using Word = std::uint32_t;
-  using Bytes = std::span<const std::byte>;
-  static constexpr std::size_t kLanes = 8;
-  using Sums = std::array<std::uint64_t, 2 * kLanes>;
+  // The key is as long as a block, and must stay in the first-level cache.
+  static constexpr std::size_t kBlockBytes = 4096;
+  using Key = std::array<std::uint32_t, kBlockBytes / 4>;
 
-  template <typename T>
-  static T load(const std::byte* address) {
-    T value;
-    std::memcpy(&value, address, sizeof value);
-    return value;
+  struct Rows {
+    const std::byte* data;
+    std::size_t count, bytes, first_block;
+
+    std::size_t n_blocks() const { return (bytes + kBlockBytes - 1) / kBlockBytes; }  // in a row
+  };
+
+  static Key random_key() {
+    Key key;
+    std::ranges::generate(key, std::mt19937(std::random_device()()));
+    return key;
   }
 
-  // Fletcher's two sums, in lanes: the second notices values that have changed places.
-  Sums checksum() const {
-    Sums sums{};
-    const auto add = [&](const std::byte* line) {
-      for (std::size_t i = 0; i < kLanes; ++i) {
-        sums[kLanes + i] += sums[i] += load<std::uint64_t>(line + 8 * i);
+  // Calls visit(index, checksum) for each block of these rows.
+  template <typename Visit>
+  void for_each_block(std::size_t first, std::size_t end, const Visit& visit) const {
+    for (const Rows& rows : rows_) {
+      std::size_t block = rows.first_block + first * rows.n_blocks();
+      for (std::size_t row = first; row < std::min(end, rows.count); ++row) {
+        for (std::size_t done = 0; done < rows.bytes; done += kBlockBytes) {
+          const std::size_t size = std::min(kBlockBytes, rows.bytes - done);
+          visit(block++, kernels_.checksum(rows.data + row * rows.bytes + done, size, key_.data()));
+        }
       }
-    };
-    for (Bytes rest : regions_) {
-      std::array<std::byte, 8 * kLanes> last{};
-      for (; rest.size() > last.size(); rest = rest.subspan(last.size())) add(rest.data());
-      std::ranges::copy(rest, last.begin());
-      add(last.data());
     }
-    return sums;
   }
 
+  alignas(64) static inline const Key key_ = random_key();
+  const simd::Kernels& kernels_ = *simd::available_kernels().front();
   std::vector<py::array> owners_;
-  std::vector<Bytes> regions_;
-  std::vector<std::pair<const std::byte*, Word>> spots_;
-  Sums checksum_;
+  std::vector<Rows> rows_;
+  std::vector<std::uint64_t> sums_;
 };
 
 }  // namespace fastdt

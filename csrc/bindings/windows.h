@@ -105,7 +105,7 @@ class BoundWindowEngine {
     const Reading reading{at_returns, at_actions, newest_only};
     py::array_t<float> outputs(std::array<py::ssize_t, 4>{
         n_rows, newest_only ? 1 : n_steps, reading.per_step(), engine_.program().outputs.width});
-    auto outcome = WindowEngine::Outcome::kUnusable;
+    bool usable = false;
     exclusively_(false, [&] {
       const Windows call{.n_rows = static_cast<int>(n_rows),
                          .n_steps = static_cast<int>(n_steps),
@@ -117,11 +117,11 @@ class BoundWindowEngine {
                          .reading = reading,
                          .outputs = outputs.mutable_data()};
       if (call.returns && call.states && call.actions && (call.mask || !mask)) {
-        without_gil([&] { outcome = engine_.run(call); });
+        without_gil([&] { usable = engine_.run(call); });
       }
     });
-    if (outcome == WindowEngine::Outcome::kUnusable) return py::none();
-    return py::make_tuple(outputs, outcome == WindowEngine::Outcome::kContinued);
+    if (!usable) return py::none();
+    return py::make_tuple(outputs, engine_.timesteps_read());
   }
 
   void prepare() {

@@ -44,7 +44,7 @@ void Window::end_at(int n_steps, std::int64_t newest) {
   timesteps_[n_steps - 1] = newest_ = newest;
 }
 
-bool Window::become(std::span<const GivenStep> steps, int n_tokens, std::vector<int>& unseen) {
+void Window::become(std::span<const GivenStep> steps, int n_tokens, std::vector<int>& unseen) {
   const int n_steps = steps.size();
   int n_same = n_matching(steps, 0, n_tokens, 0);
   if (n_steps == n_held_steps() && n_same < n_settled()) {  // perhaps a slide, unforeseen
@@ -70,7 +70,6 @@ bool Window::become(std::span<const GivenStep> steps, int n_tokens, std::vector<
   end_at(n_steps, steps.back().timestep);
   counts_up_ = newest_ != last_newest_;  // some codebases stop at their table's last row
   last_newest_ = newest_;
-  return continued_;
 }
 
 void Window::anticipate() {

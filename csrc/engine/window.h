@@ -30,8 +30,7 @@ class Window {
   Window(int per_step, Positions positions, std::span<std::int64_t> timesteps);
 
   // Becomes the first `n_tokens` of `steps`, and lists the tokens that must be embedded anew.
-  // Returns whether that is the last window and one more step, less at most one that has left.
-  bool become(std::span<const GivenStep> steps, int n_tokens, std::vector<int>& unseen);
+  void become(std::span<const GivenStep> steps, int n_tokens, std::vector<int>& unseen);
   // Becomes what the next window will probably begin with. A wrong guess only costs time.
   void anticipate();
 
@@ -59,9 +58,9 @@ class Window {
   std::int64_t newest_ = 0;
 
   // How the caller's windows have moved.
-  bool continued_ = false;
-  int full_length_ = 0;   // at which they slide
-  int leaving_step_ = 0;  // not the first, where constant padding comes before it
+  bool continued_ = false;  // the window is the last and one more step, less at most one that left
+  int full_length_ = 0;     // at which they slide
+  int leaving_step_ = 0;    // not the first, where constant padding comes before it
   std::int64_t last_newest_ = 0;
   bool counts_up_ = true;
 };

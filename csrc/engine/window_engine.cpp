@@ -108,8 +108,8 @@ void WindowEngine::with_runner(int leader, const Work& work) {
   if (team) team->dismiss();
 }
 
-WindowEngine::Outcome WindowEngine::run(const Windows& call) {
-  if (call.n_rows < 1 || (per_step_ == 2 && call.reading.returns)) return Outcome::kUnusable;
+bool WindowEngine::run(const Windows& call) {
+  if (call.n_rows < 1 || (per_step_ == 2 && call.reading.returns)) return false;
   crew_.begin_call();
   const bool was_intact = std::exchange(intact_, false);
   if (!was_intact || call.n_rows > std::ssize(windows_)) start_over(call.n_rows);
@@ -118,19 +118,19 @@ WindowEngine::Outcome WindowEngine::run(const Windows& call) {
     for (Window& window : windows_) window.n_cached = 0;
   }
 
-  bool continued = true;
+  timesteps_read_ = {n_timesteps_, 0};
   for (auto& places : unseen_) places.clear();
   for (int row = 0; row < n_rows_; ++row) {
-    if (!gather(call, row)) return Outcome::kUnusable;
+    if (!gather(call, row)) return false;
     Window& window = windows_[row];
     const int n_steps = steps_.size();
     unseen_in_row_.clear();
-    continued &= window.become(steps_, n_steps * per_step_ - !reading_.actions, unseen_in_row_);
+    window.become(steps_, n_steps * per_step_ - !reading_.actions, unseen_in_row_);
     if (reading_.newest_only) {  // the tokens that are cached may never have been read
       window.n_cached = std::min(window.n_cached, (n_steps - 1) * per_step_);
     }
     for (const int token : unseen_in_row_) {
-      if (!all_usable(window.token(token).input)) return Outcome::kUnusable;
+      if (!all_usable(window.token(token).input)) return false;
       unseen_[token % per_step_].push_back({row, token});
     }
   }
@@ -141,12 +141,12 @@ WindowEngine::Outcome WindowEngine::run(const Windows& call) {
     extend(runner, n_uncached(), /*between_calls=*/false);
   });
   for (int row = 0; row < n_rows_; ++row) {
-    if (!write_outputs(call, row)) return Outcome::kUnusable;
+    if (!write_outputs(call, row)) return false;
     windows_[row].anticipate();
   }
   intact_ = true;
   crew_.end_call(n_uncached() > 0);
-  return continued ? Outcome::kContinued : Outcome::kAfresh;
+  return true;
 }
 
 void WindowEngine::prepare() {
@@ -169,6 +169,8 @@ bool WindowEngine::gather(const Windows& call, int row) {
     const float mask = call.mask ? call.mask[i] : 1;
     if (mask == 0 && !(reading_.newest_only && i == end - 1)) continue;
     if (mask != 1) return false;
+    timesteps_read_ = {std::min(timesteps_read_.first, timestep),
+                       std::max(timesteps_read_.second, timestep + 1)};
     GivenStep& step = steps_.emplace_back(GivenStep{{std::span(call.returns + i, 1)}, timestep});
     step.inputs[per_step_ - 2] = std::span(call.states + i * state_size(), state_size());
     step.inputs[per_step_ - 1] = std::span(call.actions + i * n_actions(), n_actions());

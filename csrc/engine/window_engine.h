@@ -6,6 +6,7 @@
 
 #include <memory>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "engine/crew.h"
@@ -35,14 +36,12 @@ struct Windows {
 
 class WindowEngine {
  public:
-  enum class Outcome { kUnusable, kAfresh, kContinued };
-
   // The program's token stage must not touch the caches, since tokens move within them.
   WindowEngine(std::unique_ptr<const Program> program, int n_actions, int n_threads);
 
-  // Unusable, with no outputs, are: a row that is empty or longer than the context, a timestep
+  // Returns false, with no outputs, for a row that is empty or longer than the context, a timestep
   // outside the table, a mask of other values, and numbers that are not finite or overflow.
-  Outcome run(const Windows& call);
+  bool run(const Windows& call);
   // Does now, on this thread, what the worker would do between calls.
   void prepare();
 
@@ -50,6 +49,8 @@ class WindowEngine {
   int n_actions() const { return inputs_[per_step_ - 1].width; }
   int state_size() const { return inputs_[per_step_ - 2].width; }
   std::int64_t n_computed() const { return n_computed_; }  // tokens, by calls and not between them
+  // The last call read no row of the timestep table outside [first, second).
+  std::pair<std::int64_t, std::int64_t> timesteps_read() const { return timesteps_read_; }
 
  private:
   struct Place {
@@ -94,6 +95,7 @@ class WindowEngine {
   int n_rows_ = 0;
   Reading reading_{};
   std::int64_t n_computed_ = 0;
+  std::pair<std::int64_t, std::int64_t> timesteps_read_;
 
   // Of the work in progress.
   std::vector<GivenStep> steps_;

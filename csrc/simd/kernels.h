@@ -134,6 +134,8 @@ struct Kernels {
   void (*append)(const HeadCache&, Rows keys, Rows values, int n_rows, std::int64_t position);
   void (*attend)(const HeadCache&, const Queries&, float* score_scratch);
   void (*attend_paths)(const PathQueries&, float* score_scratch);
+  // Reads nothing past the data. `key` has as many bytes, rounded up to a multiple of 64.
+  std::uint64_t (*checksum)(const std::byte* data, std::size_t size, const std::uint32_t* key);
   const TrainingKernels* training;
 };
 

@@ -36,6 +36,7 @@ namespace {
 #include "simd/matmul-inl.h"
 //
 #include "simd/attention-inl.h"
+#include "simd/checksum-inl.h"
 #include "simd/paths-inl.h"
 #include "simd/training-inl.h"
 //
@@ -59,6 +60,7 @@ extern const Kernels FASTDT_TABLE = {
     .append = append,
     .attend = attend,
     .attend_paths = attend_paths,
+    .checksum = checksum,
     .training = &kTraining,
 };
 }  // namespace fastdt::simd

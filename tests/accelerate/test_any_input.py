@@ -60,7 +60,7 @@ def test_any_sequence_of_windows_gives_the_same_bits_as_a_first_call(variant, th
     ]
     steps.append(np.tile(np.arange(400) % 50, (4, 1)))
 
-    end, length, n_rows, newest_only, tokens, n_continued = 1, 1, 1, False, "state", 0
+    end, length, n_rows, newest_only, tokens, n_saved = 1, 1, 1, False, "state", 0
     for _ in range(80):
         move = rng.choice(["step"] * 8 + ["repeat", "jump", "edit", "rows", "reading"])
         if move == "step":
@@ -84,14 +84,15 @@ def test_any_sequence_of_windows_gives_the_same_bits_as_a_first_call(variant, th
             time.sleep(rng.uniform(0, 3e-4))  # the worker may be anywhere
 
         options = {"n_rows": n_rows, "context": None, "tokens": tokens, "newest_only": newest_only}
+        before = used.engine.n_computed
         outputs = used.on_episodes(*inputs, **options)
-        n_continued += used.continued
+        n_saved += used.engine.n_computed - before <= 4 * n_rows
         fresh.on_episodes(*(x[:, :1] * 0 + 7 for x in inputs), **options)  # shares nothing
         np.testing.assert_array_equal(outputs, fresh.on_episodes(*inputs, **options))
         returns, *rest = map(torch.from_numpy, inputs)
         expected = model(returns[..., 0], *rest)[:, -outputs.shape[1] :]
         assert_close(outputs[:, :, 0], expected.tanh() if spec.head == "tanh" else expected)
-    assert n_continued > 20 or spec.context == 1
+    assert n_saved > 20
 
 
 def test_every_instruction_set(instruction_set):

@@ -1,4 +1,4 @@
-"""An accelerated model is still the user's: it trains, changes, is copied, and can be restored."""
+"""An accelerated model is still the user's: it trains, is copied, and can be restored."""
 
 import copy
 import gc
@@ -10,9 +10,12 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastdt import accelerate
-from fastdt.interop.accelerate.stand_in import SETTLING_CALLS
 from tests.accelerate import lookalikes, loops
 from tests.accelerate.lookalikes import MinDt
 from tests.accelerate.loops import Sizes
@@ -29,58 +32,6 @@ def twins():
 
 def layer(model):
     return model.transformer[1].mlp[0]
-
-
-def optimise(model):
-    with torch.enable_grad():
-        model.train()(*WINDOW)[1].square().sum().backward()
-    torch.optim.SGD(model.eval().parameters(), lr=0.1).step()
-
-
-def scaled_state(model):
-    return {name: 0.9 * value for name, value in model.state_dict().items()}
-
-
-def replace_head(model):
-    model.predict_action = nn.Sequential(model.predict_action[0]).eval()
-
-
-CHANGES = {
-    "optimiser": optimise,
-    "load_state_dict": lambda model: model.load_state_dict(scaled_state(model)),
-    "assigned_state_dict": lambda model: model.load_state_dict(scaled_state(model), assign=True),
-    "data_in_place": lambda model: layer(model).weight.data.mul_(1.5),
-    "data_assigned": lambda model: setattr(layer(model).weight, "data", -layer(model).weight.data),
-    "numpy_view": lambda model: layer(model).bias.detach().numpy().fill(0.5),
-    "one_value": lambda model: layer(model).weight[7, 7].add_(3),
-    "other_head": lambda model: model.predict_rtg.bias.data.add_(1),
-    "new_layer": replace_head,
-    "shared_memory": lambda model: model.share_memory().embed_ln.bias.data.add_(1),
-    "setting": lambda model: [setattr(b.attention, "n_heads", 4) for b in model.transformer],
-}
-
-
-@pytest.mark.parametrize("change", CHANGES)
-def test_a_change_in_the_middle_of_an_episode_is_picked_up(twins, change):
-    steps = iter(range(100))
-
-    def call(*args, **kwargs):
-        if next(steps) == 9:
-            for model in twins:
-                CHANGES[change](model)
-            twins.n_declined = 0
-        return twins(*args, **kwargs)
-
-    loops.min_dt(call, SIZES, 15 + SETTLING_CALLS)
-    assert twins.n_declined == SETTLING_CALLS
-
-
-def test_one_value_written_through_data_is_picked_up_by_the_next_episode(twins):
-    loops.min_dt(twins, SIZES, 9)
-    for model in twins:
-        layer(model).weight.data[7, 7] += 3
-    loops.min_dt(twins, SIZES, SETTLING_CALLS + 5)
-    assert twins.n_declined == SETTLING_CALLS
 
 
 def test_switching_modes_is_no_change(twins):
@@ -128,28 +79,36 @@ def test_autocast_export_and_vmap_see_the_original(twins):
     assert_same(tuple(x[0] for x in mapped), twins.plain(*WINDOW))
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")  # PyTorch's own use of it
+def test_forward_mode_derivatives_are_kept(twins):
+    def tangent(model):
+        with forward_ad.dual_level():
+            states = forward_ad.make_dual(WINDOW[1], torch.ones_like(WINDOW[1]))
+            return forward_ad.unpack_dual(model(WINDOW[0], states, *WINDOW[2:])[1]).tangent
+
+    with sdpa_kernel(SDPBackend.MATH):  # the others have no forward derivative
+        assert_same(tangent(twins.accelerated), tangent(twins.plain))
+
+
+class TanhIsSign(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return (torch.sign if function is torch.tanh else function)(*args, **kwargs or {})
+
+
+class AddsNoBias(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator is torch.ops.aten.addmm.default:
+            return args[1] @ args[2]
+        return operator(*args, **kwargs or {})
+
+
 @pytest.mark.parametrize(
-    ("change", "reason"),
-    [
-        (lambda model: layer(model).register_forward_hook(lambda _, x, y: y * 2), "hooks"),
-        (lambda model: layer(model).train(), "training mode"),
-        (lambda model: setattr(model.embed_ln, "eps", 0.5), "something else"),
-        (lambda model: model.transformer[0].mlp.__setitem__(1, nn.ReLU().eval()), "something else"),
-    ],
+    ("mode", "n_declined"), [(TanhIsSign, 1), (AddsNoBias, 1), (lambda: torch.device("cpu"), 0)]
 )
-def test_after_a_change_that_fastdt_cannot_follow_the_original_runs(twins, change, reason):
-    for model in twins:
-        change(model)
-    with pytest.warns(UserWarning, match=reason) as warned:
-        loops.min_dt(twins, SIZES, SETTLING_CALLS + 3)
-    assert (len(warned), twins.n_declined) == (1, SETTLING_CALLS + 3)
-
-
-def test_a_model_that_never_rests_is_mentioned(twins):
-    with pytest.warns(UserWarning, match="keep changing"):
-        for _ in range(100):
-            layer(twins.accelerated).bias.add_(0.01)
-            twins.accelerated(*WINDOW)
+def test_modes_that_intercept_operators_see_the_original(twins, mode, n_declined):
+    with mode():
+        twins("forward", *WINDOW)
+    assert twins.n_declined == n_declined
 
 
 def test_undoing_leaves_no_trace():
@@ -170,6 +129,13 @@ def test_a_copy_is_a_plain_model_of_its_own(twins, duplicate):
     layer(twins.accelerated).weight.zero_()
     assert_same(other(*WINDOW), twins.plain(*WINDOW))
     assert_same(duplicate(accelerate(other))(*WINDOW), twins.plain(*WINDOW))
+
+
+def test_a_shallow_copy_follows_its_own_attributes(twins):
+    copies = [copy.copy(model) for model in twins]
+    for model in copies:
+        model.heads = lambda x, _: x
+    assert_same(*(model(*WINDOW) for model in copies))
 
 
 def test_it_is_freed():
@@ -219,6 +185,50 @@ class ReadsRewards(lookalikes.KzlGym):
         return super().get_action(states, actions, None, returns_to_go - rewards, timesteps)
 
 
+class RemembersInALayer(MinDt):
+    def forward(self, **inputs):
+        self.transformer[0].attention.scores = inputs["states"].sum()
+        return super().forward(**inputs)
+
+
+class Logs(MinDt):
+    def __init__(self, sizes):
+        super().__init__(sizes)
+        self.embed_ln.lengths = []
+
+    def forward(self, **inputs):
+        self.embed_ln.lengths.append(inputs["states"].shape[1])
+        return super().forward(**inputs)
+
+
+class CountsInABuffer(MinDt):
+    def __init__(self, sizes):
+        super().__init__(sizes)
+        self.register_buffer("n_calls", torch.zeros(()), persistent=False)
+
+    def forward(self, **inputs):
+        self.n_calls.add_(1)
+        return super().forward(**inputs)
+
+
+class ClearsItsInput(MinDt):
+    def forward(self, **inputs):
+        outputs = super().forward(**inputs)
+        inputs["actions"][:, -1] = 0
+        return outputs
+
+
+class AttendsToPadding(lookalikes.KzlGym):
+    def get_action(self, states, actions, rewards, returns_to_go, timesteps):
+        window = self.window(1, self.max_length, states, actions, returns_to_go, timesteps)
+        return self.forward(*window[:2], None, *window[2:4])[1][0, -1]
+
+
+class RestsAtFirst(lookalikes.OnlineDt):
+    def get_predictions(self, states, *args, **kwargs):
+        return super().get_predictions(states * (states.shape[1] > 1), *args, **kwargs)
+
+
 def with_value_head(sizes):
     model = MinDt(sizes)
     model.value = nn.Linear(2, 1)
@@ -234,6 +244,13 @@ def with_value_head(sizes):
         (Reordered, r"takes \(states, timesteps"),
         (Remembers, "attribute last"),
         (ReadsRewards, "get_action computes something else"),
+        (RemembersInALayer, r"attribute transformer\.0\.attention\.scores"),
+        (Logs, r"attribute embed_ln\.lengths"),
+        (CountsInABuffer, "writes to its weights or buffers"),
+        (ClearsItsInput, "writes to actions"),
+        (AttendsToPadding, "get_action computes something else"),
+        (lambda sizes: AttendsToPadding(sizes._replace(context=2)), "get_action computes"),
+        (RestsAtFirst, "get_predictions computes something else"),
         (with_value_head, r"value\.weight"),
         (lambda sizes: MinDt(sizes).half(), "float16"),
     ],
@@ -242,7 +259,25 @@ def test_refusals_name_the_cause_and_change_nothing(build, reason):
     model = built(build, SIZES)
     with pytest.raises(ValueError, match=reason):
         accelerate(model)
-    assert not {"forward", "get_action"} & vars(model).keys()
+    assert not {"forward", "get_action", "__getstate__"} & vars(model).keys()
+
+
+class CropsLongWindows(lookalikes.KzlGym):
+    def forward(self, states, *args, **kwargs):
+        recent = torch.arange(states.shape[1]).flip(0) < 15
+        return super().forward(states * recent[:, None], *args, **kwargs)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_fork_that_differs_only_on_long_windows_runs_them_itself(frozen):
+    twins, history = Twins(CropsLongWindows, SIZES, frozen=frozen), loops.History(SIZES)
+    for _ in range(20):
+        history.step(0.5)
+    with pytest.warns(UserWarning, match="windows of over 12 steps"):
+        for n_steps in (6, 10, 20, 16, 12):
+            states, actions, *rest = history.last(n_steps)
+            twins("forward", states, actions, None, *rest)
+    assert twins.n_declined == 2
 
 
 @pytest.mark.parametrize("thing", [nn.Linear(2, 2), "runs/hopper", None])

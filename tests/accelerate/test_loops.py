@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from fastdt.interop.accelerate.stand_in import SETTLING_CALLS
 from tests.accelerate import lookalikes, loops, packages
 from tests.accelerate.examples import assert_same_action_before_and_after
 from tests.accelerate.loops import History, Sizes
@@ -77,13 +78,13 @@ def test_a_sliding_window_is_prepared_between_calls(name):
         network.engine.prepare()
         before = network.engine.n_computed
         result = twins(*args, **kwargs)
-        computed.append((network.engine.n_computed - before, network.continued))
+        computed.append(network.engine.n_computed - before)
         return result
 
     loop(paced, sizes, sizes.context + 7, **loop_options)
     # The last action, the return and the state, and the new action's place if that is read.
     most = 4 * loop_options.get("n_envs", 1)
-    assert all(count <= most and continued for count, continued in computed[-4:])
+    assert max(computed[-4:]) <= most
 
 
 def test_kzl_gym_without_a_context_limit():
@@ -91,7 +92,7 @@ def test_kzl_gym_without_a_context_limit():
     for model in twins:
         model.max_length = None
     loops.kzl_gym(twins, SMALL, 45)
-    assert twins.stand_in.adapter.network.continued
+    assert twins.n_declined == SETTLING_CALLS
 
 
 def test_corl_with_padding_on_the_right():

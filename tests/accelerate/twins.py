@@ -49,19 +49,19 @@ def built(build, *args, **options):
 
 
 class Twins:
-    def __init__(self, build, *args, **options):
+    def __init__(self, build, *args, frozen=False, **options):
         self.plain = built(build, *args, **options)
-        self.accelerated = accelerate(built(build, *args, **options))
+        self.accelerated = accelerate(built(build, *args, **options), frozen=frozen)
         self.n_declined = 0  # calls that the accelerated model's own code answered
         for holder in holders(self.accelerated):
             for method in vars(holder).values():
                 if isinstance(method, Method):
-                    method._original = self._counted(method._original)
+                    method._run_original = self._counted(method._run_original)
                     self.stand_in = method.stand_in
 
     def _counted(self, original):
         def call(*args, **kwargs):
-            self.n_declined += 1
+            self.n_declined += not self.stand_in._busy.locked()  # not for the self-check
             return original(*args, **kwargs)
 
         return call

@@ -113,10 +113,10 @@ std::vector<float> play_windows(int n_threads) {
     const std::size_t end = outputs.size();
     outputs.resize(end +
                    n_rows * (reading.newest_only ? 1 : n_steps) * reading.per_step() * kActions);
-    const auto outcome =
+    const bool usable =
         engine.run({n_rows, n_steps, &values[first], &values[first * kState],
                     &values[first * kActions], nullptr, nullptr, reading, &outputs[end]});
-    expect_near(outcome == WindowEngine::Outcome::kUnusable, false, 0, "a window is refused");
+    expect_near(usable, true, 0, "a window is refused");
     std::this_thread::sleep_for(std::chrono::microseconds(generator() % 4 * 300));
   }
   return outputs;

@@ -142,6 +142,19 @@ void check_attention(const Kernels& kernels, int size, bool with_bias, bool with
       3e-5, "attention");
 }
 
+void check_checksum(const Kernels& kernels, std::size_t size) {
+  std::vector<std::uint32_t> key((size + 63) / 64 * 16), words(key.size());
+  std::vector<std::byte> data(size);  // with no slack, so that reading past it is an error
+  for (std::uint32_t& word : key) word = generator();
+  for (std::byte& byte : data) byte = std::byte(generator());
+  std::ranges::copy(data, reinterpret_cast<std::byte*>(words.data()));
+  std::uint64_t sum = 0;
+  for (std::size_t i = 0; i < words.size(); i += 2) {
+    sum += std::uint64_t{words[i] + key[i]} * (words[i + 1] + key[i + 1]);
+  }
+  expect_near(kernels.checksum(data.data(), size, key.data()) == sum, true, 0, "checksum");
+}
+
 }  // namespace
 
 void check_kernels() {
@@ -151,6 +164,7 @@ void check_kernels() {
       check_activations(*kernels, width);
       check_gates(*kernels, width);
     }
+    for (int size = 1; size <= 200; ++size) check_checksum(*kernels, size);
     for (const int size : {1, 7, 16, 35, 70}) {
       for (const int tables : {0, 1, 2}) check_attention(*kernels, size, tables > 0, tables > 1);
     }

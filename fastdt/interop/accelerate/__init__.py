@@ -31,13 +31,15 @@ _ADAPTERS: tuple[type[Adapter], ...] = (
 )
 
 
-def accelerate[Model](model: Model, *, enabled: bool = True) -> Model:
+def accelerate[Model](model: Model, *, frozen: bool = False, enabled: bool = True) -> Model:
     """Makes a Decision Transformer's evaluation calls faster, in place, and returns it.
 
     Its methods keep their arguments and results: see docs/other-codebases.md.
 
     Args:
         model: one from a supported codebase, or a module or d3rlpy wrapper that holds one.
+        frozen: True promises that the model will not change, so calls skip the check of its
+            weights and attributes. If it does change, call `accelerate` again.
         enabled: False undoes it.
 
     Raises:
@@ -45,21 +47,23 @@ def accelerate[Model](model: Model, *, enabled: bool = True) -> Model:
         ValueError: fastdt cannot reproduce it. It then runs its own code, as before.
     """
     found = _find(model)
-    for target, kind in found:
-        if stand_in := StandIn.of(target, kind):
-            stand_in.undo()
-    if not enabled:
-        return model
-    stand_ins = []
-    for target, kind in found:
+    _undo(found)
+    for target, kind in found if enabled else ():
         try:
-            stand_ins.append(StandIn(target, kind))
-        except ValueError as error:
+            StandIn(target, kind, frozen).apply()
+        except BaseException as error:
+            _undo(found)
+            if not isinstance(error, ValueError):
+                raise
             message = f"cannot accelerate {type(target).__name__}: {error}"
             raise ValueError(message) from error.__cause__
-    for stand_in in stand_ins:
-        stand_in.apply()
     return model
+
+
+def _undo(found: list[tuple[Any, type[Adapter]]]) -> None:
+    for target, _ in found:
+        if stand_in := StandIn.of(target):
+            stand_in.undo()
 
 
 def _find(model: Any) -> list[tuple[Any, type[Adapter]]]:

@@ -58,10 +58,10 @@ class Sample(NamedTuple):
     timesteps: Tensor  # [B, T]
 
     def left_padded(self) -> tuple[Tensor, float]:
-        """A mask that is 0 on the first third of the steps, and the exact share of those."""
+        """A mask that is 0 on the first half of the steps, and the exact share of those."""
         n_steps = self.timesteps.shape[1]
-        mask = (torch.arange(n_steps) >= n_steps // 3).expand_as(self.timesteps)
-        return mask.long(), n_steps // 3 / n_steps
+        mask = (torch.arange(n_steps) >= n_steps // 2).expand_as(self.timesteps)
+        return mask.long(), n_steps // 2 / n_steps
 
 
 class Probe(NamedTuple):
@@ -84,6 +84,7 @@ class Adapter(ABC):
     methods: ClassVar[tuple[str, ...]] = ("forward",)
     turns_gradients_off: ClassVar[bool] = False  # the original methods do so themselves
     network: Network
+    padded_steps = 0  # the original pads windows to this length, if that is more than fastdt's
 
     @abstractmethod
     def __init__(self, model: Any) -> None:

@@ -49,5 +49,7 @@ class KzlGym(Adapter):
 
     def probes(self, sample: Sample) -> Iterator[Probe]:
         mask, padded = sample.left_padded()
+        yield Probe("forward", sample._asdict())
         yield Probe("forward", sample._asdict() | {"attention_mask": mask}, padded)
-        yield Probe("get_action", histories(sample, 1))
+        for history in histories(sample, 1):
+            yield Probe("get_action", history)

@@ -44,11 +44,15 @@ class Network:
         units: ActingSpec | None = None,  # of the inputs, if they are not the model's
     ) -> None:
         self.spec = checkpoint.model
-        self.continued = False  # whether the last call's windows followed those before it
+        self.timesteps = 0, 0  # the range of them that the last call read
         self._longest, self._units = longest, units or ActingSpec()
         self._program = _lower_for_windows(checkpoint, features, more_heads)
-        self.usual = usual or self.spec.context
-        self._make_room(self.usual)
+        self._make_room(usual or self.spec.context)
+
+    def limit(self, n_steps: int) -> None:
+        """Declines longer windows from now on."""
+        self._longest = n_steps
+        self._make_room(n_steps)
 
     def _make_room(self, n_steps: int) -> None:
         program = replace(self._program, context=n_steps, window_steps=n_steps)
@@ -56,7 +60,7 @@ class Network:
         self.engine = WindowEngine.create(
             program, self._units, self.spec.n_actions, threads, instruction_set()
         )
-        self._room = n_steps
+        self.room = n_steps  # the longest window that this engine takes
 
     def __call__(
         self,
@@ -95,16 +99,16 @@ class Network:
     def _run(
         self, inputs: Any, n_rows: int, n_steps: int, tokens: Tokens, newest_only: bool
     ) -> Floats:
-        room = self._room if n_steps <= self._room else max(n_steps, 2 * self._room)
+        room = self.room if n_steps <= self.room else max(n_steps, 2 * self.room)
         if n_steps > self._longest or n_rows * min(room, self._longest) > MAX_STEPS:
             raise DeclinedError
-        if n_steps > self._room:
+        if n_steps > self.room:
             self._make_room(min(room, self._longest))
         options: Any = n_rows, n_steps, "return" in tokens, "action" in tokens, newest_only
         result = self.engine.run(*inputs, *options)
         if result is None:
             raise DeclinedError
-        outputs, self.continued = result
+        outputs, self.timesteps = result
         return outputs
 
 

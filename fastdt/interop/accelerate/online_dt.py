@@ -27,6 +27,7 @@ class OnlineDt(Adapter):
         self._model = model
         self._slots = model.max_length  # how many steps get_predictions pads to
         self._context = None if self._slots is None else model.eval_context_length
+        self.padded_steps = self._slots or 0
         checkpoint = imported(
             model,
             "online_dt",
@@ -100,6 +101,8 @@ class OnlineDt(Adapter):
         mask, padded = sample.left_padded()
         more = {"ordering": sample.timesteps.flip(1), "padding_mask": mask}
         yield Probe("forward", sample._asdict() | more, padded)
-        n_rows, n_steps = sample.timesteps.shape
-        padded = 1 - min(2 * n_steps, self._context) / self._slots if self._context else 0
-        yield Probe("get_predictions", histories(sample, n_rows) | {"num_envs": n_rows}, padded)
+        n_rows = len(sample.timesteps)
+        for history in histories(sample, n_rows):
+            n_steps = history["timesteps"].shape[1]
+            padded = 1 - min(n_steps, self._context) / self._slots if self._context else 0
+            yield Probe("get_predictions", history | {"num_envs": n_rows}, padded)

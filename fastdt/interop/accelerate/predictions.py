@@ -1,5 +1,6 @@
 """What the models that also predict the next state and return have in common."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -44,6 +45,7 @@ def predictions(spec: ModelSpec, outputs: Floats) -> Predictions:
     )
 
 
-def histories(sample: Sample, n_rows: int) -> dict[str, Tensor]:
-    """Episodes that are longer than the sample, so that a method has something to crop."""
-    return {name: torch.cat([x.flip(1), x], 1)[:n_rows] for name, x in sample._asdict().items()}
+def histories(sample: Sample, n_rows: int) -> Iterator[dict[str, Tensor]]:
+    """The sample as whole episodes, and longer ones, so that a method has something to crop."""
+    yield {name: x[:n_rows] for name, x in sample._asdict().items()}
+    yield {name: torch.cat([x.flip(1), x], 1)[:n_rows] for name, x in sample._asdict().items()}

@@ -10,25 +10,32 @@ from torch import Tensor
 from torch.distributions import TransformedDistribution
 
 from fastdt.interop.accelerate.adapter import Adapter, Sample
+from fastdt.interop.accelerate.watch import Watch
 from fastdt.spec import ModelSpec
 
 # Of an output's largest value, or of 1. Sums in another order differ by up to a tenth of this.
 _TOLERANCE = 2e-4
 
 
-def check(adapter: Adapter, originals: Mapping[str, Callable[..., Any]]) -> None:
+def check(adapter: Adapter, original: Callable[[str], Callable[..., Any]], watch: Watch) -> None:
     """Raises a ValueError that says how they differ. The model must be in evaluation mode."""
-    for method, original in originals.items():
-        ours, theirs = (_positional(f) for f in (getattr(adapter, method), original))
+    for method in adapter.methods:
+        ours, theirs = map(_positional, (getattr(adapter, method), original(method)))
         if any(a != b for a, b in zip(ours, theirs, strict=False)):
             raise ValueError(f"its {method} takes ({', '.join(theirs)}), not ({', '.join(ours)})")
-    for sample in _samples(adapter.network.spec, adapter.network.usual):
+    for sample in _samples(adapter.network.spec, adapter.network.room):
         for method, arguments, padded in adapter.probes(sample):
             actual = getattr(adapter, method)(**arguments)
+            given = {name: x.clone() for name, x in arguments.items() if isinstance(x, Tensor)}
             try:
-                expected = originals[method](**arguments)
+                expected = original(method)(**arguments | given)
             except Exception as error:
                 raise ValueError(f"its {method} fails on the usual arguments: {error!r}") from error
+            if name := next(watch.changed_attributes(), None):
+                raise ValueError(f"calling it sets its attribute {name}, and fastdt would not")
+            for name, tensor in given.items():
+                if not torch.equal(tensor, arguments[name]):
+                    raise ValueError(f"its {method} writes to {name}, and fastdt would not")
             if difference := next(_differences(actual, expected, padded), None):
                 raise ValueError(
                     f"its {method} computes something else than {adapter.codebase}'s: {difference}"
@@ -41,7 +48,7 @@ def _positional(method: Callable[..., Any]) -> list[str]:
 
 
 def _samples(spec: ModelSpec, n_steps: int) -> Iterator[Sample]:
-    """A whole window early in an episode, and short, late ones with values that clipping alters."""
+    """A whole window, an episode's first step, and late ones with values that clipping alters."""
     rng = np.random.default_rng(0)
     n_timesteps = spec.n_timesteps or 1
 
@@ -50,6 +57,7 @@ def _samples(spec: ModelSpec, n_steps: int) -> Iterator[Sample]:
 
     for shape, size, start in (
         ((1, n_steps), 1, 0),
+        ((1, 1), 1, 0),
         ((2, min(n_steps, 3)), 30, max(0, n_timesteps - 3)),
     ):
         actions = normal(size, *shape, spec.n_actions)

@@ -1,7 +1,10 @@
 """Notices, on every call, that a model is no longer what it was."""
 
-from collections.abc import Iterable
-from operator import attrgetter
+import re
+from argparse import Namespace
+from collections.abc import Iterable, Iterator
+from dataclasses import is_dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -9,8 +12,18 @@ import torch
 from torch import Tensor, nn
 
 from fastdt._engine import Fingerprint, prefetch, same_values
+from fastdt.interop.accelerate.adapter import array
+from fastdt.interop.accelerate.network import Array
 
-_version = attrgetter("_version")
+# The codebases' tables of which a call reads a few rows. Together they can outweigh all the layers.
+_ROW_PER_TIMESTEP = re.compile(
+    r"(embed_timestep|embed_ordering|timestep_emb)\.weight|global_pos_emb"
+    r"|_position_encoding\._(embed|global_position_embedding)\.weight"
+)
+_ROW_PER_TOKEN = re.compile(r"(transformer|encoder)\.(wpe\.weight|h\.\d+\.attn\.bias)")
+
+_MEMBERS = "_modules", "_parameters", "_buffers"
+_BOOKKEEPING = frozenset(vars(nn.Module()))
 
 
 def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
@@ -23,59 +36,138 @@ def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
     ]
 
 
-def weights_of(module: nn.Module) -> list[Tensor]:
-    return [*module.parameters(), *module.buffers()]
-
-
 class Watch:
-    """Covers every layer's attributes, hooks, children and tensors, and those of `settings`."""
+    """Covers every layer's class, attributes, hooks, children and tensors, and `settings`.
+
+    Fused optimisers and writes through `.data` or NumPy leave a tensor's version counter alone, so
+    values are compared by their checksums.
+    """
 
     def __init__(self, module: nn.Module, settings: Iterable[object]) -> None:
-        parts = list(module.modules())
-        attributes = [vars(owner) for owner in (*parts, *settings)]
-        members = [
-            getattr(p, kind) for p in parts for kind in ("_modules", "_parameters", "_buffers")
-        ]
-        self._dicts: tuple[dict[Any, Any], ...] = (
-            *attributes,
-            *filter(None, members),
-            *hook_tables(module),
-        )
-        in_stored_order: Any = dict.values  # an OrderedDict's own order can differ
-        self._values = tuple(value for table in self._dicts for value in in_stored_order(table))
+        found: dict[int, tuple[str, Any]] = {}
+        _collect("", module, found)
+        self._n_own_containers = sum(_is_container(x) for _, x in found.values())
+        for owner in settings:
+            _collect(type(owner).__name__, owner, found, is_settings=True)
+        named = list(found.values())
+        # These copies also keep the items alive, so that no other object can take their address.
+        self._copies = [(name, x, _items(x)) for name, x in named if _is_container(x)]
+        self._hooks = [(table, table.copy()) for table in hook_tables(module)]
+        tensors = {name: x for name, x in named if isinstance(x, Tensor)}
+        others = [x for _, x in named if not isinstance(x, Tensor)]
+        classes = {type(x) for x in others if hasattr(x, "__dict__")}
+        objects = (*others, *(table for table, _ in self._hooks), *classes)
 
-        self._tensors = weights_of(module)
-        self._addresses = list(map(Tensor.data_ptr, self._tensors))
-        self._counted = [tensor for tensor in self._tensors if not tensor.is_inference()]
-        self._versions = list(map(_version, self._counted))
-        # Writes through `.data` or NumPy show in nothing but the values.
-        memory = [_bytes_of(tensor) for tensor in self._tensors if tensor.is_cpu and tensor.numel()]
-        arrays = [value for value in self._values if isinstance(value, np.ndarray)]
-        self._fingerprint = Fingerprint.of(memory + [a for a in arrays if a.flags.c_contiguous])
+        dlpack_api = Tensor.__dlpack_c_exchange_api__
+        self._structure = objects, tuple(tensors.values()), dlpack_api, bytearray()
+        same_values(*self._structure)
+
+        whole = [_memory_of(x) for x in others if isinstance(x, np.ndarray) and x.size]
+        per_timestep: list[Array] = []
+        per_token: list[Array] = []
+        for name, tensor in tensors.items():
+            if not (tensor.is_cpu and tensor.layout == torch.strided and tensor.numel()):
+                continue
+            memory, has_rows = _bytes_of(tensor), tensor.ndim > 1 and tensor.is_contiguous()
+            if has_rows and _ROW_PER_TIMESTEP.fullmatch(name):
+                per_timestep.append(memory.reshape(-1, tensor.shape[-1] * tensor.itemsize))
+            elif has_rows and _ROW_PER_TOKEN.fullmatch(name):
+                per_token.append(memory.reshape(-1, tensor.shape[-1] * tensor.itemsize))
+            else:
+                whole.append(memory[None])
+        self._whole, self._per_timestep, self._per_token = map(
+            Fingerprint.of, (whole, per_timestep, per_token)
+        )
 
         # After a pause all these objects have left the caches. Fetched at once, the misses overlap.
-        lines = [tensor._cdata + offset for tensor in self._tensors for offset in (0, 64, 128, 175)]
-        storages = [tensor.untyped_storage()._cdata for tensor in self._tensors]
-        objects = [*map(id, self._dicts), *map(id, self._tensors)]
-        self._about_to_read = np.array(objects + lines + storages, np.uintp).tobytes()
-
-    def looks_unchanged(self) -> bool:
-        """Misses only a write through `.data` to a small part of a tensor."""
-        prefetch(self._about_to_read)
-        return (
-            same_values(self._dicts, self._values)
-            and list(map(_version, self._counted)) == self._versions
-            # Before the values: memory that a tensor has left may have been freed.
-            and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
-            and self._fingerprint.spots_match()
-        )
+        lines = [x._cdata + offset for x in tensors.values() for offset in (0, 64, 128, 175)]
+        addresses = [*map(id, objects), *map(id, tensors.values()), *lines]
+        self._about_to_read = np.array(addresses, np.uintp).tobytes()
 
     def is_unchanged(self) -> bool:
-        """Reads every weight."""
-        return self.looks_unchanged() and self._fingerprint.all_match()
+        """Reads everything but the tables' values."""
+        prefetch(self._about_to_read)
+        # The structure comes first: memory that a tensor has left may have been freed.
+        return same_values(*self._structure) and self._whole.all_match()
+
+    def tables_are_unchanged(self, timesteps: tuple[int, int], n_tokens: int) -> bool:
+        """Reads the rows of this range of timesteps, and of the first `n_tokens` tokens."""
+        return self._per_timestep.spots_match(*timesteps) and self._per_token.spots_match(
+            0, n_tokens
+        )
+
+    def values_are_unchanged(self) -> bool:
+        """Reads every value. No tensor may have moved."""
+        return all(x.all_match() for x in (self._whole, self._per_timestep, self._per_token))
+
+    def changed_attributes(self) -> Iterator[str]:
+        """The layers' attributes that hold another object, or whose items do.
+
+        The settings are left out, because d3rlpy's scalers fill a cache on their first call.
+        """
+        for name, container, old in self._copies[: self._n_own_containers]:
+            new = _items(container)
+            for key in old.keys() | new.keys():
+                if key not in old or key not in new or old[key] is not new[key]:
+                    yield _joined(name, key) if isinstance(container, dict) else name
 
 
-def _bytes_of(tensor: Tensor) -> np.ndarray[Any, Any]:
+def _collect(
+    name: str, value: Any, found: dict[int, tuple[str, Any]], is_settings: bool = False
+) -> None:
+    """Adds `value` to `found` by its id, and all that it holds, if it can change in place."""
+    if id(value) in found:
+        return
+    if isinstance(value, Tensor | np.ndarray):
+        found[id(value)] = name, value
+    elif _is_container(value) or isinstance(value, tuple):
+        found[id(value)] = name, value
+        for key, item in _items(value).items():
+            _collect(_joined(name, key), item, found)
+    elif isinstance(value, nn.Module):
+        found[id(value)], found[id(vars(value))] = (name, value), (name, vars(value))
+        for key, item in vars(value).items():
+            if key in _MEMBERS:
+                _collect(name, item, found)
+            elif key not in _BOOKKEEPING:
+                _collect(_joined(name, key), item, found)
+    elif hasattr(value, "__dict__") and (is_settings or _is_config(value)):
+        found[id(value)] = name, value
+        _collect(name, vars(value), found)
+
+
+def _is_config(value: object) -> bool:
+    """Other objects, such as an environment or a logger, change at every step and do no harm."""
+    kind = type(value)
+    return (
+        isinstance(value, Namespace | SimpleNamespace)
+        or is_dataclass(kind)
+        or kind.__name__.endswith("Config")
+    )
+
+
+def _is_container(value: object) -> bool:
+    return isinstance(value, dict | list | set)
+
+
+def _items(container: Any) -> dict[Any, Any]:
+    return dict(container if isinstance(container, dict) else enumerate(container))
+
+
+def _joined(name: str, key: object) -> str:
+    return f"{name}.{key}" if name else str(key)
+
+
+def _bytes_of(tensor: Tensor) -> Array:
     """A view of the memory from a tensor's first value to its last."""
     span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.detach().as_strided((span,), (1,)).view(torch.uint8).numpy()
+    flat = tensor.detach().as_subclass(Tensor).as_strided((span,), (1,))
+    return array(flat.view(torch.uint8))
+
+
+def _memory_of(values: Array) -> Array:
+    """The same of an array, as one row."""
+    low, high = np.lib.array_utils.byte_bounds(values)
+    from_lowest = values[(..., *(np.s_[:: -1 if step < 0 else 1] for step in values.strides))]
+    shape = 1, (high - low) // values.itemsize
+    return np.lib.stride_tricks.as_strided(from_lowest, shape, (0, values.itemsize))
