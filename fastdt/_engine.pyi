@@ -83,6 +83,11 @@ class Actor:
     def restart(self, seed: int, /) -> None:
         """Forgets every episode and target, and seeds the sampling."""
 
+    def reseed(self, seed: int, /) -> None: ...
+    @property
+    def missed_reward(self) -> bool:
+        """Whether any step after an episode's first has come without a reward."""
+
 class WindowEngine:
     """Runs a program on whole windows: see csrc/engine/window_engine.h."""
 

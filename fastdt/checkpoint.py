@@ -5,7 +5,7 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import safetensors.numpy
@@ -16,9 +16,14 @@ from fastdt._files import atomic_write
 from fastdt._plain_data import convert
 from fastdt.spec import ActingSpec, ModelSpec
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE_NAME = "policy.safetensors"
 _HEADER_KEY = "fastdt"
+# With these values, a version 1 file acts as it always has.
+_ADDED_IN_VERSION_2: dict[str, dict[str, Any]] = {
+    "model": {"reward_head": False},
+    "acting": {"state_low": None, "state_high": None, "reward_scale": 1.0},
+}
 
 Weights = dict[str, NDArray[np.float32]]
 
@@ -26,6 +31,18 @@ Weights = dict[str, NDArray[np.float32]]
 def is_safetensors(file: Path) -> bool:
     with file.open("rb") as stream:  # eight bytes give the length of a JSON header
         return file.suffix == ".safetensors" or stream.read(9)[8:] == b"{"
+
+
+def read_specs(header: dict[str, Any], version: int) -> tuple[ModelSpec, ActingSpec]:
+    """From a header that holds them as this version of the checkpoint format does."""
+    specs = []
+    for section, kind in (("model", ModelSpec), ("acting", ActingSpec)):
+        fields = {**(_ADDED_IN_VERSION_2[section] if version == 1 else {}), **header[section]}
+        for field in dataclasses.fields(kind):  # a default would be a guess
+            if field.name not in fields:
+                raise ValueError(f"its {section} lacks {field.name}")
+        specs.append(convert(section, fields, kind))
+    return specs[0], specs[1]
 
 
 @dataclass(frozen=True)
@@ -77,18 +94,13 @@ class Checkpoint:
                 if text is None:
                     return None
                 header = json.loads(text)
-                if (version := header["format_version"]) != FORMAT_VERSION:
+                if (version := header["format_version"]) not in (1, FORMAT_VERSION):
                     raise ValueError(
-                        f"it has format version {version!r}, and this fastdt reads version "
+                        f"it has format version {version!r}, and this fastdt reads up to version "
                         f"{FORMAT_VERSION}: upgrade fastdt"
                     )
-                for section, kind in (("model", ModelSpec), ("acting", ActingSpec)):
-                    for field in dataclasses.fields(kind):  # a default would be a guess
-                        if field.name not in header[section]:
-                            raise ValueError(f"its {section} lacks {field.name}")
                 return cls(
-                    convert("model", header["model"], ModelSpec),
-                    convert("acting", header["acting"], ActingSpec),
+                    *read_specs(header, version),
                     {name: stored.get_tensor(name) for name in stored.keys()},  # noqa: SIM118
                 )
         except (SafetensorError, KeyError, TypeError, RecursionError) as error:

@@ -4,6 +4,8 @@ import dataclasses
 import os
 import secrets
 import threading
+import warnings
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
@@ -23,6 +25,17 @@ from fastdt.spec import Attention
 if TYPE_CHECKING:
     from fastdt.engines.cuda.actor import CudaActor
     from fastdt.engines.cuda.engine import CudaEngine
+
+# A forked child must not draw the same actions as its parent and its siblings.
+_unseeded: "weakref.WeakSet[Policy]" = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for policy in _unseeded:
+        policy._needs_seed = True
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 class Policy:
@@ -52,15 +65,15 @@ class Policy:
             threads: how many work on one `act`, the caller's included.
             precision: "bfloat16", or "float16" on a GPU, trades a little accuracy for speed.
             background: whether a worker thread, or the GPU, does `prepare` between steps.
-            seed: for sampled actions. Without one, each load draws its own.
+            seed: for sampled actions. Without one, each load and each forked child draws its own.
             target_return, attention, sample: replace what the checkpoint stores.
             facts: what another codebase's file leaves out, such as `context` or `state_mean`.
                 One error lists all that are missing. For a Trajectory Transformer, the options
                 of its search, such as `beam_width`, `horizon` or `time_budget`.
         """
-        facts |= {"target_return": target_return, "attention": attention, "sample": sample}
-        return cls(
-            load_checkpoint(source, **facts),
+        chosen = {"target_return": target_return, "attention": attention, "sample": sample}
+        policy = cls(
+            load_checkpoint(source, **facts, **chosen),
             device=device,
             num_envs=num_envs,
             threads=threads,
@@ -68,6 +81,9 @@ class Policy:
             background=background,
             seed=seed,
         )
+        stored = vars(policy.checkpoint.model) | vars(policy.checkpoint.acting)
+        policy._chosen = {name: stored[name] for name in chosen if chosen[name] is not None}
+        return policy
 
     def __init__(
         self,
@@ -87,26 +103,55 @@ class Policy:
         self._num_envs = None if num_envs is None else self._options.num_envs
         self._engine: Engine | CpuEngine | None = None
         self._in_use = threading.Lock()
+        # What the caller has set outlasts a refresh: the fields of the specs that hold for all
+        # environments, and then each one's own target and horizon, which are NaN and 0 if unset.
+        self._chosen: dict[str, Any] = {}
+        self._targets = np.full(self._options.num_envs, np.nan)
+        self._horizons = np.zeros(self._options.num_envs, int)
+        self._seed: int | None = None
+        self._has_warned = False
         self.refresh(checkpoint, seed=seed)
 
     def refresh(self, checkpoint: Checkpoint, *, seed: int | None = None) -> None:
         """From now on acts as if loaded from this checkpoint. Every episode begins anew.
 
-        New weights for the same model are written over the old ones, in the running engine.
+        The targets and horizons that were set stay, as do `load`'s `sample` and `attention`. A
+        seeded policy stays repeatable. New weights for the same model are written over the old
+        ones, in the running engine.
         """
         if not isinstance(checkpoint, Checkpoint):
             raise TypeError(
                 f"expected a Checkpoint, not {type(checkpoint).__name__}; Policy.load opens files"
             )
-        seed = secrets.randbits(64) if seed is None else whole_number("seed", seed, 0, 2**64 - 1)
+        if seed is not None:
+            seed = whole_number("seed", seed, 0, 2**64 - 1)
+        elif self._seed is not None:  # the same seed again would repeat the same noise
+            seed = int(np.random.SeedSequence(self._seed).generate_state(1, np.uint64)[0])
         with self._turn():
-            self._adopt(checkpoint, seed)
+            self._adopt(self._as_chosen(checkpoint), secrets.randbits(64) if seed is None else seed)
+            self._seed, self._needs_seed = seed, False
+            (_unseeded.add if seed is None else _unseeded.discard)(self)
+
+    def _as_chosen(self, checkpoint: Checkpoint) -> Checkpoint:
+        """With what the caller has set, where this kind of policy reads it."""
+        model, acting, chosen = checkpoint.model, checkpoint.acting, dict(self._chosen)
+        attention = chosen.pop("attention", model.attention)
+        if acting.horizon is None:
+            chosen.pop("horizon", None)
+        unchanged = attention == model.attention and chosen.items() <= vars(acting).items()
+        if unchanged or model.bins:
+            return checkpoint
+        return Checkpoint(
+            dataclasses.replace(model, attention=attention),
+            dataclasses.replace(acting, **chosen),
+            checkpoint.weights,
+        )
 
     def _adopt(self, checkpoint: Checkpoint, seed: int) -> None:
         options, engine = self._options, self._engine
         refilled = (
             engine is not None
-            and checkpoint.model == self.checkpoint.model
+            and checkpoint.model == self._checkpoint.model
             and refill_engine(engine, checkpoint, options)
         )
         if engine is None or not refilled:
@@ -127,17 +172,22 @@ class Policy:
         elif not refilled:
             self._warm_up()
         self._actor.restart(seed)
-        acting = checkpoint.acting
-        self._default_target, self._default_horizon = acting.target_return, acting.horizon
+        model, acting = checkpoint.model, checkpoint.acting
+        counts_rewards = model.return_token and not acting.delayed_rewards
+        self._warns_of_rewards = counts_rewards and not model.reward_head and not self._has_warned
         self._countdown = None
         if acting.horizon:
             self._countdown = Countdown(acting.horizon, acting.horizon_restarts, self._num_envs)
-        self._actor.reset(self._default_target if checkpoint.model.return_token else 0.0, None)
+            horizons = np.where(self._horizons, self._horizons, acting.horizon)
+            self._countdown.reset(horizons if self._num_envs else horizons[0], None)
+        self._actor.reset(acting.target_return if model.return_token else 0.0, None)
+        if self._num_envs and len(own := np.flatnonzero(~np.isnan(self._targets))):
+            self._actor.reset(self._targets[own], own)
 
     @property
     def checkpoint(self) -> Checkpoint:
-        """The specs and weights that this policy was made from."""
-        return self._checkpoint
+        """The specs and weights, with the last target and horizon that all environments shared."""
+        return self._as_chosen(self._checkpoint)
 
     @property
     def num_envs(self) -> int | None:
@@ -164,13 +214,15 @@ class Policy:
 
         Args:
             obs: the raw observation.
-            reward: earned by the previous action, in raw units. Without it the return-to-go
-                holds still, and a Trajectory Transformer assumes the one that it predicted.
+            reward: earned by the previous action, in raw units. Without it the policy assumes
+                the reward that it predicted, or 0 if its checkpoint predicts none.
             executed: the previous action as it was really applied, if that differed.
             first: true where this observation begins a new episode.
             env_ids: the environments that the rows belong to, if not all of them in order.
         """
         with self._turn():
+            if self._needs_seed:
+                self._reseed()
             if self._keys:
                 obs = self._flatten(obs, env_ids)
             if self._countdown:
@@ -178,6 +230,13 @@ class Policy:
             action = self._actor.act(obs, reward, executed, first, env_ids)  # type: ignore[arg-type]
             if self._countdown:
                 self._countdown.advance(first, env_ids)
+        if reward is None and self._warns_of_rewards and self._actor.missed_reward:
+            self._warns_of_rewards, self._has_warned = False, True
+            warnings.warn(
+                "act was given no reward, and this checkpoint cannot predict one, so it counts as "
+                "0 and the policy may miss its target. Pass each reward, or 0 if that is meant",
+                stacklevel=2,
+            )
         return action
 
     def reset(
@@ -203,10 +262,18 @@ class Policy:
                 self._engine.forget(env_ids)
             if self._countdown and horizons is not None:
                 self._countdown.reset(horizons, env_ids)
-                if horizon is not None and env_ids is None and horizons.ndim == 0:
-                    self._default_horizon = int(horizons)
-            if target_return is not None and env_ids is None and np.ndim(target_return) == 0:
-                self._default_target = float(target_return)  # type: ignore[arg-type]
+            if horizon is not None:
+                self._remember("horizon", self._horizons, horizon, env_ids)
+            if target_return is not None:
+                self._remember("target_return", self._targets, target_return, env_ids)
+
+    def _remember(
+        self, name: str, by_env: NDArray[Any], values: ArrayLike, env_ids: ArrayLike | None
+    ) -> None:
+        rows = slice(None) if env_ids is None else _numbers(env_ids, "env_ids").astype(int)
+        by_env[rows] = given = _numbers(values, name)
+        if given.size and (by_env == given.flat[0]).all():
+            self._chosen[name] = by_env[0].item()
 
     def plan(self, env_id: int = 0) -> Plan:
         """The trajectory that a Trajectory Transformer expected at this episode's last plan."""
@@ -224,16 +291,8 @@ class Policy:
             self._actor.prepare()
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Atomically writes all that acting needs into the folder `path`, and returns the file.
-
-        The default target and horizon are the last ones that were given to all environments.
-        """
-        acting = dataclasses.replace(
-            self._checkpoint.acting,
-            target_return=self._default_target,
-            horizon=self._default_horizon,
-        )
-        return dataclasses.replace(self._checkpoint, acting=acting).save(path)
+        """Atomically writes `checkpoint` into the folder `path`, and returns the file."""
+        return self.checkpoint.save(path)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Policy cannot be pickled or copied; its `checkpoint` can")
@@ -243,6 +302,12 @@ class Policy:
         if self._in_use.locked():
             raise RuntimeError("another thread is using this policy; give each thread its own")
         return self._in_use
+
+    def _reseed(self) -> None:
+        seed, self._needs_seed = secrets.randbits(64), False
+        self._actor.reseed(seed)
+        if isinstance(self._engine, PlanningEngine):
+            self._engine.reseed(seed)
 
     def _flatten(self, obs: Any, env_ids: ArrayLike | None) -> ArrayLike:
         if not isinstance(obs, Mapping):
@@ -291,7 +356,7 @@ class Policy:
 
 
 def _numbers(part: Any, name: str) -> Any:
-    """An observation, or one entry of it, as an array."""
+    """An argument, or one entry of an observation, as an array."""
     try:
         if hasattr(part, "detach"):  # a tensor, which NumPy may not be able to view
             part = np.reshape(part.tolist(), part.shape)

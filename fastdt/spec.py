@@ -18,9 +18,11 @@ MAX_CONTEXT = 65_536
 MAX_HORIZON = 2**24  # float32 counts exactly up to here
 MAX_VALUES = 2**24  # in one observation, feature map or timestep table column
 
-UNBOUNDED = 1e38  # stands for an infinite action bound, which JSON cannot hold
-# Within these, every action fits in float32.
-_LARGEST_ACTION_VALUES = {
+UNBOUNDED = 1e38  # stands for an infinite bound, which JSON cannot hold
+# Within these, every state and action fits in float32.
+_LARGEST_VALUES = {
+    "state_low": UNBOUNDED,
+    "state_high": UNBOUNDED,
     "action_offset": 1e12,
     "action_scale": 1e12,
     "action_low": UNBOUNDED,
@@ -57,7 +59,7 @@ _TRAJECTORY_FIELDS = (
 # Its bins are in the environment's units, and its search alone decides.
 _NOT_PLANNED = (
     *("state_mean", "state_std", "action_offset", "action_scale", "return_scale"),
-    *("horizon", "sample", "target_return", "delayed_rewards"),
+    *("horizon", "sample", "target_return", "delayed_rewards", "state_low", "state_high"),
 )
 
 ATARI_CONVS = (ConvLayer(32, 8, 4), ConvLayer(64, 4, 2), ConvLayer(64, 3, 1))
@@ -113,6 +115,9 @@ class ModelSpec(PlainData):
 
     # A Trajectory Transformer has a token for each value of a step, with up to this many bins.
     bins: int = 0  # 0: a Decision Transformer
+
+    # A second head predicts each step's reward, for callers who have none to give.
+    reward_head: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -186,6 +191,11 @@ class ModelSpec(PlainData):
     def n_outputs(self) -> int:
         """A Gaussian head gives the means, then the raw log standard deviations."""
         return self.n_actions * (2 if self.head == "gaussian" else 1)
+
+    @property
+    def n_reward_outputs(self) -> int:
+        """The reward is linear in the action: a slope for each dimension, then the intercept."""
+        return self.n_actions + 1 if self.reward_head else 0
 
     @property
     def tokens_per_step(self) -> int:
@@ -283,7 +293,10 @@ class ModelSpec(PlainData):
         for part in ("ih", "hh") if self.lstm else ():
             shapes[f"recurrence.lstm.weight_{part}_l0"] = (4 * width, width)
             shapes[f"recurrence.lstm.bias_{part}_l0"] = (4 * width,)
-        affine("head", self.n_outputs, 2 * width if self.lstm else width)
+        n_features = 2 * width if self.lstm else width
+        affine("head", self.n_outputs, n_features)
+        if self.reward_head:
+            affine("reward_head", self.n_reward_outputs, n_features)
         if self.bins:
             shapes = {name: x for name, x in shapes.items() if not name.startswith("embed_")}
             shapes["bin_starts"] = shapes["bin_values"] = table = (self.tokens_per_step, self.bins)
@@ -308,9 +321,11 @@ class ObservationKey(PlainData):
 class ActingSpec(PlainData):
     """How an environment's units map to the model's. One value stands for every dimension."""
 
-    # state = (observation - state_mean) / state_std
+    # state = (clip(observation, state_low, state_high) - state_mean) / state_std
     state_mean: tuple[float, ...] = (0.0,)
     state_std: tuple[float, ...] = (1.0,)
+    state_low: tuple[float, ...] | None = field(default=None, kw_only=True)
+    state_high: tuple[float, ...] | None = field(default=None, kw_only=True)
     observation_keys: tuple[ObservationKey, ...] = ()  # a dict is flattened in this order
 
     # With a horizon, the steps left follow the observation, as the state's last value.
@@ -323,6 +338,7 @@ class ActingSpec(PlainData):
     return_high: float | None = None
     whole_returns: bool = False  # the token is rounded toward zero
     delayed_rewards: bool = False  # the return-to-go holds still, whatever the rewards
+    reward_scale: float = field(default=1.0, kw_only=True)  # the unit of a reward head's prediction
 
     # action = clip(action_offset + action_scale * model's action, action_low, action_high)
     action_offset: tuple[float, ...] = (0.0,)
@@ -346,13 +362,14 @@ class ActingSpec(PlainData):
                     f"{name} is a divisor and must be positive; "
                     "for a constant dimension use 1, or the epsilon added in training"
                 )
-        for name, limit in _LARGEST_ACTION_VALUES.items():
+        for name, limit in _LARGEST_VALUES.items():
             if any(abs(value) > limit for value in getattr(self, name) or ()):
                 raise ValueError(f"{name} must lie within ±{limit:.0e}")
         if max(abs(self.return_low or 0), abs(self.return_high or 0)) > UNBOUNDED:
             raise ValueError(f"return_low and return_high must lie within ±{UNBOUNDED:.0e}")
-        if self.return_scale <= 0:
-            raise ValueError(f"return_scale must be positive, not {self.return_scale}")
+        for name in ("return_scale", "reward_scale"):
+            if (scale := getattr(self, name)) <= 0:
+                raise ValueError(f"{name} must be positive, not {scale}")
         if self.horizon is not None:
             check_range("horizon", self.horizon, 1, MAX_HORIZON)
 
@@ -362,17 +379,19 @@ class ActingSpec(PlainData):
 
     def check_fits(self, model: ModelSpec) -> None:
         """Raises a ValueError unless these units can belong to that network."""
-        sizes = dict.fromkeys(("state_mean", "state_std"), model.state_size) | dict.fromkeys(
+        of_states = "state_mean", "state_std", "state_low", "state_high"
+        sizes = dict.fromkeys(of_states, model.state_size) | dict.fromkeys(
             ("action_offset", "action_scale", "action_low", "action_high"), model.n_actions
         )
         for name, size in sizes.items():
             values = getattr(self, name)
             if values is not None and len(values) not in (1, size):
                 raise ValueError(f"{name} has {len(values)} values, but the model needs {size}")
-        if self.action_low and self.action_high:
-            lows, highs = self.action_low, self.action_high
-            if any(lows[i % len(lows)] > highs[i % len(highs)] for i in range(model.n_actions)):
-                raise ValueError("action_low must not exceed action_high")
+        for low, high in (("state_low", "state_high"), ("action_low", "action_high")):
+            lows, highs = getattr(self, low), getattr(self, high)
+            pairs = range(sizes[low] if lows and highs else 0)
+            if any(lows[i % len(lows)] > highs[i % len(highs)] for i in pairs):
+                raise ValueError(f"{low} must not exceed {high}")
         if self.sample and model.head not in ("gaussian", "categorical"):
             raise ValueError(f"sample=True needs a distribution, but the head is {model.head!r}")
         if (self.search is None) != (model.bins == 0):

@@ -43,9 +43,13 @@ def test_a_checkpoint_is_one_file_under_any_name(tmp_path):
     assert Policy.load(str(file.rename(tmp_path / "walker"))).checkpoint.model.width == 32
 
 
-def test_version_1_keeps_opening():
-    recorded = json.loads((STORED / "checkpoint_v1.json").read_text())
-    policy = Policy.load(STORED / "checkpoint_v1.safetensors")
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("saved_again", [False, True])
+def test_every_version_keeps_opening(tmp_path, version, saved_again):
+    recorded = json.loads((STORED / f"checkpoint_v{version}.json").read_text())
+    policy = Policy.load(STORED / f"checkpoint_v{version}.safetensors")
+    if saved_again:
+        policy = Policy.load(policy.save(tmp_path))
     episode = recorded["observations"], recorded["rewards"]
     assert_close(play(policy, episode), recorded["actions"])
 
@@ -85,13 +89,14 @@ def test_a_truncated_file_is_refused(saved, kept):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda header, _: header.update(format_version=2), "format version 2.*upgrade"),
+        (lambda header, _: header.update(format_version=3), "format version 3.*upgrade"),
         (lambda header, _: header.pop("acting"), "damaged.*acting"),
         (lambda header, _: header["model"].update(width=64), "the model needs float32 of shape"),
         (lambda header, _: header["model"].update(n_layers=4), "missing: blocks.3"),
         (lambda header, _: header["model"].update(n_layers=2), "not part of this model: blocks.2"),
         (lambda header, _: header["model"].update(rotary=True), "wrong fields.*rotary"),
         (lambda header, _: header["model"].pop("n_heads"), "lacks n_heads"),
+        (lambda header, _: header["acting"].pop("state_low"), "lacks state_low"),
         (lambda _, weights: weights["head.bias"].fill(np.nan), "head.bias holds NaN"),
     ],
 )

@@ -25,11 +25,15 @@ ActingRules read_rules(py::handle model, py::handle acting) {
       .state_size = field<int>(model, "state_size"),
       .n_actions = field<int>(model, "n_actions"),
       .head = choice<Head>(model, "head", {"tanh", "linear", "gaussian", "categorical"}),
+      .reward_head = field<bool>(model, "reward_head"),
       .state_mean = field<Values>(acting, "state_mean"),
       .state_std = field<Values>(acting, "state_std"),
+      .state_low = field<std::optional<Values>>(acting, "state_low").value_or(Values{-kInfinity}),
+      .state_high = field<std::optional<Values>>(acting, "state_high").value_or(Values{kInfinity}),
       .return_scale = field<double>(acting, "return_scale"),
       .return_low = field<std::optional<double>>(acting, "return_low").value_or(-kInfinity),
       .return_high = field<std::optional<double>>(acting, "return_high").value_or(kInfinity),
+      .reward_scale = field<double>(acting, "reward_scale"),
       .whole_returns = field<bool>(acting, "whole_returns"),
       .delayed_rewards = field<bool>(acting, "delayed_rewards"),
       .action_offset = field<Values>(acting, "action_offset"),
@@ -178,6 +182,12 @@ class Actor {
     (*lock_)(false, [&] { episodes_.restart(seed); });
   }
 
+  void reseed(std::uint64_t seed) {
+    (*lock_)(false, [&] { episodes_.reseed(seed); });
+  }
+
+  bool missed_reward() const { return episodes_.missed_reward(); }
+
  private:
   struct Selection {
     std::optional<py::ssize_t> count;  // of rows, if arguments have an axis of them
@@ -269,7 +279,9 @@ PYBIND11_MODULE(_engine, module) {
       .def("act", &Actor::act)
       .def("reset", &Actor::reset)
       .def("prepare", &Actor::prepare)
-      .def("restart", &Actor::restart);
+      .def("restart", &Actor::restart)
+      .def("reseed", &Actor::reseed)
+      .def_property_readonly("missed_reward", &Actor::missed_reward);
   sealed<BoundWindowEngine>(module, "WindowEngine")
       .def_static("create", &make_window_engine)
       .def("run", &BoundWindowEngine::run)

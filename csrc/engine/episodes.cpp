@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <sstream>
 #include <stdexcept>
 #include <utility>
@@ -37,10 +38,15 @@ Episodes::Episodes(ActingRules rules, int num_envs) : rules_(std::move(rules)) {
     if (size < 1 || size > kLargest) throw std::invalid_argument("a size is out of range");
   }
   const std::size_t n = num_envs;
-  require_memory(n * (4. * rules_.n_inputs() + 12. * rules_.n_actions + sizeof(std::mt19937_64)));
+  require_memory(n * (4. * rules_.n_inputs() + 20. * rules_.n_actions + sizeof(std::mt19937_64)));
   // An image's one mean and deviation stay scalars, which saves reading two images' worth.
-  const bool uniform = rules_.state_mean.size() == 1 && rules_.state_std.size() == 1;
-  for (auto* values : {&rules_.state_mean, &rules_.state_std}) {
+  const auto is_finite = [](double bound) { return std::isfinite(bound); };
+  clips_states_ = std::ranges::any_of(rules_.state_low, is_finite) ||
+                  std::ranges::any_of(rules_.state_high, is_finite);
+  const bool uniform =
+      rules_.state_mean.size() == 1 && rules_.state_std.size() == 1 && !clips_states_;
+  for (auto* values :
+       {&rules_.state_mean, &rules_.state_std, &rules_.state_low, &rules_.state_high}) {
     broadcast(*values, uniform ? 1 : rules_.state_size);
   }
   for (auto* values :
@@ -51,6 +57,7 @@ Episodes::Episodes(ActingRules rules, int num_envs) : rules_(std::move(rules)) {
 
   envs_.resize(n);
   last_actions_.resize(n * rules_.n_actions);
+  reward_outputs_.resize(n * rules_.n_reward_outputs());
   generators_.resize(rules_.sample ? n : 0);
   env_ids_.resize(n);
   timesteps_.resize(n);
@@ -61,6 +68,10 @@ Episodes::Episodes(ActingRules rules, int num_envs) : rules_(std::move(rules)) {
 
 void Episodes::restart(std::uint64_t seed) {
   std::ranges::fill(envs_, Env{});
+  reseed(seed);
+}
+
+void Episodes::reseed(std::uint64_t seed) {
   for (std::uint64_t env = 0; env < generators_.size(); ++env) {
     std::seed_seq sequence{seed & 0xffffffff, seed >> 32, env};
     generators_[env].seed(sequence);
@@ -103,9 +114,17 @@ void Episodes::reset(int n_rows, const std::int64_t* env_ids, const double* targ
   }
 }
 
-void Episodes::stage_return(const ActCall& call, int row, float* token) {
+// What the last step's reward head expects of the action that was taken, or 0 without one.
+double Episodes::predicted_reward(int row, const float* action) const {
+  if (!rules_.reward_head || timesteps_[row] == 0) return 0;
+  const int n = rules_.n_actions;
+  const float* slopes = &reward_outputs_[env_ids_[row] * rules_.n_reward_outputs()];
+  return rules_.reward_scale * std::inner_product(slopes, slopes + n, action, double{slopes[n]});
+}
+
+void Episodes::stage_return(const ActCall& call, int row, const float* action, float* token) {
   const Env& env = envs_[env_ids_[row]];
-  const double reward = call.rewards ? call.rewards[row] : 0;
+  const double reward = call.rewards ? call.rewards[row] : predicted_reward(row, action);
   if (rules_.reads_rewards) {
     if (!usable(reward)) refuse(row, complaint("reward", reward));
     *token = call.rewards ? reward : std::numeric_limits<float>::quiet_NaN();
@@ -153,7 +172,16 @@ void Episodes::stage_state(const Value* __restrict observation, int row,
   const int n = rules_.state_size;
   const double *mean = rules_.state_mean.data(), *gain = state_gain_.data();
   int n_bad = 0;  // counted, not branched on, so that the loops vectorise
-  if (state_gain_.size() == 1) {
+  if (clips_states_) {
+    const double *low = rules_.state_low.data(), *high = rules_.state_high.data();
+    for (int i = 0; i < n; ++i) {
+      const double given = observation[i];
+      const double clipped = std::min(std::max(given, low[i]), high[i]);
+      // The last term is NaN for an infinite value, which clipping must not hide.
+      state[i] = (clipped - mean[i]) * gain[i] + (given - given);
+      n_bad += !(std::abs(state[i]) <= kLargestInput);
+    }
+  } else if (state_gain_.size() == 1) {
     using Wide = std::common_type_t<Value, float>;
     const Wide shift = *mean, scale = *gain;
     for (int i = 0; i < n; ++i) {
@@ -209,7 +237,7 @@ void Episodes::act(const ActCall& call, Engine& engine) {
     timesteps_[row] = first ? 0 : envs_[env_ids_[row]].timestep;
     float* inputs = &inputs_[std::ptrdiff_t{row} * rules_.n_inputs()];
     stage_action(call, row, inputs);
-    stage_return(call, row, inputs + rules_.n_actions);
+    stage_return(call, row, inputs, inputs + rules_.n_actions);
     std::visit(
         [&](const auto* observations) {
           stage_state(observations + std::ptrdiff_t{row} * rules_.state_size, row,
@@ -227,8 +255,13 @@ void Episodes::act(const ActCall& call, Engine& engine) {
     }
   }
 
+  const std::ptrdiff_t n_kept = rules_.n_reward_outputs();
   for (int row = 0; row < call.n_rows; ++row) {
     choose(call, row);
+    const float* outputs = &outputs_[std::ptrdiff_t{row} * rules_.n_outputs()];
+    std::copy_n(outputs + rules_.n_action_outputs(), n_kept,
+                reward_outputs_.data() + env_ids_[row] * n_kept);
+    missed_reward_ |= !call.rewards && timesteps_[row] > 0;
     ++envs_[env_ids_[row]].timestep;
     envs_[env_ids_[row]].return_to_go = returns_to_go_[row];
   }

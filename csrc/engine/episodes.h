@@ -19,8 +19,9 @@ enum class Head { kTanh, kLinear, kGaussian, kCategorical };
 struct ActingRules {
   int state_size, n_actions;
   Head head;
-  std::vector<double> state_mean, state_std;
-  double return_scale, return_low, return_high;
+  bool reward_head;
+  std::vector<double> state_mean, state_std, state_low, state_high;
+  double return_scale, return_low, return_high, reward_scale;
   bool whole_returns, delayed_rewards;
   std::vector<double> action_offset, action_scale, action_low, action_high;
   bool feed_back_clipped, sample;
@@ -28,7 +29,9 @@ struct ActingRules {
 
   bool discrete() const { return head == Head::kCategorical; }
   int n_inputs() const { return n_actions + 1 + state_size; }
-  int n_outputs() const { return head == Head::kGaussian ? 2 * n_actions : n_actions; }
+  int n_action_outputs() const { return head == Head::kGaussian ? 2 * n_actions : n_actions; }
+  int n_reward_outputs() const { return reward_head ? n_actions + 1 : 0; }
+  int n_outputs() const { return n_action_outputs() + n_reward_outputs(); }
 };
 
 // The arguments of one `act`, in the environment's units. Null means not given.
@@ -51,11 +54,15 @@ class Episodes {
   void act(const ActCall& call, Engine& engine);
   // Null targets keep each environment's own.
   void reset(int n_rows, const std::int64_t* env_ids, const double* targets);
-  // Forgets every episode and target, and gives each environment its own stream of random numbers.
+  // Forgets every episode and target, and reseeds.
   void restart(std::uint64_t seed);
+  // Gives each environment its own stream of random numbers. Episodes go on.
+  void reseed(std::uint64_t seed);
 
   const ActingRules& rules() const { return rules_; }
   int num_envs() const { return envs_.size(); }
+  // Whether any step after an episode's first has come without a reward.
+  bool missed_reward() const { return missed_reward_; }
 
  private:
   struct Env {
@@ -66,7 +73,8 @@ class Episodes {
   };
 
   void select(int n_rows, const std::int64_t* env_ids);
-  void stage_return(const ActCall& call, int row, float* token);
+  double predicted_reward(int row, const float* action) const;
+  void stage_return(const ActCall& call, int row, const float* action, float* token);
   void stage_action(const ActCall& call, int row, float* action) const;
   template <typename Value>
   void stage_state(const Value* observation, int row, float* state) const;
@@ -75,10 +83,13 @@ class Episodes {
 
   ActingRules rules_;
   std::vector<double> state_gain_;  // 1 / state_std
+  bool clips_states_;
   std::vector<Env> envs_;
-  std::vector<float> last_actions_;  // [num_envs][n_actions], in model units
+  std::vector<float> last_actions_;    // [num_envs][n_actions], in model units
+  std::vector<float> reward_outputs_;  // [num_envs][n_reward_outputs], from the last step
   std::vector<std::mt19937_64> generators_;
   std::uint64_t n_selections_ = 0;
+  bool missed_reward_ = false;
 
   // The call in progress, by row.
   std::vector<std::int64_t> env_ids_, timesteps_;

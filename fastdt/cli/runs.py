@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from fastdt.checkpoint import FILE_NAME
 from fastdt.cli import options
 from fastdt.cli.output import print_json
 from fastdt.training.config import RunConfig
@@ -46,6 +47,8 @@ def _command(
     print(f"wrote {result.checkpoint}")
     if result.best_return not in (None, result.mean_return):
         print(f"{result.best_checkpoint} evaluated better: {result.best_return:,.5g}")
+        if result.checkpoint.name != FILE_NAME:
+            print(f"{result.checkpoint.parent} loads that better policy")
 
 
 def command(

@@ -16,6 +16,10 @@ if TYPE_CHECKING:
     from fastdt.training.loop import Result
 
 _DATASET = "A file, a folder or a Minari id."
+_Rename = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME=NEW", help="Read a dataset's array as another; null leaves it out."),
+]
 
 
 @runs.command(TrainConfig, TrajectoryConfig)
@@ -29,12 +33,14 @@ def run(
     init: Annotated[str | None, typer.Option(help="A checkpoint to start from.")] = None,
     fact: options.Fact = None,
     facts_file: options.FactsFile = None,
+    rename: _Rename = None,
     **settings: Any,
 ) -> "Result":
     """Train a Decision or Trajectory Transformer on a dataset."""
     if (fact or facts_file) and not init:
         raise ValueError("facts describe the checkpoint of --init, but there is none")
     start = options.open_checkpoint(init, facts_file, fact) if init else None
+    settings["rename"] = options.parse_assignments(rename) or None
     return fastdt.train(dataset, out, init=start, model=model, preset=preset, **settings)
 
 
@@ -45,8 +51,10 @@ def finetune(
     out: runs.Out = Path("runs/finetune"),
     fact: options.Fact = None,
     facts_file: options.FactsFile = None,
+    rename: _Rename = None,
     **settings: Any,
 ) -> "Result":
     """Improve a Decision Transformer in its environment (Online DT)."""
     start = options.open_checkpoint(checkpoint, facts_file, fact)
+    settings["rename"] = options.parse_assignments(rename) or None
     return fastdt.finetune(start, data, out, **settings)

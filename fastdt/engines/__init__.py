@@ -35,7 +35,7 @@ class Engine(Protocol):
         timesteps: NDArray[np.int64],  # [n]; 0 begins an episode, and a step may be given again
         inputs: NDArray[np.float32],  # [n, last action + return-to-go + state], in model units
     ) -> NDArray[np.float32]:
-        """The head's raw outputs: [n, n_outputs].
+        """The heads' raw outputs: [n, n_outputs + n_reward_outputs].
 
         For a Trajectory Transformer the last reward, or NaN, stands in for the return-to-go.
         """

@@ -72,7 +72,7 @@ class Lowering:
             final += self.after_attention(spec.n_layers - 1)
         if lasting:
             n_fixed, n_kept = len(ops), 0
-        outputs = self.row.take(spec.n_outputs)
+        outputs = self.row.take(spec.n_outputs + spec.n_reward_outputs)
         final += self.recurrent_head(outputs) if spec.lstm else self.head(outputs)
 
         return Program(
@@ -301,12 +301,18 @@ class Lowering:
             ops.append(self.norm_in_place(f"{block}.mlp_norm", spec.norm_eps))
         return ops
 
+    def all_heads(self) -> Affine:
+        """As one map, so that a reward head costs no further op."""
+        names = ("head", "reward_head") if self.spec.reward_head else ("head",)
+        return stacked(*map(self.affine, names))
+
     def head(self, outputs: Columns) -> list[Op]:
         ops, source = self.pre_norm()
-        return [*ops, self.affine("head", "final_norm").op(source, outputs, full_precision=True)]
+        heads = self.after_norm(self.all_heads(), "final_norm")
+        return [*ops, heads.op(source, outputs, full_precision=True)]
 
     def recurrent_head(self, outputs: Columns) -> list[Op]:
-        weight, bias = self.affine("head")
+        weight, bias = self.all_heads()
         of_lstm, of_embedded = map(Affine, np.split(weight, 2, 1), (0 * bias, bias))
         # First, since the gate overwrites what it reads.
         ops: list[Op] = [of_embedded.op(self.embedded, outputs, full_precision=True)]

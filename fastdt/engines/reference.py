@@ -54,6 +54,7 @@ class ReferenceEngine:
             last_actions.roll(-1, 1),  # a step's action arrives with the next step
             torch.from_numpy(steps.clip(0)),
             torch.from_numpy(steps >= 0),
+            all_heads=True,
         )
         return outputs[:, -1].numpy()
 
@@ -99,7 +100,7 @@ class MemoryEngine:
         if keep:
             for part, new in zip(self._memory, after, strict=True):
                 part[(steps + 1) % 2, envs] = new
-        return model.head(features[:, 0])
+        return model.all_heads(features[:, 0])
 
     def prepare(self) -> None:
         """A step leaves the memory ready for the next."""

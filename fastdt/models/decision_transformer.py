@@ -65,6 +65,9 @@ class DecisionTransformer(Network):
         self.head = nn.Linear(shapes["head.weight"][1], spec.n_outputs)
         if not spec.gated:  # gates already keep a block near the identity
             initialize_as_gpt2(self.blocks)
+        self.reward_head = (
+            nn.Linear(self.head.in_features, spec.n_reward_outputs) if spec.reward_head else None
+        )
 
     def forward(
         self,
@@ -73,8 +76,10 @@ class DecisionTransformer(Network):
         actions: Tensor,  # [B, T, n_actions], one-hot if discrete; the last one is never read
         timesteps: Tensor,  # [B, T]
         mask: Tensor | None = None,  # [B, T], false on left padding
+        *,
+        all_heads: bool = False,
     ) -> Tensor:
-        """The head's raw outputs at each state token: [B, T, n_outputs].
+        """The head's raw outputs at each state token [B, T, n_outputs], or those of `all_heads`.
 
         With `window` attention T is at most the context. With `sliding` it can be a whole episode.
         """
@@ -93,7 +98,13 @@ class DecisionTransformer(Network):
             n_padded = (~mask).sum(1)
             inputs = (_rolled(each, -n_padded) for each in (x[:, at_states], features))
             features = _rolled(self.recurrence(*inputs)[0], n_padded)
-        return self.head(features)
+        return self.all_heads(features) if all_heads else self.head(features)
+
+    def all_heads(self, features: Tensor) -> Tensor:
+        """What an engine computes: [..., n_outputs + n_reward_outputs]."""
+        if self.reward_head is None:
+            return self.head(features)
+        return torch.cat([self.head(features), self.reward_head(features)], -1)
 
     def embed(
         self,
@@ -152,6 +163,12 @@ class DecisionTransformer(Network):
             state = state * (first_timesteps > 0)[:, None, None]
             features, state = self.recurrence(embedded, features, state)
         return features, Memory(kept, state.detach())
+
+    def _example_inputs(self, n_steps: int) -> tuple[Tensor, ...]:
+        shapes = (), self.spec.state_shape, (self.spec.n_actions,)
+        starts = torch.tensor([[0], [self.spec.n_timesteps // 2 + 1]])
+        floats = (2 * torch.randn(2, n_steps, *shape) for shape in shapes)
+        return *floats, starts + torch.arange(n_steps)
 
     def _state_tokens(self, first_token: int) -> slice:
         return slice(first_token + self.spec.return_token, None, self.spec.tokens_per_step)

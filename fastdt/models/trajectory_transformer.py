@@ -62,6 +62,9 @@ class TrajectoryTransformer(Network):
         bias = self.head.bias.view_as(empty).masked_fill(empty, EMPTY_LOGIT)
         return self.head.weight.unflatten(0, empty.shape), bias
 
+    def _example_inputs(self, n_steps: int) -> tuple[Tensor, ...]:
+        return (torch.randint(self.spec.bins, (2, n_steps, self.spec.tokens_per_step)),)
+
     def _features(self, tokens: Tensor, wanted: slice) -> Tensor:
         spec, n_tokens, per_step = self.spec, tokens.shape[1], self.spec.tokens_per_step
         if spec.attention == "window" and n_tokens > len(self.positions):

@@ -75,9 +75,13 @@ class PlanningEngine:
         return self._engine.kernels
 
     def restart(self, seed: int) -> None:
-        """Forgets every plan, and gives each environment its own stream of random numbers."""
-        self._seed, self._generators = seed, dict[int, np.random.Generator]()
+        """Forgets every plan, and reseeds."""
+        self.reseed(seed)
         self._plans: dict[int, tuple[int, Path]] = {}  # with the timestep that each was made at
+
+    def reseed(self, seed: int) -> None:
+        """Gives each environment its own stream of random numbers."""
+        self._seed, self._generators = seed, dict[int, np.random.Generator]()
 
     def forget(self, env_ids: ArrayLike | None) -> None:
         """Drops the plans of these environments, or of all, whose episodes are over."""

@@ -31,6 +31,10 @@ class ToModelUnits:
 
         self._mean = per_value(acting.state_mean, model.state_shape)
         self._std = per_value(acting.state_std, model.state_shape)
+        self._state_bounds = [
+            per_value(bound, model.state_shape) if bound else None
+            for bound in (acting.state_low, acting.state_high)
+        ]
         self._offset, self._scale, self._low, self._high = (
             per_value(values, (model.n_actions,))
             for values in (
@@ -63,6 +67,8 @@ class ToModelUnits:
         states = states.to(torch.float32, copy=True)
         if self._acting.horizon:
             states = torch.cat([states, horizons[..., None]], -1)
+        if self._acting.state_low or self._acting.state_high:
+            states.clamp_(*self._state_bounds)
         if any(self._acting.state_mean):
             states -= self._mean
         return states.div_(self._std)

@@ -54,8 +54,7 @@ class RunConfig(PlainData):
                 check_range(name, value, 1, 1024 if name == "threads" else MAX_STEPS)
         if self.env_options and not self.env:
             raise ValueError("env_options describe an environment, but there is none (--env)")
-        options = {name: storable(name, value) for name, value in self.env_options.items()}
-        object.__setattr__(self, "env_options", options)
+        object.__setattr__(self, "env_options", storable("env_options", self.env_options))
         check_range("seed", self.seed, 0, 2**63 - 1)
         check_range("eval_episodes", self.eval_episodes, 0, 1_000_000)
 
@@ -81,6 +80,11 @@ class RunConfig(PlainData):
     def evaluates_start(self) -> bool:
         return False
 
+    @property
+    def loads_best(self) -> bool:
+        """Whether the run's folder loads the policy that evaluated best, rather than the latest."""
+        return False
+
     def _check_share(self, *names: str) -> None:
         for name in names:
             if not 0 <= getattr(self, name) <= 1:
@@ -102,6 +106,8 @@ def storable(name: str, value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [storable(name, item) for item in value]
     if isinstance(value, dict):
+        if name == "env_options":  # None unsets an option that a starting policy has stored
+            return {key: x if x is None else storable(key, x) for key, x in value.items()}
         return {str(key): storable(name, item) for key, item in value.items()}
     if not isinstance(value, bool | int | float | str):
         raise ValueError(f"the option {name} must be numbers, text or true or false, not {value!r}")
@@ -115,12 +121,14 @@ class TrainConfig(RunConfig):
     data_steps: Help[int | None, "Read only the first episodes, up to this many steps."] = None
     max_episode_steps: Help[int | None, "For datasets that do not mark time-outs."] = None
     discrete: Help[bool | None, "By default, actions are if they are single integers."] = None
+    rename: dict[str, Any] = field(default_factory=dict)  # of the data's arrays; "" leaves one out
     best_fraction: Help[float, "Keep the best episodes that hold this share of the steps."] = 1
     behavior_cloning: Help[bool | None, "Leave the return-to-go out."] = None
     delayed_rewards: Help[bool | None, "Condition on the whole episode's return."] = None
     return_scale: Help[float | None, "A divisor; by default, the returns' typical size."] = None
     target_return: Help[float | None, "By default, the data's best return."] = None
     sample: Help[bool | None, "Whether the policy draws its actions."] = None
+    reward_weight: Help[float, "Of the reward head's loss. 0 leaves that head out."] = 0.1
 
     hindsight: Help[Strategy | None, "Relabel goals with these outcomes of the episode."] = None
     hindsight_share: Help[float, "Of a batch, that is relabelled."] = 0.8
@@ -169,7 +177,7 @@ class TrainConfig(RunConfig):
         for name in ("dropout", "beta2"):
             if not 0 <= getattr(self, name) < 1:
                 raise ValueError(f"{name} must be at least 0 and below 1: {getattr(self, name)}")
-        self._check_not_negative("weight_decay", "span_penalty")
+        self._check_not_negative("weight_decay", "span_penalty", "reward_weight")
         self._check_share("hindsight_share")
         measured = self.goal_ends_episode or self.goal_reward != "dense"
         if self.hindsight and measured and self.goal_tolerance is None:

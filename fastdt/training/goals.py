@@ -1,4 +1,4 @@
-"""What the methods that relabel goals share: their checks, their rule and their units."""
+"""What the methods that relabel goals share: their checks, their rule and their target."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -8,12 +8,11 @@ import numpy as np
 from fastdt.checkpoint import Checkpoint
 from fastdt.data import Hindsight, TrajectoryBuffer
 from fastdt.data.arrays import Array
-from fastdt.spec import ActingSpec, Shape
+from fastdt.spec import Shape
 from fastdt.training.config import TrainConfig
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 _SAMPLED_STEPS = 4096
-_LEAST_SPREAD = 0.1  # of a goal's value, as a share of the widest one's
 _ON_THE_EDGE = 0.002  # the share of steps that rounding may put on the goal's other side
 
 
@@ -60,20 +59,6 @@ def check_rule_fits(data: TrajectoryBuffer, config: TrainConfig) -> None:
             f"episodes {'end' if ends else 'go on'} at their goal, "
             f"so set goal_ends_episode to {str(ends).lower()}"
         )
-
-
-def with_goal_units(acting: ActingSpec, data: TrajectoryBuffer) -> ActingSpec:
-    """Both goals get the statistics of the two together, since one is relabelled as the other."""
-    mean, std = (np.array(x, float) for x in data.normalization[:2])
-    one, other = data.layout.columns[ACHIEVED], data.layout.columns[DESIRED]
-    # From a sample, since the buffer gives a goal that never moves a deviation of 1.
-    seen = data.sample(_SAMPLED_STEPS, 1, normalize=False, seed=0).observations[:, 0]
-    both = np.concatenate([seen[:, one], seen[:, other]], dtype=float)
-    spread = both.std(0)
-    mean[one] = mean[other] = both.mean(0)
-    # Goals are reached by their distance, so jitter along a still axis must not look large.
-    std[one] = std[other] = spread.clip(min=_LEAST_SPREAD * spread.max() or 1)
-    return replace(acting, state_mean=tuple(mean), state_std=tuple(std))
 
 
 def relabelled_returns(data: TrajectoryBuffer, config: TrainConfig) -> Array:

@@ -20,6 +20,7 @@ from fastdt.training.losses import action_loss
 from fastdt.training.optimizer import Optimizer, learning_rate
 from fastdt.training.processes import Processes, use_threads
 from fastdt.training.replayed import Replayed
+from fastdt.training.reward_head import AllHeads, reward_loss
 from fastdt.training.spans import span_cost, span_metrics
 
 
@@ -45,6 +46,8 @@ class Imitation:
         self._device, self._processes = device, processes
         self._model = self._MODEL.from_checkpoint(start, config.dropout).train()
         self._model.to(device, memory_format=torch.channels_last)
+        self._forward = AllHeads(self._model) if spec.reward_head else self._model
+        self._names = (*self._MEASURES, *["reward_loss"] * spec.reward_head)
         self._optimizer = Optimizer(self._model, config)
         self._to_model_units = ToModelUnits(spec, start.acting, device)
         self._mixed = config.precision == "bfloat16" or (
@@ -60,33 +63,35 @@ class Imitation:
         self._pinned: Windows | None = None  # an update ends by waiting for the GPU, so one will do
         self._gradients: InTurn | OnThreads
         if device.type == "cpu" and processes.count == 1 and n_workers > 1:
-            self._gradients = OnThreads(self._model, n_workers)
+            self._gradients = OnThreads(self._forward, n_workers)
         else:
-            model = Replayed(self._model) if self._whole_on_gpu else self._model
+            model = Replayed(self._forward) if self._whole_on_gpu else self._forward
             self._gradients = InTurn(model, processes.count)
 
     def update(self, step: int) -> dict[str, float]:
         with use_threads(self._gradients.threads_an_op):
-            *sums, n_labels = self._processes.total(self._gradients.backward(self._parts(step)))
+            _, *sums, n_labels = self._processes.total(self._gradients.backward(self._parts(step)))
+            head_norm = self._model.head.weight.grad.norm()  # zero if the actions are saturated
             # DistributedDataParallel has averaged the processes' sums.
             norm = self._optimizer.update(step, self._processes.count / n_labels)
         return {
-            **{name: float(x / n_labels) for name, x in zip(self._MEASURES, sums, strict=True)},
+            **{name: float(x / n_labels) for name, x in zip(self._names, sums, strict=True)},
             "gradient_norm": float(norm),
+            "head_gradient_norm": float(head_norm * self._processes.count / n_labels),
             "learning_rate": learning_rate(self._config, step),
             **span_metrics(self._model),
         }
 
     @torch.no_grad()
     def probe(self, step: int) -> float:
-        sums = torch.stack([part(self._model) for part in self._parts(step)]).sum(0)
-        return float(sums[0] / sums[-1])
+        sums = torch.stack([part(self._forward) for part in self._parts(step)]).sum(0)
+        return float(sums[1] / sums[-1])
 
     def progress(self) -> dict[str, float]:
         return {}
 
     def checkpoint(self) -> Checkpoint:
-        return Checkpoint(self._model.spec, self._acting, self._model.weights())
+        return Checkpoint(self._model.spec, self._acting, self._model.unchecked_weights())
 
     def tensors(self) -> dict[str, Tensor]:
         return self._optimizer.tensors()
@@ -104,6 +109,7 @@ class Imitation:
         ]
 
     def _summed_loss(self, size: int, seed: int, model: nn.Module) -> Tensor:
+        """Sums over the labels: what is minimised, each of the metrics, and their number."""
         spec, device = self._model.spec, self._device
         # With the other anchors, these models would never see an episode's first steps as they act.
         ends = spec.attention == "sliding" or spec.positions_follow_window
@@ -127,9 +133,15 @@ class Imitation:
         outputs, actions, mask = (
             x[:, -spec.context :] for x in (outputs, batch.actions, batch.mask)
         )
-        loss, *others = self._measure(outputs.float(), actions, seed)
-        loss = loss + self._config.span_penalty * span_cost(self._model)
-        sums = [x.where(mask, 0).sum() for x in (loss, *others)]
+        of_actions, of_rewards = outputs.float().tensor_split([spec.n_outputs], -1)
+        loss, *others = self._measure(of_actions, actions, seed)
+        total = loss = loss + self._config.span_penalty * span_cost(self._model)
+        if spec.reward_head:
+            rewards = torch.as_tensor(windows.rewards).to(device, non_blocking=True)
+            rewards = rewards[:, -spec.context :] / self._acting.reward_scale
+            others.append(reward_loss(of_rewards, actions, rewards))
+            total = loss + self._config.reward_weight * others[-1]
+        sums = [x.where(mask, 0).sum() for x in (total, loss, *others)]
         return torch.stack([*sums, mask.sum(dtype=torch.float32)])
 
     def _measure(self, outputs: Tensor, actions: Tensor, seed: int) -> list[Tensor]:

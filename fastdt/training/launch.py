@@ -11,8 +11,10 @@ import torch
 
 from fastdt._extras import require
 from fastdt.checkpoint import Checkpoint
+from fastdt.data import TrajectoryBuffer
 from fastdt.training import loop
 from fastdt.training.config import RunConfig
+from fastdt.training.fingerprint import fingerprint, sampled_fingerprint
 from fastdt.training.processes import Processes, join_processes, use_device
 from fastdt.training.run_folder import CONFIG, Position, RunFolder, State
 from fastdt.training.settings import resumed_settings
@@ -38,6 +40,11 @@ class Setup[Config: RunConfig]:
             )
         return self.saved.checkpoint if self.saved else None
 
+    def resumed_on(self, data: TrajectoryBuffer) -> tuple[Checkpoint | None, str]:
+        """As `resumed`, and the fingerprint to store for this data."""
+        whole, is_old = fingerprint(data), self.saved and self.saved.sampled_fingerprint
+        return self.resumed(sampled_fingerprint(data) if is_old else whole), whole
+
 
 def launch[Config: RunConfig](
     method: Callable[[Checkpoint | None], tuple[type[Config], Mapping[str, Any]]],
@@ -62,6 +69,7 @@ def launch[Config: RunConfig](
         saved = processes.from_first(folder.load) if resume else None
         kind, given = method(saved.checkpoint if saved else None)
         asked = _continued(kind, saved, given) if saved else kind.of(given)
+        folder.loads_best = asked.loads_best
         if not saved and processes.rank == 0 and not overwrite:
             folder.check_unused()
             _check_config_is_ours(folder, config)
@@ -69,12 +77,12 @@ def launch[Config: RunConfig](
             require("tensorboard", extra="tensorboard")
         device = stack.enter_context(use_device(asked.device, asked.threads))
 
-        learner, fingerprint = prepare(Setup(asked, device, processes, stack, saved))
+        learner, data_fingerprint = prepare(Setup(asked, device, processes, stack, saved))
         if saved:
             learner.restore(saved.tensors)
         position = saved.position if saved else Position()
         used = {name: getattr(asked, name) for name in kind.names()}
-        start = State(used, fingerprint, position, learner.checkpoint(), learner.tensors())
+        start = State(used, data_fingerprint, position, learner.checkpoint(), learner.tensors())
         if processes.rank == 0:
             folder.save(start)  # if this fails, a run that it was to replace is still whole
             if position == Position():

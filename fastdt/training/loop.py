@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from fastdt._progress import progress_bar
-from fastdt.checkpoint import FILE_NAME, Checkpoint
+from fastdt.checkpoint import Checkpoint
 from fastdt.policy import Policy
 from fastdt.training.config import RunConfig
 from fastdt.training.metrics import Metrics
@@ -67,7 +67,7 @@ def run(
             learner.update(step)
             if processes.any(stop.is_set()):
                 raise KeyboardInterrupt
-    return Result(folder.path / FILE_NAME, config.steps, 0.0)
+    return Result(folder.latest, config.steps, 0.0)
 
 
 class _Leader:
@@ -91,6 +91,9 @@ class _Leader:
             checkpoint = self._sound_checkpoint(first)
             self._evaluate(checkpoint, first, stop)
             self._save(checkpoint, first)
+            if first == 0 and stop.is_set():  # one update would lose the start, still unevaluated
+                self._say("stopped before the first update: continue with --resume")
+                raise KeyboardInterrupt
         recent: list[dict[str, float]] = []
         with self._bar as bar:
             task = bar.add_task("updates", total=config.steps, completed=first)
@@ -122,7 +125,7 @@ class _Leader:
         lines = (line for line in self._metrics.lines() if line["step"] == config.steps)
         latest = {name: value for line in lines for name, value in line.items()}
         return Result(
-            self._folder.path / FILE_NAME,
+            self._folder.latest,
             self._saved.position.step,
             self._saved.position.seconds,
             latest.get("loss"),
@@ -143,7 +146,7 @@ class _Leader:
         if self._first_loss is None and finite:
             self._first_loss = loss
         # A tanh keeps the loss small, so there the sign is that no gradient gets through it.
-        saturated = values.get("gradient_norm") == 0 and loss > _SMALL_LOSS
+        saturated = values.get("head_gradient_norm") == 0 and loss > _SMALL_LOSS
         if saturated or not finite or loss > _DIVERGED_GROWTH * max(abs(self._first_loss or 0), 1):
             raise ValueError(
                 f"training diverged at update {step:,}, with a loss of {loss:.3g}"
@@ -193,7 +196,8 @@ class _Leader:
         known = {name: value for name, value in values.items() if value is not None}
         self._metrics.log(step, known | self._learner.progress())
         self._say(f"update {step:,}: mean return {result.mean_return:,.5g}")
-        if self._best_return is None or result.mean_return > self._best_return:
+        # Where returns have a ceiling, the policy that has trained longer wins a tie.
+        if self._best_return is None or result.mean_return >= self._best_return:
             checkpoint.save(self._folder.path / BEST)
             self._best_return = result.mean_return
 

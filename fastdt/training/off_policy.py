@@ -19,7 +19,7 @@ from fastdt.envs.rollout import Agent, RandomAgent
 from fastdt.models import DecisionTransformer
 from fastdt.policy import Policy
 from fastdt.spec import ActingSpec, ModelSpec
-from fastdt.training import goals, specs
+from fastdt.training import channels, goals, specs
 from fastdt.training.batches import ToModelUnits
 from fastdt.training.feedforward import feedforward, new_feedforward
 from fastdt.training.from_scratch import random_episodes
@@ -54,7 +54,7 @@ def begin(config: OffPolicyConfig, *checks: Callable[[Envs], None]) -> Beginning
 
     data, envs, env_steps = random_episodes(config, has_goals, *checks)
     model, acting = specs.derive_specs(data, envs, config)
-    acting = goals.with_goal_units(replace(acting, dataset_best_return=None), data)
+    acting = replace(acting, dataset_best_return=None)
     return Beginning(data, env_steps, envs.action_space, model, acting)
 
 
@@ -63,9 +63,9 @@ class OffPolicy(ABC):
 
     def __init__(self, beginning: Beginning, setup: Setup[Any], method: str) -> None:
         config: OffPolicyConfig = setup.config
-        start = setup.resumed(method) or new_feedforward(
-            beginning.model, beginning.acting, config.seed
-        )
+        if (start := setup.resumed(method)) is None:
+            start = new_feedforward(beginning.model, beginning.acting, config.seed)
+            start = channels.with_channel_units(start, beginning.data, config)
         self.data, self._space, self._acting = beginning.data, beginning.action_space, start.acting
         self._config, self._device = config, setup.device
         self._hindsight = goals.hindsight_of(config)
@@ -95,7 +95,7 @@ class OffPolicy(ABC):
 
     def checkpoint(self) -> Checkpoint:
         policy = self._networks["policy"]
-        return Checkpoint(policy.spec, self._acting, policy.weights())
+        return Checkpoint(policy.spec, self._acting, policy.unchecked_weights())
 
     behavior = checkpoint
 

@@ -1,6 +1,5 @@
 """`fastdt.train`"""
 
-import hashlib
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
@@ -13,10 +12,11 @@ from fastdt.data import TrajectoryBuffer
 from fastdt.data.loading import Source
 from fastdt.interop import load_checkpoint
 from fastdt.policy import Policy
-from fastdt.training import goals, loop, specs, trajectory
+from fastdt.training import channels, environment, goals, loop, specs, trajectory
 from fastdt.training.config import TrainConfig
 from fastdt.training.imitation import Imitation
 from fastdt.training.launch import FilePath, Setup, launch
+from fastdt.training.reward_head import with_reward_head
 from fastdt.training.settings import gather_settings, with_preset
 from fastdt.training.trajectory_config import Model, TrajectoryConfig
 
@@ -44,18 +44,27 @@ def train(
     """
 
     def prepare(setup: Setup[TrainConfig]) -> tuple[loop.Learner, str]:
-        config, data = setup.config, read(dataset, setup.config)
-        data_fingerprint = fingerprint(data)
+        config, given_start = setup.config, setup.saved.checkpoint if setup.saved else first()
+        if given_start and config.env:
+            from fastdt.envs.evaluation import environment_for
+
+            options = environment_for(given_start, config.env, config.env_options)[1]
+            config = replace(config, env_options=options)
+        data = read(dataset, config)
+        resumed, data_fingerprint = setup.resumed_on(data)
         if config.hindsight:
             setup.cleanup.enter_context(_plain_returns(data, delayed_rewards=False))
             goals.check_rule_fits(data, config)
-        start = _starting_point(setup.resumed(data_fingerprint) or first(), data, config)
+        start = _starting_point(given_start, data, config)
         if config.best_fraction < 1:
             data = data.best(config.best_fraction)
         if isinstance(config, TrajectoryConfig):
             learner = trajectory.TokenPrediction(start, data, config, setup.device, setup.processes)
             return learner, data_fingerprint
         setup.cleanup.enter_context(_plain_returns(data, start.acting.delayed_rewards))
+        if not resumed:
+            fit = channels.with_varying_channels if given_start else channels.with_channel_units
+            start = with_reward_head(fit(start, data, config), data, config)
         return Imitation(start, data, config, setup.device, setup.processes), data_fingerprint
 
     def method(resumed: Checkpoint | None) -> tuple[type[TrainConfig], dict[str, Any]]:
@@ -90,25 +99,22 @@ def as_checkpoint(source: FilePath | Policy | Checkpoint) -> Checkpoint:
 
 
 def read(dataset: Source | TrajectoryBuffer, config: TrainConfig) -> TrajectoryBuffer:
-    options = {
+    options: dict[str, Any] = {
         "max_steps": config.data_steps,
         "max_episode_steps": config.max_episode_steps,
         "discrete": config.discrete,
+        "rename": {name: new or None for name, new in config.rename.items()} or None,
     }
     if not isinstance(dataset, TrajectoryBuffer):
-        return TrajectoryBuffer.load(dataset, **options)  # type: ignore[arg-type]
+        limit = environment.time_limit(config)
+        return TrajectoryBuffer.load(dataset, env_time_limit=limit, **options)
     if any(value is not None for value in options.values()):
-        raise ValueError("data_steps, max_episode_steps and discrete are for files, not buffers")
+        raise ValueError(
+            "data_steps, max_episode_steps, discrete and rename are for files, not buffers"
+        )
     if dataset.n_episodes == 0:
         raise ValueError("the buffer holds no finished episode")
     return dataset
-
-
-def fingerprint(data: TrajectoryBuffer) -> str:
-    """Of the episodes' lengths and returns and of a few steps: quick for any size."""
-    steps = data.sample(64, 1, normalize=False, seed=0)
-    arrays = (*data.episodes, steps.observations, steps.actions)
-    return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
 
 
 def _starting_point(
@@ -119,11 +125,9 @@ def _starting_point(
         envs = None
         if config.env:
             from fastdt.envs import make_envs
-            from fastdt.envs.evaluation import check_fits, environment_for
+            from fastdt.envs.evaluation import check_fits
 
-            options = config.env_options
-            if start:
-                options = environment_for(start, config.env, options)[1]
+            options = environment.with_stated_options(config, data)
             envs = stack.enter_context(closing(make_envs(config.env, 1, 0, **options)))
             config = replace(config, env_options=options)
         if start is None:
@@ -132,7 +136,7 @@ def _starting_point(
                 scale = config.return_scale or specs.typical_size(
                     goals.relabelled_returns(data, config)
                 )
-                acting = replace(goals.with_goal_units(acting, data), return_scale=scale)
+                acting = replace(acting, return_scale=scale)
             if isinstance(config, TrajectoryConfig):
                 checkpoint = trajectory.initialized(model, acting, data, config)
             else:

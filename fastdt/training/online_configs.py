@@ -39,6 +39,11 @@ class RoundsConfig(RunConfig):
         for name in ("updates_per_round", "buffer_episodes", "buffer_steps"):
             check_range(name, getattr(self, name), 1, MAX_STEPS)
 
+    @property
+    def loads_best(self) -> bool:
+        """A policy that gathers its own data can get worse at any time."""
+        return True
+
 
 @dataclass(frozen=True)
 class FinetuneConfig(RoundsConfig, TrainConfig):
@@ -110,7 +115,7 @@ class UpsideDownConfig(ScratchConfig, TrainConfig):
     @classmethod
     def names(cls) -> list[str]:
         unused = "data_steps max_episode_steps discrete best_fraction behavior_cloning head"
-        unused += f" target_return {_GOAL_SETTINGS}"
+        unused += f" rename target_return {_GOAL_SETTINGS}"
         return [name for name in super().names() if name not in unused.split()]
 
 

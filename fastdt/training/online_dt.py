@@ -17,11 +17,12 @@ from fastdt.envs import Envs
 from fastdt.envs.evaluation import check_fits, environment_for
 from fastdt.policy import Policy
 from fastdt.spec import ModelSpec
-from fastdt.training import goals, loop, offline, specs
+from fastdt.training import channels, goals, loop, offline, specs
 from fastdt.training.imitation import Imitation
 from fastdt.training.launch import FilePath, Setup, launch
 from fastdt.training.losses import entropy
 from fastdt.training.online_configs import FinetuneConfig
+from fastdt.training.reward_head import with_reward_head
 from fastdt.training.rounds import Rounds, open_envs
 from fastdt.training.settings import gather_settings, with_preset
 
@@ -59,8 +60,8 @@ def finetune(
             except ValueError as error:
                 raise ValueError(f"the checkpoint does not fit {config.env}: {error}") from None
             data = offline.read(dataset, config)
-            fingerprint = offline.fingerprint(data)
-            start = setup.resumed(fingerprint) or start
+            resumed, fingerprint = setup.resumed_on(data)
+            start = resumed or start
             target = (
                 start.acting.target_return if config.target_return is None else config.target_return
             )
@@ -94,8 +95,11 @@ class OnlineDT(Imitation):
         self, start: Checkpoint, envs: Envs, data: TrajectoryBuffer, setup: Setup[FinetuneConfig]
     ) -> None:
         config = self._settings = setup.config
-        stochastic = with_distribution(start, data, envs)
-        super().__init__(stochastic, data, config, setup.device, setup.processes)
+        trained = with_distribution(start, data, envs)
+        if not (setup.saved and setup.saved.position.step):
+            trained = channels.with_varying_channels(trained, data, config)
+            trained = with_reward_head(trained, data, config)
+        super().__init__(trained, data, config, setup.device, setup.processes)
         self._untouched: Checkpoint | None = start  # so that it is evaluated, and kept, as given
         self._least_entropy = _least_entropy(start.model, config.target_entropy)
         self._log_temperature = torch.tensor(math.log(config.temperature), requires_grad=True)
@@ -196,6 +200,9 @@ def _in_units(start: Checkpoint, middle: Array, half: Array) -> Checkpoint:
     weights["head.bias"] = weights["head.bias"] * gain + shift
     weights["embed_action.weight"] = embed = weights["embed_action.weight"] / gain
     weights["embed_action.bias"] = weights["embed_action.bias"] - embed @ shift
+    for name in ("reward_head.weight", "reward_head.bias") if start.model.reward_head else ():
+        slopes = weights[name][:-1].T / gain
+        weights[name] = np.concatenate([slopes.T, [weights[name][-1] - slopes @ shift]])
     return Checkpoint(
         start.model,
         replace(acting, action_offset=tuple(middle), action_scale=tuple(half)),

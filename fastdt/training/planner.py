@@ -60,7 +60,9 @@ class Planner:
         if num_envs is not None:
             num_envs = whole_number("num_envs", num_envs, 1, 2**12)
         self._reward, self._acting, self._n_candidates = reward, acting, candidates
-        self._batched, self._rng = num_envs is not None, np.random.default_rng(seed)
+        self._batched = num_envs is not None
+        # Without a seed none is kept, since forked workers would all draw alike from it.
+        self._rng = None if seed is None else np.random.default_rng(seed)
         self._countdown = Countdown(horizon, True, num_envs)
         self._units = ToModelUnits(model, acting, torch.device("cpu"))
         data = stored_buffer(state.tensors)
@@ -98,7 +100,8 @@ class Planner:
             observations[..., self._achieved],
             np.array(self._acting.state_std[self._achieved]),
         )
-        observations[..., self._desired] = here + self._rng.choice(self._offsets, here.shape[:2])
+        rng = self._rng or np.random.default_rng()
+        observations[..., self._desired] = here + rng.choice(self._offsets, here.shape[:2])
 
         horizons = torch.from_numpy(steps_left.repeat(self._n_candidates))
         states = self._units.states(torch.from_numpy(observations).flatten(0, 1), horizons)

@@ -15,7 +15,7 @@ from fastdt.envs import Envs
 from fastdt.models import DecisionTransformer
 from fastdt.policy import Policy
 from fastdt.spec import DenseLayer
-from fastdt.training import loop, specs
+from fastdt.training import channels, loop, specs
 from fastdt.training.batches import ToModelUnits
 from fastdt.training.contrastive import MaskedContrast
 from fastdt.training.from_scratch import random_episodes
@@ -56,7 +56,7 @@ def _new_agent(data: TrajectoryBuffer, envs: Envs, config: PPOConfig) -> Checkpo
     agent.weights["head.weight"][:] *= 0.01
     agent.weights["head.bias"][: model.n_actions] = 0
     agent.weights["head.bias"][model.n_actions :] = _FIRST_RAW_LOG_STD
-    return agent
+    return channels.with_channel_units(agent, data, config)
 
 
 class _Value(nn.Module):
@@ -116,7 +116,7 @@ class PPO:
         return {}
 
     def checkpoint(self) -> Checkpoint:
-        return Checkpoint(self._model.spec, self._acting, self._model.weights())
+        return Checkpoint(self._model.spec, self._acting, self._model.unchecked_weights())
 
     def behavior(self) -> Checkpoint:
         return replace(self.checkpoint(), acting=replace(self._acting, sample=True))

@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,14 +18,13 @@ from torch import Tensor, from_numpy
 
 from fastdt._files import atomic_write, remove_abandoned_drafts
 from fastdt._plain_data import PlainData, convert
-from fastdt.checkpoint import FILE_NAME, Checkpoint
-from fastdt.spec import ActingSpec, ModelSpec
+from fastdt.checkpoint import FILE_NAME, Checkpoint, read_specs
 
-FORMAT_VERSION = 1
-STATE, BEST = "state.safetensors", "best.safetensors"
+FORMAT_VERSION = 2
+STATE, BEST, LATEST = "state.safetensors", "best.safetensors", "latest.safetensors"
 CONFIG, METRICS, CURVE, EVENTS = "config.toml", "metrics.jsonl", "curve.png", "tensorboard"
 _RECORDS = (BEST, METRICS, CURVE, EVENTS)
-_RESULTS = (STATE, FILE_NAME, *_RECORDS)
+_RESULTS = (STATE, FILE_NAME, LATEST, *_RECORDS)
 _HEADER_KEY = "fastdt_run"
 _WEIGHT, _LEARNER = "weights.", "learner."
 
@@ -50,17 +49,24 @@ class State:
     position: Position
     checkpoint: Checkpoint
     tensors: Mapping[str, Tensor]  # the learner's own, such as its optimiser's
+    sampled_fingerprint: bool = False  # format version 1 hashed only a sample of the steps
 
 
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
+        self.loads_best = False  # whether policy.safetensors is the best policy, not the latest
+
+    @property
+    def latest(self) -> Path:
+        return self.path / (LATEST if self.loads_best else FILE_NAME)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The system releases the lock if the process dies."""
+        """The system releases the lock if the process dies. A new folder stays only if used."""
+        created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self.path / ".lock", blocking=False)
+        lock = filelock.FileLock(lock_file := self.path / ".lock", blocking=False)
         try:
             lock.acquire()
         except filelock.Timeout:
@@ -70,7 +76,12 @@ class RunFolder:
                 remove_abandoned_drafts(self.path / name)
             yield
         finally:
+            if not (self.path / STATE).exists():
+                lock_file.unlink(missing_ok=True)
             lock.release()
+            for folder in created:
+                with suppress(OSError):  # it holds something
+                    folder.rmdir()
 
     def check_unused(self) -> None:
         if (self.path / STATE).exists():
@@ -87,12 +98,16 @@ class RunFolder:
             if name == EVENTS and (self.path / name).is_dir():
                 shutil.rmtree(self.path / name)
             (self.path / name).unlink(missing_ok=True)
+        if not self.loads_best:
+            (self.path / LATEST).unlink(missing_ok=True)
 
     def write_config(self, settings: Mapping[str, Any]) -> None:
+        def without_none(table: Mapping[str, Any]) -> dict[str, Any]:  # which TOML lacks
+            return {name: value for name, value in table.items() if value is not None}
+
+        options = {"env_options": without_none(settings["env_options"])}
         with atomic_write(self.path / CONFIG) as file:
-            tomli_w.dump(
-                {name: value for name, value in settings.items() if value is not None}, file
-            )
+            tomli_w.dump(without_none(settings) | options, file)
 
     def save(self, state: State) -> None:
         """The state goes first: resuming from it writes the policy again."""
@@ -110,7 +125,11 @@ class RunFolder:
         tensors = {name: x.contiguous() for name, x in tensors.items()}
         with atomic_write(self.path / STATE) as file:
             file.write(safetensors.torch.save(tensors, {_HEADER_KEY: json.dumps(header)}))
-        checkpoint.save(self.path / FILE_NAME)
+        checkpoint.save(self.latest)
+        if self.loads_best:
+            has_best = state.position.best_return is not None and (self.path / BEST).exists()
+            with atomic_write(self.path / FILE_NAME) as file:
+                file.write((self.path / (BEST if has_best else LATEST)).read_bytes())
 
     def load(self) -> State | None:
         file = self.path / STATE
@@ -119,7 +138,7 @@ class RunFolder:
         try:
             with safe_open(file, "pt") as stored:
                 header = json.loads(stored.metadata()[_HEADER_KEY])
-                if (version := header["format_version"]) != FORMAT_VERSION:
+                if (version := header["format_version"]) not in (1, FORMAT_VERSION):
                     raise ValueError(f"it has format version {version!r}: upgrade fastdt")
                 weights, tensors = (
                     {
@@ -134,11 +153,11 @@ class RunFolder:
                 convert("data_fingerprint", header["data_fingerprint"], str),
                 convert("position", header["position"], Position),
                 Checkpoint(
-                    convert("model", header["model"], ModelSpec),
-                    convert("acting", header["acting"], ActingSpec),
+                    *read_specs(header, version),  # so far the two formats' versions agree
                     {name: weight.numpy() for name, weight in weights.items()},
                 ),
                 tensors,
+                sampled_fingerprint=version == 1,
             )
         except (SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:
             raise ValueError(f"cannot resume from {file}: {error}") from None

@@ -63,6 +63,8 @@ def gather_settings(
     overrides = {name: value for name, value in overrides.items() if value is not None}
     if isinstance(given.get("env_options"), dict) and "env_options" in overrides:
         overrides["env_options"] = given["env_options"] | dict(overrides["env_options"])
+    if isinstance(rename := overrides.get("rename"), Mapping):  # TOML has no None
+        overrides["rename"] = {name: new or "" for name, new in rename.items()}
     _check_imports_nothing(given, overrides)
     return given | overrides
 

@@ -14,6 +14,7 @@ from fastdt.data.arrays import Array
 from fastdt.data.layout import Layout
 from fastdt.models import DecisionTransformer
 from fastdt.spec import ATARI_CONVS, ATARI_EMBEDDING, ActingSpec, ConvLayer, ModelSpec
+from fastdt.training import channels, environment
 from fastdt.training.config import ACTING_SETTINGS, MODEL_SETTINGS, TrainConfig
 
 if TYPE_CHECKING:
@@ -52,11 +53,11 @@ def derive_specs(
         "target_return": None if config.behavior_cloning else float(episodes.returns.max()),
         "dataset_best_return": float(episodes.returns.max()),
         "delayed_rewards": data.delayed_rewards,
-        "env_id": config.env,
-        "env_options": config.env_options,
+        **environment.to_store(config, data),
     }
     if layout.discrete:
-        n_choices = getattr(space, "n", int(data.action_range[1][0]) + 1)
+        n_choices = getattr(space, "n", data.environment.n_choices)
+        n_choices = n_choices or channels.action_range(data, [True])[1][0] + 1
         model |= {"head": "categorical", "n_actions": int(n_choices)}
     else:
         acting |= action_units(data, envs)
@@ -68,12 +69,11 @@ def derive_specs(
 
 def action_units(data: TrajectoryBuffer, envs: "Envs | None") -> dict[str, Any]:
     """Maps [-1, 1] to the environment's bounds, or to the data's where it has none."""
-    space = envs.action_space if envs else None
-    lowest, highest = (side.astype(float) for side in data.action_range)
-    if hasattr(space, "low") and space.shape == lowest.shape:  # type: ignore[union-attr]
-        low, high = space.low, space.high  # type: ignore[union-attr]
-        bounded = (high / 2 - low / 2) < 1e9  # some environments spell infinity as a number
-        lowest, highest = np.where(bounded, low, lowest), np.where(bounded, high, highest)
+    lowest, highest = environment.action_bounds(data, envs)
+    unbounded = highest - lowest >= 2e9  # some environments spell infinity as a number
+    if unbounded.any():
+        low, high = channels.action_range(data, unbounded)
+        lowest, highest = np.where(unbounded, low, lowest), np.where(unbounded, high, highest)
     return {
         "action_offset": (lowest + highest) / 2,
         "action_scale": np.where(highest > lowest, (highest - lowest) / 2, 1),
@@ -106,8 +106,8 @@ def adapt(start: Checkpoint, data: TrajectoryBuffer, config: TrainConfig) -> Che
     """A trained checkpoint under this config. It keeps its units, which its weights expect."""
     acting = _given(config, ACTING_SETTINGS)
     acting["dataset_best_return"] = best = float(data.episodes.returns.max())
-    if config.env:
-        acting |= {"env_id": config.env, "env_options": config.env_options}
+    if config.env or not start.acting.env_id:
+        acting |= environment.to_store(config, data)
     if start.model.return_token:
         acting.setdefault("target_return", best)
     model = _given(config, MODEL_SETTINGS)
@@ -157,14 +157,15 @@ def check_actions_fit(data: TrajectoryBuffer, start: Checkpoint, envs: "Envs | N
     if data.layout.discrete:
         return
     actions, acting = data.sample(4096, 1, normalize=False, seed=0).actions[:, 0], start.acting
-    if envs:
-        low, high = envs.action_space.low, envs.action_space.high  # type: ignore[attr-defined]
-        if (share := ((actions < low) | (actions > high)).mean(0).max()) > _MOST_CLIPPED:
-            raise ValueError(
-                f"{share:.0%} of the dataset's actions lie outside {envs.action_space}, "
-                "so they seem to be in other units"
-            )
-        actions = actions.clip(low, high)
+    outliers = np.apply_along_axis(channels.is_outlier, 0, actions)
+    actions = np.where(outliers, np.median(actions, 0), actions)
+    low, high = environment.action_bounds(data, envs)
+    if (share := ((actions < low) | (actions > high)).mean(0).max()) > _MOST_CLIPPED:
+        raise ValueError(
+            f"{share:.0%} of the dataset's actions lie outside the environment's bounds, "
+            f"{low} to {high}, so they seem to be in other units"
+        )
+    actions = actions.clip(low, high)
     low, high = acting.action_low or -np.inf, acting.action_high or np.inf
     if start.model.head != "linear":
         low = np.maximum(low, np.subtract(acting.action_offset, acting.action_scale))
@@ -187,7 +188,7 @@ def check_can_train(model: ModelSpec) -> None:
 def initialized(model: ModelSpec, acting: ActingSpec, seed: int) -> Checkpoint:
     check_can_train(model)
     torch.default_generator.manual_seed(seed)
-    return Checkpoint(model, acting, DecisionTransformer(model).weights())
+    return Checkpoint(model, acting, DecisionTransformer(model).unchecked_weights())
 
 
 def _image_statistics(data: TrajectoryBuffer) -> tuple[Array, Array]:

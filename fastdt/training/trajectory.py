@@ -17,6 +17,7 @@ from fastdt.models.trajectory_transformer import TrajectoryTransformer
 from fastdt.planning.search import goal_dimensions
 from fastdt.search_spec import SearchSpec
 from fastdt.spec import ActingSpec, ModelSpec
+from fastdt.training import channels
 from fastdt.training.goals import ACHIEVED, DESIRED, hindsight_of
 from fastdt.training.imitation import Imitation
 from fastdt.training.processes import Processes
@@ -55,7 +56,9 @@ def initialized(
     check_can_train(model)
     bins = _fit_bins(_as_learned(data, model, acting, config), model, acting, config)
     torch.default_generator.manual_seed(config.seed)
-    return Checkpoint(model, acting, TrajectoryTransformer(model).weights() | bins.weights())
+    return Checkpoint(
+        model, acting, TrajectoryTransformer(model).unchecked_weights() | bins.weights()
+    )
 
 
 def adapt(start: Checkpoint, config: TrajectoryConfig) -> Checkpoint:
@@ -111,7 +114,8 @@ class TokenPrediction(Imitation):
             for x in (tokens, mask[..., None] * self._loss_weights)
         )
         losses = functional.cross_entropy(logits.flatten(0, 1), labels, reduction="none")
-        return torch.stack([losses @ weights, weights.sum()])
+        loss = losses @ weights
+        return torch.stack([loss, loss, weights.sum()])
 
 
 def _steps(windows: Windows, acting: ActingSpec) -> Array:
@@ -137,6 +141,8 @@ def _fit_bins(
         seed=0,
     )
     steps = _steps(windows, acting)[:, 0]
+    states = steps[:, : model.state_size]  # so that neither rounding nor an outlier takes bins
+    states.clip(*channels.state_bounds(channels.survey_states(data, config), data.layout), states)
     if config.hindsight:  # one is relabelled as the other, so a token should mean the same in both
         achieved, desired = (data.layout.columns[key] for key in (ACHIEVED, DESIRED))
         steps[::2, achieved] = steps[::2, desired]

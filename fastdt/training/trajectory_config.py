@@ -59,4 +59,5 @@ class TrajectoryConfig(TrainConfig):
     def names(cls) -> list[str]:
         unused = "behavior_cloning delayed_rewards return_scale target_return sample architecture"
         unused += " n_timesteps head anchor relative_positions gated span_ramp span_penalty"
+        unused += " reward_weight"
         return [name for name in super().names() if name not in unused.split()]

@@ -9,11 +9,12 @@ from fastdt.data import TrajectoryBuffer
 from fastdt.data.arrays import Array
 from fastdt.policy import Policy
 from fastdt.spec import Head
-from fastdt.training import loop, specs
+from fastdt.training import channels, loop, specs
 from fastdt.training.from_scratch import random_episodes
 from fastdt.training.imitation import Imitation
 from fastdt.training.launch import Setup
 from fastdt.training.online_configs import UpsideDownConfig
+from fastdt.training.reward_head import with_reward_head
 from fastdt.training.rounds import Rounds
 
 
@@ -26,6 +27,7 @@ def prepare(setup: Setup[UpsideDownConfig]) -> tuple[loop.Learner, str]:
         typical = specs.typical_size(data.episodes.lengths)
         model, acting = specs.with_horizon(model, acting, 1, config.horizon_scale or typical)
         start = specs.initialized(model, acting, config.seed)
+        start = with_reward_head(channels.with_channel_units(start, data, config), data, config)
     data.relabel_returns(delayed_rewards=start.acting.delayed_rewards)
     return Rounds(UpsideDown(start, data, setup), config, setup.processes, n_steps), "upside-down"
 

@@ -1,5 +1,6 @@
 """Observations that are already on the GPU: the bookkeeping's twin against the original."""
 
+import warnings
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -61,8 +62,19 @@ def never_waiting(cuda):
         ({"head": "gaussian", "attention": "sliding"}, {"delayed_rewards": True}, {}),
         ({"padded_context": 3, "return_token": False}, {}, {}),
         ({"state_shape": (2, 4, 4), "convs": (ConvLayer(3, 2, 2),)}, {"return_low": 29.5}, {}),
+        ({"reward_head": True}, {"reward_scale": 9, "state_low": (-0.5, -9, 0, 0, 1)}, {}),
+        ({"reward_head": True, "head": "categorical"}, {"reward_scale": 9, "state_high": 0.5}, {}),
     ],
-    ids=["scaled", "clipped", "discrete", "sliding", "padded", "image"],
+    ids=[
+        "scaled",
+        "clipped",
+        "discrete",
+        "sliding",
+        "padded",
+        "image",
+        "reward",
+        "choices",
+    ],
 )
 def test_the_twin_keeps_the_same_books(cuda, changes, acting, options):
     spec, rng = replace(TINY, **changes), np.random.default_rng(0)
@@ -71,7 +83,7 @@ def test_the_twin_keeps_the_same_books(cuda, changes, acting, options):
         ids = [2, 0] if step % 7 == 3 else None
         n = len(ids or range(3))
         obs, rewards = random_episode(spec, n, seed=step)
-        arguments = {"reward": rewards if step != 2 else None}
+        arguments = {"reward": None if step % 7 in (2, 4, 5) else rewards}
         if step % 7 == 4:
             arguments["first"] = np.array([False, True, False])
         if step % 3 == 1:
@@ -109,13 +121,14 @@ def test_one_environment_with_a_dict_and_a_switch_after_reset(cuda):
     ("name", "value", "message"),
     [
         ("obs", np.nan, "observation"),
+        ("obs", np.inf, "observation"),
         ("reward", np.inf, "reward"),
         ("first", 2, "first"),
         ("executed", 1e20, "executed"),
     ],
 )
 def test_a_bad_row_is_skipped_and_raised_later(cuda, name, value, message):
-    ours, original = pair(random_checkpoint(TINY))
+    ours, original = pair(random_checkpoint(TINY, state_high=2))
     for step in range(4):
         obs, reward = random_episode(TINY, 3, seed=step)
         given = {"obs": obs, "reward": reward, "first": np.zeros(3), "executed": obs[:, :3].copy()}
@@ -134,6 +147,14 @@ def test_a_bad_row_is_skipped_and_raised_later(cuda, name, value, message):
             previous = actions[1]
         if step == 2:
             assert torch.equal(actions[1], previous)
+
+
+def test_a_missing_reward_is_named_only_after_the_first_step(cuda):
+    policy, obs = Policy(random_checkpoint(TINY), device="cuda"), resident(np.ones(5))
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        policy.act(obs), policy.act(obs, 1.0), policy.act(obs, first=True)
+    with pytest.warns(UserWarning, match="no reward"):
+        policy.act(obs)
 
 
 def test_an_overflow_is_raised_later(cuda):

@@ -26,7 +26,8 @@ def random_data(obs_shape=(3,), action_size=1, choices=None, seed=0, **options):
 
 
 def weights_in(folder):
-    return load_file(folder / "policy.safetensors")
+    latest = folder / "latest.safetensors"  # an online run's
+    return load_file(latest if latest.exists() else folder / "policy.safetensors")
 
 
 def same_weights(one, other):

@@ -1,6 +1,7 @@
 """Online Decision Transformer."""
 
 import json
+import signal
 from contextlib import closing
 from dataclasses import replace
 
@@ -63,7 +64,7 @@ def test_exploration_samples_at_a_raised_target(tmp_path, monkeypatch):
     finetune(pendulum_policy(target_return=1), data, tmp_path, **PENDULUM, **BRIEF)
     returns = data.episodes.returns
     assert [target for sample, target in asked if sample] == [returns.max() + returns.std()]
-    acting = load_checkpoint(tmp_path).acting
+    acting = load_checkpoint(tmp_path / "latest.safetensors").acting
     assert (acting.sample, acting.target_return) == (False, returns.max())
 
 
@@ -72,9 +73,39 @@ def test_a_start_that_is_never_beaten_is_kept(tmp_path, monkeypatch):
     monkeypatch.setattr("fastdt.envs.evaluate", lambda *_, **__: next(results))
     start = random_checkpoint(replace(SPEC, head="linear"))
     result = finetune(start, random_data(), tmp_path, **PENDULUM, **BRIEF)
-    best = load_checkpoint(result.best_checkpoint)
+    best = load_checkpoint(tmp_path)
+    assert load_checkpoint(result.best_checkpoint).model == start.model
+    assert load_checkpoint(result.checkpoint).model.reward_head
     assert (result.best_return, result.mean_return, best.model) == (5, 1, start.model)
     assert all(np.array_equal(best.weights[name], x) for name, x in start.weights.items())
+
+
+def test_the_folder_loads_the_best_policy_so_far_also_after_resuming(tmp_path, monkeypatch):
+    scores, evaluated = iter([1, 7, 3, 2, 7]), []
+
+    def evaluate(policy, *_, **__):
+        evaluated.append(policy.checkpoint.weights)
+        return Evaluation(None, [next(scores)], [1])
+
+    monkeypatch.setattr("fastdt.envs.evaluate", evaluate)
+    for steps, best in [(2, 1), (3, 1), (4, 4)]:
+        settings = PENDULUM | BRIEF | {"steps": steps, "eval_every": 1}
+        result = finetune(pendulum_policy(), random_data(), tmp_path, resume=True, **settings)
+        np.testing.assert_equal(load_checkpoint(tmp_path).weights, evaluated[best])
+        np.testing.assert_equal(load_checkpoint(result.checkpoint).weights, evaluated[-1])
+
+
+def test_a_stop_during_the_first_evaluation_does_not_lose_the_start(tmp_path, monkeypatch):
+    def stopped(*_, progress, **__):
+        signal.raise_signal(signal.SIGTERM)
+        progress(0, 0)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("fastdt.envs.evaluate", stopped)
+        finetune(pendulum_policy(), random_data(), tmp_path, **PENDULUM, **BRIEF)
+    result = finetune(pendulum_policy(), random_data(), tmp_path, resume=True)
+    assert list(logged(tmp_path, "mean_return")) == [0, 4]
+    assert load_checkpoint(result.checkpoint).model.reward_head
 
 
 @pytest.mark.parametrize(("least", "direction"), [(0.69, 1), (-50, -1)])
@@ -113,6 +144,16 @@ def test_a_deterministic_head_keeps_its_actions(head):
     steps = zip(episode.observations, np.roll(episode.rewards, 1), np.roll(before, 1), strict=True)
     after = [policy.act(obs, reward, executed=last) for obs, reward, last in steps]
     assert_close(after, before if head == "tanh" else 2 * np.tanh(before / 2))
+
+
+def test_a_linear_head_keeps_its_predicted_rewards():
+    spec = replace(SPEC, head="linear", reward_head=True)
+    start = random_checkpoint(spec, action_offset=0.3, reward_scale=9)
+    with closing(make_envs("Pendulum-v1", 1, 0)) as envs:
+        policies = Policy(start), Policy(with_distribution(start, random_data(), envs))
+    for obs in random_episode(spec).observations:
+        before, after = (policy.act(obs, executed=obs[:1]) for policy in policies)
+        assert_close(after, 2 * np.tanh(before / 2))
 
 
 def test_a_refreshed_policy_acts_as_a_new_one():

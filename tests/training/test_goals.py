@@ -11,9 +11,8 @@ from fastdt import Policy, TrajectoryBuffer, finetune, learn, train
 from fastdt.envs import evaluate
 from fastdt.interop import load_checkpoint
 from fastdt.models import DecisionTransformer
-from fastdt.spec import ActingSpec, ObservationKey
+from fastdt.spec import ObservationKey
 from fastdt.training.feedforward import feedforward
-from fastdt.training.goals import with_goal_units
 from fastdt.training.her import backed_up
 from fastdt.training.off_policy import Steps
 from fastdt.training.online_configs import OffPolicyConfig
@@ -51,11 +50,12 @@ def test_a_transformer_learns_goals_that_the_data_never_pursued(tmp_path):
     np.testing.assert_allclose(actions, [[-1], [1]], atol=0.3)
 
 
-def test_goals_that_never_move_or_only_jitter_keep_their_proportions():
+def test_goals_that_never_move_or_only_jitter_keep_their_proportions(tmp_path):
     rng, data = np.random.default_rng(0), TrajectoryBuffer(1000)
     path = rng.normal(0, [0.01, 1e-5], (1001, 2))
     data.add_episode({"achieved_goal": path, "desired_goal": 0 * path}, path[1:], np.zeros(1000))
-    std = with_goal_units(ActingSpec(), data).state_std
+    train(data, tmp_path, hindsight="future", goal_tolerance=1, goal_ends_episode=False, steps=1)
+    std = Policy.load(tmp_path).checkpoint.acting.state_std
     np.testing.assert_allclose(std, np.array([0.01, 0.001] * 2) / np.sqrt(2), rtol=0.1)
 
 

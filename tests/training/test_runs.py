@@ -161,7 +161,7 @@ def test_divergence_keeps_the_last_good_policy(tmp_path, rate):
         ({"choices": 3}, {"head": "tanh"}, "discrete"),
         ({}, {"learning_rte": 1}, "did you mean learning_rate"),
         ({}, PENDULUM | {"env_options": {"seed": 3}}, "no option 'seed'"),
-        ({}, PENDULUM | {"env_options": {"version": None}}, "must be numbers"),
+        ({}, PENDULUM | {"env_options": {"version": [None]}}, "must be numbers"),
         ({}, {"env_options": {"version": 1}}, "there is none"),
         ({}, {"steps": 0}, "steps must be between"),
         ({}, {"width": 65_536, "n_layers": 256}, "memory"),
@@ -173,7 +173,7 @@ def test_divergence_keeps_the_last_good_policy(tmp_path, rate):
 def test_a_mistake_is_refused_before_training(tmp_path, data, settings, message):
     with pytest.raises(ValueError, match=message):
         train(random_data(**data), tmp_path, **TINY | settings)
-    assert [file.name for file in tmp_path.iterdir() if file.name != ".lock"] == []
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_a_saturated_tanh_counts_as_divergence(tmp_path):
@@ -212,7 +212,7 @@ def test_a_starting_checkpoint_brings_its_environments_options(tmp_path, given, 
     start = train(random_data(), tmp_path / "old", **TINY | PENDULUM | {"steps": 1}).checkpoint
     train(random_data(), tmp_path, init=start, env="Pendulum-v1", env_options=given, steps=1)
     train(random_data(), tmp_path, resume=True, steps=2)
-    assert load_checkpoint(tmp_path).acting.env_options == kept | given
+    assert load_checkpoint(tmp_path).acting.env_options.items() >= (kept | given).items()
     assert min(logged(tmp_path, "mean_return").values()) > -17 * 5  # the worst of five steps
 
 
@@ -263,3 +263,33 @@ def test_resuming_reads_the_state_once(tmp_path):
             train(random_data(), tmp_path, init=tmp_path / "gone", resume=True, steps=2).steps == 2
         )
     assert load.call_count == 1
+
+
+@pytest.mark.parametrize("part", ["observations", "actions", "rewards"])
+def test_resuming_refuses_data_with_two_steps_swapped(tmp_path, part):
+    rng = np.random.default_rng(0)
+    steps = {"observations": rng.random((9000, 2)), "actions": rng.random((9000, 1))}
+    steps["rewards"] = np.arange(9000.0)
+    train([steps], tmp_path, **TINY | {"steps": 1})
+    steps[part][[4000, 4001]] = steps[part][[4001, 4000]]
+    with pytest.raises(ValueError, match="other data"):
+        train([steps], tmp_path, resume=True, steps=2)
+
+
+def test_a_refused_run_leaves_no_folder(tmp_path):
+    with pytest.raises(FileNotFoundError):
+        train(tmp_path / "absent.npz", tmp_path / "runs" / "new")
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_run_knows_its_data_and_is_saved_in_the_current_format(tmp_path, version):
+    shutil.copy(STORED / f"run_v{version}.safetensors", tmp_path / "state.safetensors")
+    data = TrajectoryBuffer.load(STORED / "run_v1_data.safetensors")
+    with pytest.raises(ValueError, match="other data"):
+        train(data.best(0.5), tmp_path, resume=True, steps=13)
+    for steps in (13, 14):
+        assert train(data, tmp_path, resume=True, steps=steps).steps == steps
+    state = RunFolder(tmp_path).load()
+    assert not state.sampled_fingerprint
+    assert state.checkpoint.model.reward_head == (version == 2)

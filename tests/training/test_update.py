@@ -52,6 +52,7 @@ def test_the_loss_follows_transformers_for_200_updates(tmp_path, batches, n_head
         preset="gym",
         return_scale=FACTS["return_scale"],
         dropout=0,
+        reward_weight=0,
         log_every=1,
         **settings,
     )
@@ -104,9 +105,9 @@ def test_training_sees_what_acting_sees(tmp_path, data, settings, monkeypatch):
     config = TrainConfig(**settings)
     start = untrained(*derive_specs(data, None, config))
 
-    def spy(model, *batch):
+    def spy(model, *batch, **options):
         seen.append((batch, forward(model, *batch).detach()))
-        return forward(model, *batch)
+        return forward(model, *batch, **options)
 
     monkeypatch.setattr(DecisionTransformer, "forward", spy)
     fastdt.train(data, tmp_path, init=start, **settings)

@@ -19,11 +19,17 @@ class CudaActor:
         checkpoint, self._engine, self._gpu = engine.checkpoint, engine, engine.gpu
         self._host = Actor.create(checkpoint.model, checkpoint.acting, num_envs, engine.native)
         self._episodes, self._num_envs = engine.episodes, num_envs
+        self._predicts_rewards = checkpoint.model.reward_head
         self._busy = threading.Lock()
         self._on_gpu: bool | None = None  # where the running episodes are kept, if any have begun
         # Resets wait here for the next call with tensors, so that they cost host calls nothing.
         self._targets = np.full(num_envs or 1, np.nan)
         self._was_reset = np.ones(num_envs or 1, bool)
+        self._missed_reward = False
+
+    @property
+    def missed_reward(self) -> bool:
+        return self._missed_reward or self._host.missed_reward
 
     def is_resident(self, value: object) -> bool:
         return isinstance(value, Tensor) and value.device.type == self._gpu.device.type
@@ -64,6 +70,10 @@ class CudaActor:
         if not self._on_gpu:
             self._host.prepare()
 
+    def reseed(self, seed: int, /) -> None:
+        self._host.reseed(seed)
+        self._episodes.reseed(seed)
+
     def restart(self, seed: int, /) -> None:
         self._host.restart(seed)
         self._episodes.restart(seed)
@@ -95,6 +105,12 @@ class CudaActor:
             else:
                 buffer.index_copy_(0, index, tensor.to(buffer.dtype))
         episodes.was_executed.fill_(executed is not None)
+        if self._predicts_rewards:
+            episodes.has_reward.fill_(reward is not None)
+        elif reward is None and not self._missed_reward:
+            # Reading a tensor would wait for the GPU, so one counts as beginning no episode.
+            begins = not self.is_resident(first) and _on_host(first).all()
+            self._missed_reward = not (begins or self._was_reset.all())
         episodes.stepping.fill_(index is None)
         if index is not None:
             episodes.stepping.index_fill_(0, index, True)

@@ -54,6 +54,7 @@ class DeviceEpisodes:
             self.observations = zeros(*model.state_shape, dtype=state_dtype)
             self.rewards, self.first, self.executed = zeros(), zeros(), zeros(*action_shape)
             self.stepping, self.was_executed = zeros(dtype=torch.bool), zeros(dtype=torch.bool)
+            self.has_reward = zeros(dtype=torch.bool)
             self.actions = zeros(
                 *action_shape, dtype=torch.int64 if self._discrete else torch.float32
             )
@@ -61,6 +62,7 @@ class DeviceEpisodes:
 
             self._returns_to_go = zeros()
             self._last_actions = zeros(model.n_actions, dtype=torch.float32)  # in model units
+            self._reward_outputs = zeros(model.n_reward_outputs, dtype=torch.float32)
             self._noise = zeros(model.n_actions, dtype=torch.float32)
             self._problems = zeros(dtype=torch.int64)  # 1 + an index into _PROBLEMS, until raised
             self._any_problem = self._gpu.pinned((1,), torch.bool)
@@ -69,6 +71,8 @@ class DeviceEpisodes:
             self._choices = torch.arange(model.n_actions, device=device)
             self._mean = constant(acting.state_mean).to(state_dtype)
             self._gain = (1 / constant(acting.state_std)).to(state_dtype)
+            self._state_low = constant(acting.state_low or (-math.inf,)).to(state_dtype)
+            self._state_high = constant(acting.state_high or (math.inf,)).to(state_dtype)
             self._offset = constant(acting.action_offset)
             self._scale = constant(acting.action_scale)
             self._low = constant(acting.action_low or (-math.inf,))
@@ -85,9 +89,12 @@ class DeviceEpisodes:
         self._problem_flag = self._any_problem.numpy()
         self._generator = torch.Generator(device)
 
+    def reseed(self, seed: int) -> None:
+        self._generator.manual_seed(seed)
+
     def restart(self, seed: int) -> None:
         """Forgets the actions and problems of earlier episodes."""
-        self._generator.manual_seed(seed)
+        self.reseed(seed)
         with self._gpu.working():
             self._problems.zero_()
             if self._discrete:
@@ -121,8 +128,8 @@ class DeviceEpisodes:
     def _step(self) -> None:
         timesteps = self.timesteps.masked_fill(self.first == 1, 0)
         last_actions, bad_action = self._stage_actions()
-        left, return_tokens, bad_reward = self._stage_returns(timesteps)
-        states = ((self.observations.flatten(1) - self._mean) * self._gain).float()
+        left, return_tokens, bad_reward = self._stage_returns(timesteps, last_actions)
+        states = self._stage_states()
         bad_first = (self.first != 0) & (self.first != 1)
         bad_inputs = [bad_first, bad_action, bad_reward, _unusable(states).any(1)]
         accepted = self.stepping & ~torch.stack(bad_inputs).any(0)
@@ -131,12 +138,16 @@ class DeviceEpisodes:
         if self._rebuilds_first:
             self._network.rebuild(torch.stack([env_ids, timesteps - 1]))
         inputs = torch.cat([last_actions, return_tokens[:, None], states], 1)
-        outputs = inputs.new_empty(len(inputs), self._model.n_outputs)
+        n_outputs = self._model.n_outputs
+        outputs = inputs.new_empty(len(inputs), n_outputs + self._model.n_reward_outputs)
         self._network.step(torch.stack([env_ids, timesteps]), inputs, outputs)
         overflowed = _unusable(outputs).any(1)
         advanced = accepted & ~overflowed
 
-        actions, fed_back = self._choose(outputs)
+        actions, fed_back = self._choose(outputs[:, :n_outputs])
+        if self._model.reward_head:
+            kept = outputs[:, n_outputs:].where(advanced[:, None], self._reward_outputs)
+            self._reward_outputs.copy_(kept)
         self.actions.copy_(
             actions.where(advanced if self._discrete else advanced[:, None], self.actions)
         )
@@ -159,11 +170,22 @@ class DeviceEpisodes:
         actions = executed.where(self.was_executed[:, None], self._last_actions)
         return actions, bad & self.was_executed
 
-    def _stage_returns(self, timesteps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        acting = self._acting
-        left = self._returns_to_go if acting.delayed_rewards else self._returns_to_go - self.rewards
+    def _stage_states(self) -> Tensor:
+        given = self.observations.flatten(1)
+        if self._acting.state_low or self._acting.state_high:
+            given = given.clamp(self._state_low, self._state_high).where(given.isfinite(), given)
+        return ((given - self._mean) * self._gain).float()
+
+    def _stage_returns(self, timesteps: Tensor, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        acting, rewards = self._acting, self.rewards
+        if self._model.reward_head:
+            slopes, intercepts = self._reward_outputs[:, :-1], self._reward_outputs[:, -1]
+            predicted = (slopes * actions).sum(1, dtype=torch.float64) + intercepts
+            given = self.has_reward | (timesteps == 0)
+            rewards = rewards.where(given, acting.reward_scale * predicted)
+        left = self._returns_to_go if acting.delayed_rewards else self._returns_to_go - rewards
         left = left.where(timesteps > 0, self.targets)
-        bad = _unusable(self.rewards / acting.return_scale) | _unusable(left / acting.return_scale)
+        bad = _unusable(rewards / acting.return_scale) | _unusable(left / acting.return_scale)
         low = -math.inf if acting.return_low is None else acting.return_low
         high = math.inf if acting.return_high is None else acting.return_high
         # CUDA divides by a Python number through its reciprocal, and 49 * (1 / 49) truncates to 0.
