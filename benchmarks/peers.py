@@ -1,8 +1,5 @@
 """The runtimes that a user could pick instead, each set up to be as fast as it can in float32."""
 
-import io
-import os
-import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -70,7 +67,6 @@ def torch_graph(module: Callable[..., Sequence[Tensor]], threads: int) -> Graph:
 
 
 def onnx_runtime_graph(exported: bytes, threads: int) -> Graph:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
@@ -81,18 +77,23 @@ def onnx_runtime_graph(exported: bytes, threads: int) -> Graph:
     return lambda inputs: session.run(None, {name: inputs[index] for name, index in used})
 
 
-def openvino_graph(module: nn.Module, example: tuple[Tensor, ...], threads: int) -> Graph:
-    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # it then sends nothing
+def openvino_graph(exported: torch.export.ExportedProgram | bytes, threads: int) -> Graph:
+    """From PyTorch's own graph, or from an ONNX file's bytes."""
     import openvino
 
-    model = openvino.convert_model(module, example_input=example, input=[x.shape for x in example])
+    core = openvino.Core()
+    from_onnx = isinstance(exported, bytes)
+    model = core.read_model(exported) if from_onnx else openvino.convert_model(exported)
+    if not from_onnx:  # the converter leaves the shapes open, which is slower
+        values = [node.meta["val"] for node in exported.graph.find_nodes(op="placeholder")]
+        model.reshape(dict(enumerate(list(x.shape) for x in values[-len(model.inputs) :])))
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": threads,
         "INFERENCE_PRECISION_HINT": "f32",  # its default is bfloat16 where the processor has it
         "ENABLE_CPU_PINNING": False,  # it would pin the calling thread for every contender
     }
-    request = openvino.Core().compile_model(model, "CPU", settings).create_infer_request()
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
     outputs = [request.get_output_tensor(i).data for i in range(2)]
     bound = False
 
@@ -112,13 +113,16 @@ def exported_graphs(
     module: nn.Module, example: tuple[Tensor, ...], cores: int
 ) -> Iterator[tuple[str, str, Graph]]:
     """(runtime, set-up, graph) of ONNX Runtime and OpenVINO, for each number of threads."""
-    exported, names = io.BytesIO(), [f"input{i}" for i in range(len(example))]
-    with warnings.catch_warnings(action="ignore"):  # about tracing, which suits a fixed shape
-        torch.onnx.export(module, example, exported, input_names=names, dynamo=False)
+    names = [f"input{i}" for i in range(len(example))]
+    with warnings.catch_warnings(action="ignore"):
+        program = torch.export.export(module, example)
+        converted = torch.onnx.export(program, input_names=names, verbose=False)
+        onnx = converted.model_proto.SerializeToString()
         for threads in range(1, cores + 1):
             setup = f"threads={threads}"
-            yield "ONNX Runtime", setup, onnx_runtime_graph(exported.getvalue(), threads)
-            yield "OpenVINO", setup, openvino_graph(module, example, threads)
+            yield "ONNX Runtime", setup, onnx_runtime_graph(onnx, threads)
+            yield "OpenVINO", setup, openvino_graph(program, threads)
+            yield "OpenVINO", f"{setup}, from ONNX", openvino_graph(onnx, threads)
 
 
 def peer_graphs(
@@ -130,10 +134,11 @@ def peer_graphs(
     fused = Trimmed(checkpoint)
     with warnings.catch_warnings(action="ignore"):
         torch.compiler.reset()
+        program = torch.export.export(fused, example)
         for threads in range(1, cores + 1):
             setup = f"threads={threads}"
             yield "transformers", setup, torch_graph(TransformersBackbone(checkpoint), threads)
             options = {"freezing": True, "cpp_wrapper": True}
             compiled = torch.compile(fused, dynamic=False, options=options)
             yield "torch.compile", setup, torch_graph(compiled, threads)
-            yield "OpenVINO", f"{setup}, fused attention", openvino_graph(fused, example, threads)
+            yield "OpenVINO", f"{setup}, fused attention", openvino_graph(program, threads)
