@@ -76,7 +76,7 @@ def checked_options(env_id: str, options: Mapping[str, Any]) -> dict[str, Any]:
         for name, value in (_FIXED_DEFAULTS.get(env_id, {}) | given).items()
         if type(value) is not type(defaults[name]) or value != defaults[name]
     }
-    config = defaults | changed
+    config: dict[str, Any] = defaults | changed
     if any(config.get(name, 1) > 1 for name in _AGENT_COUNTS):
         raise refusal(env_id, SEVERAL_AGENTS)
     if config.get("auto_reset"):

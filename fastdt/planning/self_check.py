@@ -24,7 +24,7 @@ def random_steps(checkpoint: Checkpoint) -> Iterator[tuple[Tokens, Tokens, Float
         values = bins.decode(rng.integers((~bins.empty).sum(1)), slice(None))
         state, action, reward, _ = np.split(values, [model.state_size, -2, -1])
         if model.head == "categorical":
-            action = action == np.arange(model.n_actions)
+            action = (action == np.arange(model.n_actions)).astype(np.float32)
         yield np.zeros(1, int), np.array([timestep]), np.concatenate([action, reward, state])[None]
 
 
@@ -52,7 +52,8 @@ def largest_logit_difference(checkpoint: Checkpoint, options: EngineOptions) -> 
             return self._compared(*(each.extend_beams(parents, tokens) for each in self._engines))
 
         def _compared(self, ours: Floats, plain: Floats) -> Floats:
-            differences.append(np.abs(ours - plain).max(where=plain > EMPTY_LOGIT / 2, initial=0))
+            in_use = plain > EMPTY_LOGIT / 2
+            differences.append(float(np.abs(ours - plain).max(where=in_use, initial=0)))
             return plain
 
     planner = PlanningEngine(checkpoint, options, Both)
