@@ -72,6 +72,7 @@ def measure(case: Case) -> dict[str, dict[str, float]]:
     twins, frozen = (Twins(case.build, case.sizes, frozen=flag) for flag in (False, True))
     for pair in (twins, frozen):
         case.loop(pair, case.sizes, case.sizes.context + 10)
+        pair.n_declined = 0  # building a model from a clone patches a base class, which is a change
     models = {
         "original": twins.plain,
         "accelerated": twins.accelerated,
