@@ -7,15 +7,17 @@ namespace fastdt::buffer {
 namespace {
 
 constexpr int64_t kExaminedEpisodes = 32;
-constexpr int64_t kFewSteps = 3, kManySteps = 10, kFewEpisodes = 3;
+constexpr int64_t kFewSteps = 3, kManySteps = 10, kFewEpisodes = 3, kManyEpisodes = 12;
 
-// Whether any value differs by more than `factor` times its limit.
-bool exceeds(const std::vector<float>& a, const std::vector<float>& b,
-             const std::vector<float>& limits, float factor) {
+// The largest difference between two values, as a multiple of their `units`.
+float relative_change(const std::vector<float>& a, const std::vector<float>& b,
+                      const std::vector<float>& units) {
+  float largest = 0;
   for (size_t i = 0; i < a.size(); ++i) {
-    if (std::abs(a[i] - b[i]) > factor * limits[i]) return true;
+    if (a[i] != b[i])
+      largest = std::max(largest, units[i] > 0 ? std::abs(a[i] - b[i]) / units[i] : INFINITY);
   }
-  return false;
+  return largest;
 }
 
 }  // namespace
@@ -43,9 +45,18 @@ void SameStepDetector::episode_ended(int64_t env_id, std::span<const std::byte> 
   }
   const std::vector<float> final = values(&frames[frames.size() - frame_bytes]);
   all_ended_at_start_ &= final == start_;
-  endings_[env_id] = {
-      final, largest, earlier_steps >= kManySteps && exceeds(last, final, largest, 3),
-      earlier_steps >= kFewSteps && all_ended_at_start_ && exceeds(last, final, largest, 1)};
+  const float change = relative_change(last, final, largest);
+  endings_[env_id] = {final, largest, change, earlier_steps >= kManySteps && change > 3,
+                      earlier_steps >= kFewSteps && all_ended_at_start_ && change > 1};
+}
+
+void SameStepDetector::row_was_taken_as_reset(int64_t env_id, const std::byte* frame) {
+  const auto found = endings_.find(env_id);
+  if (found == endings_.end()) return;
+  const Ending& ending = found->second;
+  ++resets_;
+  small_resets_ += ending.last_change >
+                   1.5f * relative_change(ending.final, values(frame), ending.largest_change);
 }
 
 bool SameStepDetector::was_already_reset(int64_t env_id, const std::byte* frame) const {
@@ -53,9 +64,10 @@ bool SameStepDetector::was_already_reset(int64_t env_id, const std::byte* frame)
   if (found == endings_.end()) return false;
   const Ending& ending = found->second;
   const std::vector<float> next = values(frame);
+  if (resets_ >= kManyEpisodes && 4 * small_resets_ >= 3 * resets_) return true;
   if (next == ending.final) return false;
   if (ending.jumped_to_start || (all_ended_at_start_ && examined_ >= kFewEpisodes)) return true;
-  return ending.jumped && !exceeds(ending.final, next, ending.largest_change, 1.5f);
+  return ending.jumped && relative_change(ending.final, next, ending.largest_change) <= 1.5f;
 }
 
 }  // namespace fastdt::buffer

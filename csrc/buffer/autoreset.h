@@ -20,14 +20,16 @@ class SameStepDetector {
   void episode_ended(int64_t env_id, std::span<const std::byte> frames);
   // `frame` is from the environment's first row after `episode_ended`.
   bool was_already_reset(int64_t env_id, const std::byte* frame) const;
+  void row_was_taken_as_reset(int64_t env_id, const std::byte* frame);
   void episode_began(int64_t env_id) { endings_.erase(env_id); }
 
  private:
   struct Ending {
     std::vector<float> final;
     std::vector<float> largest_change;  // of each value, in one of the earlier steps
-    bool jumped;                        // far further than in any of many earlier steps
-    bool jumped_to_start;               // further than before, and exactly to `start_`
+    float last_change;     // the largest in the last step, relative to `largest_change`
+    bool jumped;           // far further than in any of many earlier steps
+    bool jumped_to_start;  // further than before, and exactly to `start_`
   };
 
   std::vector<float> values(const std::byte* frame) const;
@@ -36,6 +38,7 @@ class SameStepDetector {
   std::map<int64_t, Ending> endings_;
   std::vector<float> start_;  // of the first episode that ended
   int64_t examined_ = 0;
+  int64_t resets_ = 0, small_resets_ = 0;  // those that changed less than the step before
   bool all_ended_at_start_ = true;
 };
 

@@ -29,6 +29,8 @@ void OpenEpisodes::add(const Steps& steps) {
     const std::byte* observation = &steps.observations[row * layout_.observation_bytes()];
     const auto found = open_.find(env_id);
     if (found == open_.end()) {
+      detector_.row_was_taken_as_reset(env_id,
+                                       observation + layout_.observation_bytes() - frame_bytes);
       begin(env_id, observation);
       continue;
     }
@@ -43,7 +45,8 @@ void OpenEpisodes::add(const Steps& steps) {
       begin(env_id, observation);
       continue;
     }
-    if (steps.autoreset == Autoreset::kUnstated) {
+    // Where first steps have rewards, `check_reset` tells them from resets by those.
+    if (steps.autoreset == Autoreset::kUnstated && open.rewards[0] == 0) {
       const std::span frames(open.frames);
       detector_.episode_ended(env_id, frames.subspan(layout_.observation_bytes() - frame_bytes));
     }

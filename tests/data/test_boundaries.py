@@ -103,10 +103,22 @@ def test_an_unmarked_time_limit_is_found_in_the_observations(name):
     assert_holds(TrajectoryBuffer.load(only(table) | {name: table["terminals"]}), episodes)
 
 
+def test_an_unmarked_time_limit_is_found_where_episodes_start_again():
+    episodes = play_all(LENGTHS * 2, LIMIT, "grid")  # a reset is no larger than some steps
+    assert_holds(TrajectoryBuffer.load(only(flat(episodes), "terminals")), episodes)
+
+
+def test_a_clock_that_wraps_is_no_reset():
+    episodes = play_all([100, 110, 90, 120, 105], limit=None)
+    for episode in episodes:
+        episode.observations[:, 0] = np.arange(len(episode.observations)) % 24
+    assert_holds(TrajectoryBuffer.load(only(flat(episodes), "terminals")), episodes)
+
+
 def test_one_reset_is_too_few_to_split_by_without_the_environments_limit():
     episodes = play_all([12, 30, 21, 9, 17, 25], LIMIT)
     table = only(flat(episodes), "terminals")
-    with pytest.raises(ValueError, match="seem to be reset after 30 steps"):
+    with pytest.raises(ValueError, match="seem to be reset after row 41"):
         lengths_of(table)
     assert_holds(TrajectoryBuffer.load(table, env_time_limit=LIMIT), episodes)
 

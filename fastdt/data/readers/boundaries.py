@@ -102,13 +102,13 @@ def _check_no_end_is_missing(evidence: Evidence, is_last: Array, timeouts: Array
             f"the observations seem to be reset after row {row}, where no flag is set. {advice}"
         )
     flags = evidence.flags
-    if not _has_terminals(flags) and timeouts.any():
-        # A time-out that comes later than the others follows an episode that terminated.
-        if not _are_evenly_spaced(is_last) or np.ptp(lengths[:-1]):
-            raise ValueError(
-                "it has no terminals, and its timeouts do not come at regular intervals, so other "
-                f"episodes could end between them. {advice}"
-            )
+    # A time-out that comes later than the others follows an episode that terminated.
+    is_regular = _are_evenly_spaced(is_last) and not np.ptp(lengths[:-1])
+    if timeouts.any() and not is_regular:
+        raise ValueError(
+            "it has no terminals, and its timeouts do not come at regular intervals, so other "
+            f"episodes could end between them. {advice}"
+        )
     is_one_sided = evidence.jumps is None and flags.keys() in ({"terminals"}, {"timeouts"})
     if is_one_sided and len(ends) == 1 and not any(flag.any() for flag in flags.values()):
         raise ValueError(f"no flag is set, so it could be one episode or several. {advice}")

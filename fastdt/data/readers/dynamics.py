@@ -1,7 +1,6 @@
 """What the observations alone say about resets, where the flags leave them in doubt."""
 
 import math
-from collections import Counter
 from typing import Any, Literal
 
 import numpy as np
@@ -71,18 +70,14 @@ class Dynamics:
         runs = ends.searchsorted(rows, side="right")
         counts = rows + 1 - np.r_[0, ends][runs]  # steps since the run began
         inner = rows + 1 != ends[runs]
-        is_reset = inner & (self.errors > _HUGE_ERROR)
-        gaps = np.minimum(np.diff(rows[is_reset], prepend=-1), counts[is_reset])
-        for limit, _ in Counter(gaps.tolist()).most_common(4):
-            cuts = np.flatnonzero(inner & (counts % limit == 0))
-            if limit < _MIN_ROWS or not len(cuts):
-                continue
-            is_chance = len(cuts) < min(5, is_reset.sum() / 2)
-            if is_chance or (self.errors[cuts] > _LARGE_ERROR).mean() < 0.9:
-                continue
-            starts = self.states[:-1][counts == 1]
-            if _are_starts(self.states[cuts], self.states[cuts + 1], starts):
-                return limit, len(cuts) >= 3 and len(starts) >= _MIN_STARTS
+        starts, signs = self.states[:-1][counts == 1], [self.errors > _LARGE_ERROR]
+        if len(rows) and len(starts) >= _MIN_STARTS:
+            signs.append(_within(self.states[1:], starts))
+        for is_reset in signs if inner.any() else ():
+            if limit := _period(counts[inner], is_reset[inner]):
+                cuts = np.flatnonzero(inner & (counts % limit == 0))
+                if _are_starts(self.states[cuts], self.states[cuts + 1], starts):
+                    return limit, len(starts) >= _MIN_STARTS
         return None
 
     def find_reset(self, ends: Array) -> int | None:
@@ -151,6 +146,22 @@ def _errors(residuals: Array, ordinary: Array) -> Array:
     return errors / max(np.quantile(errors[ordinary], 0.9), 0.3)
 
 
+def _period(counts: Array, is_reset: Array) -> int | None:
+    """The smallest count whose multiples nearly all show a reset, too often for chance."""
+    totals, hits = np.bincount(counts), np.bincount(counts, is_reset)
+    for limit in np.flatnonzero((hits > 0) & (hits >= 0.75 * totals)).tolist():
+        n_rows, n_hits = totals[limit::limit].sum(), hits[limit::limit].sum()
+        if limit < _MIN_ROWS or n_hits < max(3, 0.9 * n_rows):
+            continue
+        # The rows just before count too, in case a whole phase of each episode looks like this.
+        rate = max(
+            is_reset.mean(), hits[limit - 1 :: limit].sum() / totals[limit - 1 :: limit].sum()
+        )
+        if rate < 0.7 and len(totals) * rate ** (2 * n_hits - n_rows) < 0.01:
+            return limit
+    return None
+
+
 def _within(states: Array, examples: Array) -> Array:
     """Whether states lie in the range of the examples, widened because those may be few."""
     margin = np.ptp(examples, axis=0) * (0.25 + 8 / len(examples)) + 1e-3
@@ -162,4 +173,5 @@ def _are_starts(before: Array, after: Array, starts: Array) -> bool:
     if len(starts) >= _MIN_STARTS and not _within(np.median(after, axis=0), starts):
         return False
     unrelated = np.roll(before, len(before) // 2, axis=0)
-    return bool(np.abs(after - before).mean() >= 0.6 * np.abs(after - unrelated).mean())
+    carried_over = np.abs(after - before).mean(0) < 0.4 * np.abs(after - unrelated).mean(0)
+    return bool(carried_over.mean() <= 0.25)
