@@ -127,9 +127,19 @@ def _read_facts(file: Path) -> dict[str, Any]:
     if file.stat().st_size > 2**30:
         raise ValueError(f"{file} is over 1 GiB, so it is no facts file")
     try:
-        facts = json.loads(file.read_bytes())
+        facts = json.loads(file.read_bytes(), object_pairs_hook=_without_conflicts)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{file} is not valid JSON: {error}") from None
     if not isinstance(facts, dict):
         raise ValueError(f'{file} must hold one JSON object, such as {{"context": 20}}')
     return facts
+
+
+def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Python would keep the last of two values for one name."""
+    named: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in named and named[name] != value:
+            raise ValueError(f"it gives {name} two values")
+        named[name] = value
+    return named

@@ -86,7 +86,10 @@ class ConfigFile(NamedTuple):
         """None if the file is absent, or says nothing that could be about the model."""
         if not (file := folder / self.name).is_file():
             return None
-        config = Config.of(file)
+        try:
+            config = Config.of(file)
+        except ValueError as error:
+            raise ValueError(f"{error}. If it is not this model's, pass config={{}}") from None
         named = self.model_type and config.get("model_type") == self.model_type
         if named or config.keys() >= set(self.marks):
             return config

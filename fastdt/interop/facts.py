@@ -64,9 +64,9 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 def activation(name: Any) -> Activation:
     """The spec's name for what transformers or d3rlpy calls `name`."""
-    if str(name) not in _ACTIVATIONS:
+    if (key := str(name).strip().lower()) not in _ACTIVATIONS:
         raise ValueError(f"the activation {name!r} is none of {', '.join(_ACTIVATIONS)}")
-    return _ACTIVATIONS[name]
+    return _ACTIVATIONS[key]
 
 
 class Facts(dict[str, Any]):

@@ -32,7 +32,7 @@ def convert(tensors: StateDict, facts: Facts) -> Checkpoint:
     named = config.read("activation_function", str)
     facts.add_stored(
         n_heads=config.read("n_head", int),
-        activation=named and activation(named),
+        activation=None if named is None else activation(named),
         action_tanh=config.read("action_tanh", bool),
         context=config.get("max_length"),
     )

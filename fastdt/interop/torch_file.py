@@ -14,6 +14,7 @@ from fastdt import _pickles
 from fastdt._memory import check_fits_in_memory
 
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C  # the first pickle of a file in the older format
+_CHUNK_BYTES = 2**18  # zipfile copies what it reads, which is quicker within the cache
 
 
 class UnsupportedFileError(ValueError):
@@ -119,8 +120,10 @@ class _Storages(dict[str, torch.Tensor]):
 
     def fill(self, key: str, stream: Any) -> None:
         target = self.pop(key).view(torch.uint8).numpy()
-        if stream.readinto(target) != target.size:
-            raise EOFError("a storage is cut short")
+        for start in range(0, target.size, _CHUNK_BYTES):
+            chunk = target[start : start + _CHUNK_BYTES]
+            if stream.readinto(chunk) != chunk.size:
+                raise EOFError("a storage is cut short")
 
 
 def read_zip(stream: IO[bytes]) -> Any:

@@ -36,6 +36,15 @@ def test_convert_takes_facts_from_flags_and_files(fastdt, tmp_path):
     assert load_checkpoint(out).acting.env_id == "A-v0"
 
 
+def test_facts_as_people_type_them(fastdt, hopper, tmp_path):
+    file = tmp_path / "facts.json"
+    command = "convert", hopper, tmp_path / "out", "--facts", file
+    file.write_text('{"context": 3, "context": 2}')
+    assert "gives context two values" in fastdt(*command)
+    file.write_text('{"context": 3,\r\n"activation": "ReLU "}', "utf-8-sig")
+    assert "context 3" in fastdt(*command)
+
+
 def test_convert_replaces_nothing_unasked(fastdt, hopper, tmp_path):
     before = hopper.read_bytes()
     assert "--overwrite" in fastdt("convert", hopper, tmp_path, "--target", 5)

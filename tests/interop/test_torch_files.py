@@ -36,6 +36,7 @@ def test_tensors_come_back_the_same(saved, protocol):
     tensors = torch.nn.BatchNorm1d(3).state_dict() | {str(kind): base.to(kind) for kind in dtypes}
     tensors |= {"base": base, "transposed": base.T, "part": base[1:3, 2::2], "empty": base[:0] + 1}
     tensors |= {"parameter": torch.nn.Parameter(base + 1), "marked": marked}
+    tensors |= {"long": torch.arange(100_000.0)}
     torch.testing.assert_close(read_file(saved(tensors, pickle_protocol=protocol)), tensors)
 
 
