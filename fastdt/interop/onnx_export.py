@@ -39,7 +39,11 @@ class _Window(nn.Module):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The action, its feedback [B, n_actions] and the head's raw outputs [B, n_outputs]."""
         acting, vector = self.acting, torch.tensor
-        states = (observations.flatten(2) - vector(acting.state_mean)) / vector(acting.state_std)
+        states = observations.flatten(2)
+        if acting.state_low or acting.state_high:
+            lowest, highest = acting.state_low or -UNBOUNDED, acting.state_high or UNBOUNDED
+            states = states.clamp(vector(lowest), vector(highest))
+        states = (states - vector(acting.state_mean)) / vector(acting.state_std)
         if acting.return_low is not None or acting.return_high is not None:
             returns_to_go = returns_to_go.clamp(acting.return_low, acting.return_high)
         returns = returns_to_go / acting.return_scale

@@ -83,8 +83,9 @@ def onnx_actions(file, episode, n_envs):
     ("spec", "acting"),
     [
         (
-            replace(VARIANTS["torchrl"], head="gaussian", n_layers=1),
-            {"action_offset": [0, 1, 2], "action_scale": 2, "action_high": 1.5, "return_high": 25},
+            replace(VARIANTS["torchrl"], head="gaussian", n_layers=1, reward_head=True),
+            {"action_offset": [0, 1, 2], "action_scale": 2, "action_high": 1.5, "return_high": 25}
+            | {"state_low": -0.5, "state_high": 0.5},
         ),
         (
             replace(VARIANTS["small_image"], head="categorical", n_layers=1, n_timesteps=9),
