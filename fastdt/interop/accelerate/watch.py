@@ -168,6 +168,7 @@ def _bytes_of(tensor: Tensor) -> Array:
 def _memory_of(values: Array) -> Array:
     """The same of an array, as one row."""
     low, high = np.lib.array_utils.byte_bounds(values)
-    from_lowest = values[(..., *(np.s_[:: -1 if step < 0 else 1] for step in values.strides))]
+    backwards = tuple(axis + 1 for axis, step in enumerate(values.strides) if step < 0)
+    from_lowest = np.flip(values[None], backwards)  # a scalar would be copied
     shape = 1, (high - low) // values.itemsize
     return np.lib.stride_tricks.as_strided(from_lowest, shape, (0, values.itemsize))
