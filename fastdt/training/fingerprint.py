@@ -12,7 +12,10 @@ def fingerprint(data: TrajectoryBuffer) -> str:
     digest = hashlib.sha256(data.episodes.lengths.tobytes() + data.episodes.terminated.tobytes())
     for index in range(data.n_episodes):
         observations, actions, rewards, _ = data.episode(index)
-        parts = observations.values() if isinstance(observations, dict) else [observations]
+        parts = list(observations.values()) if isinstance(observations, dict) else [observations]
+        if isinstance(observations, np.ndarray) and (stack := data.layout.frame_stack) > 1:
+            stacks = observations.reshape(len(observations), stack, -1)
+            parts = [stacks[0], stacks[1:, -1]]  # each frame once
         for array in (*parts, actions, rewards):
             digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()

@@ -16,6 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from fastdt import Policy, TrajectoryBuffer, train
 from fastdt.interop import load_checkpoint
+from fastdt.training.fingerprint import fingerprint
 from fastdt.training.run_folder import RunFolder
 from tests.training.runs import (
     TINY,
@@ -293,3 +294,17 @@ def test_a_stored_run_knows_its_data_and_is_saved_in_the_current_format(tmp_path
     state = RunFolder(tmp_path).load()
     assert not state.sampled_fingerprint
     assert state.checkpoint.model.reward_head == (version == 2)
+
+
+@pytest.mark.parametrize("edited", [0, 5, -1])
+def test_the_fingerprint_covers_every_frame_of_stacked_images(edited):
+    def of(frames):
+        stacks = frames[np.arange(7)[:, None] + np.arange(4)]
+        data = TrajectoryBuffer(10, frame_stack=4)
+        data.add_episode(stacks, [0] * 6, [0] * 6)
+        return fingerprint(data)
+
+    frames = np.random.default_rng(0).integers(256, size=(10, 8, 8), dtype=np.uint8)
+    before = of(frames)
+    frames[edited, 3, 3] ^= 1
+    assert of(frames) != before
