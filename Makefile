@@ -28,7 +28,7 @@ $(VENV)/built: $(VENV)/demo-installed setup.py $(filter csrc/%,$(CXX_FILES))
 
 # By name, pip reads the extras of the installed fastdt, and does not compile it again.
 $(VENV)/installed: $(VENV)/demo-installed
-	@echo "Installing PyTorch and the test tools, about 7 GB."
+	@echo "Installing PyTorch and the test tools, about 8 GB."
 	$(INSTALL) 'fastdt[dev]'
 	touch $@
 

@@ -107,7 +107,7 @@ def main():
         help="commands or absolute paths",
     )
     parser.add_argument("--from", dest="sources", nargs="+", choices=SOURCES, default=SOURCES)
-    parser.add_argument("--core-only", action="store_true", help="install no extras (7 GB)")
+    parser.add_argument("--core-only", action="store_true", help="install no extras (8 GB)")
     options = parser.parse_args()
     for python in options.pythons:
         for source in options.sources:
