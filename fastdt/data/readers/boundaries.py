@@ -263,7 +263,7 @@ def _unmarked_limit(evidence: Evidence, is_last: Array) -> int | None:
     return None
 
 
-def _dynamics_at(evidence: Evidence, row: int, may_end: Array) -> Dynamics:
+def _dynamics_at(evidence: Evidence, row: int | np.integer, may_end: Array) -> Dynamics:
     return evidence.dynamics(max(0, int(row) - 4096), may_end)
 
 

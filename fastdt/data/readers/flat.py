@@ -218,7 +218,7 @@ class _FlatTable:
         dynamics = partial(Dynamics, observations, actions)
         usual_limit = _ATARI_TIME_LIMIT if images else _GYM_TIME_LIMIT
         limits = options.max_episode_steps, options.env_time_limit, usual_limit
-        has_episode_ids = "episode_ids" in ids and id_changes[:-1].any()
+        has_episode_ids = "episode_ids" in ids and bool(id_changes[:-1].any())
         ends, limit = find_ends(
             Evidence(flags, id_changes, has_episode_ids, chained, dynamics, *limits)
         )

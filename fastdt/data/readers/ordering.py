@@ -73,7 +73,7 @@ def differing_rows(outcomes: Array, following: Array, skipped: Array | None = No
     differs[np.flatnonzero(unequal) // outcomes[0:1].size] = True
     floats = [array.dtype for array in (outcomes, following) if array.dtype.kind == "f"]
     if floats:
-        rounding = 2 * max(float(np.finfo(dtype).eps) for dtype in (np.float32, *floats))
+        rounding = 2 * max(float(np.finfo(dtype).eps) for dtype in [np.dtype("f"), *floats])
         with np.errstate(all="ignore"):
             a, b = outcomes[differs].astype(float), following[differs].astype(float)
             close = np.abs(a - b) <= rounding * np.abs(np.nan_to_num(b)).max(axis=0)
@@ -108,7 +108,7 @@ def order_by_outcomes(
     moves = np.flatnonzero(states != outcomes)[:_SAMPLED_ROWS]
     are_distinct = len(np.unique(states[moves])) >= 0.9 * len(moves)
     # A new episode could have taken the place of one that stood at the same observation.
-    is_ambiguous |= np.isin(end_keys[is_open & is_linked], start_keys[is_start]).any()
+    is_ambiguous |= bool(np.isin(end_keys[is_open & is_linked], start_keys[is_start]).any())
     loose = is_open & ~is_linked
     n_backward = np.isin(end_keys[loose], start_keys[is_start]).sum() if are_distinct else 0
     if n_backward > max(1, 0.1 * n_open):
