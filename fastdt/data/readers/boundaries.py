@@ -41,12 +41,14 @@ def any_flag(flags: Mapping[str, Array], roles: tuple[str, ...], steps: int) -> 
     return mask
 
 
-def flags_suffice(flags: Mapping[str, Array], steps: int) -> bool:
-    """Whether `next_observations` matters only if it jumps at a row without a flag."""
-    flagged, timeouts = any_flag(flags, END_FLAGS, steps), any_flag(flags, ("timeouts",), steps)
-    if not (timeouts.any() and _has_terminals(flags)) or (flagged & _next(flagged)).any():
+def flags_suffice(flags: Mapping[str, Array], flagged: Array) -> bool:
+    """Whether episodes end at the `flagged` rows, unless `next_observations` jumps at others."""
+    if "timeouts" not in flags or not _has_terminals(flags) or flags.keys() & MARKERS:
         return False
-    is_doubtful = (flagged & ~timeouts).any() and _are_evenly_spaced(timeouts)
+    rows, timeouts = np.flatnonzero(flagged), flags["timeouts"]
+    if not timeouts[rows].any() or (np.diff(rows) == 1).any():
+        return False
+    is_doubtful = not timeouts[rows].all() and _are_evenly_spaced(timeouts)
     return not is_doubtful and _exceeded_limit(flagged, timeouts) is None
 
 
@@ -82,7 +84,7 @@ def find_ends(evidence: Evidence) -> tuple[Array, int | None]:
         is_last[_limit_rows(is_last, limit)] = True
     if not is_settled and not (timeouts.any() and _has_terminals(flags)):
         _check_no_end_is_missing(evidence, is_last, timeouts)
-    return _ends(is_last), limit or evidence.env_time_limit
+    return ends_of(is_last), limit or evidence.env_time_limit
 
 
 def _has_terminals(flags: Mapping[str, Array]) -> bool:
@@ -91,7 +93,7 @@ def _has_terminals(flags: Mapping[str, Array]) -> bool:
 
 def _check_no_end_is_missing(evidence: Evidence, is_last: Array, timeouts: Array) -> None:
     """For flags that may mark only one of the two ways in which an episode ends."""
-    ends, lengths = _ends(is_last), _lengths(is_last)
+    ends, lengths = ends_of(is_last), _lengths(is_last)
     dynamics = _dynamics_at(evidence, (ends - lengths)[lengths.argmax()], is_last)
     advice = (
         "Add the missing terminals or timeouts or, if none is missing, "
@@ -125,7 +127,7 @@ def _split_at_starts(evidence: Evidence, is_last: Array, flagged: Array) -> Arra
             "so next_observations does not show every end. Add terminals or, if no episode "
             "terminates, pass the time limit as max_episode_steps"
         )
-    timed_out = lengths[:-1][~flagged[_ends(is_last)[:-1] - 1]]
+    timed_out = lengths[:-1][~flagged[ends_of(is_last)[:-1] - 1]]
     if len(timed_out) and not any_flag(evidence.flags, ("timeouts",), len(flagged)).any():
         rows = _limit_rows(is_last, timed_out.min())
         is_last[rows] = reaches_start[rows].all()
@@ -200,7 +202,7 @@ def _split_joined_files(evidence: Evidence, is_last: Array, timeouts: Array) -> 
     """Splits a run that outlasts the time-outs, as when one file's tail meets another's head."""
     if (limit := _exceeded_limit(is_last, timeouts)) is None:
         return is_last
-    ends, lengths = _ends(is_last), _lengths(is_last)
+    ends, lengths = ends_of(is_last), _lengths(is_last)
     number = int((lengths > limit).argmax())
     # The episode that a time-out ends had the usual length.
     cuts = ends[(lengths > limit) & timeouts[ends - 1]] - limit - 1
@@ -224,7 +226,7 @@ def _split_joined_files(evidence: Evidence, is_last: Array, timeouts: Array) -> 
 def _exceeded_limit(is_last: Array, timeouts: Array) -> int | None:
     """The length at which most time-outs come, if some episode is longer."""
     lengths = _lengths(is_last)
-    timed_out = lengths[timeouts[_ends(is_last) - 1]]
+    timed_out = lengths[timeouts[ends_of(is_last) - 1]]
     limit, count = _mode(timed_out)
     is_limit = limit >= _LONG_EPISODE and count >= max(3, 0.75 * len(timed_out))
     return limit if is_limit and lengths.max() > limit else None
@@ -232,7 +234,7 @@ def _exceeded_limit(is_last: Array, timeouts: Array) -> int | None:
 
 def _unmarked_limit(evidence: Evidence, is_last: Array) -> int | None:
     """The time limit of a table that may have left its time-outs unmarked."""
-    ends, lengths = _ends(is_last), _lengths(is_last)
+    ends, lengths = ends_of(is_last), _lengths(is_last)
     number, longest, limit = lengths.argmax(), lengths.max(), evidence.env_time_limit
     dynamics = _dynamics_at(evidence, ends[number] - longest, is_last)
     advice = f"as max_episode_steps, or max_episode_steps={longest} if there is none"
@@ -269,7 +271,7 @@ def _dynamics_at(evidence: Evidence, row: int | np.integer, may_end: Array) -> D
 
 def _limit_rows(is_last: Array, limit: int) -> Array:
     """The rows inside episodes that come a multiple of `limit` steps after their start."""
-    ends, lengths = _ends(is_last), _lengths(is_last)
+    ends, lengths = ends_of(is_last), _lengths(is_last)
     long = zip(ends[lengths > limit], lengths[lengths > limit], strict=True)
     rows = (np.arange(end - length + limit - 1, end - 1, limit) for end, length in long)
     return np.concatenate([np.zeros(0, int), *rows])
@@ -287,12 +289,13 @@ def _mode(values: Array) -> tuple[int, int]:
     return (int(distinct[counts.argmax()]), int(counts.max())) if len(values) else (0, 0)
 
 
-def _ends(is_last: Array) -> Array:
+def ends_of(is_last: Array) -> Array:
+    """One past each episode's last row. The table's last row always ends one."""
     return np.append(np.flatnonzero(is_last[:-1]) + 1, len(is_last))
 
 
 def _lengths(is_last: Array) -> Array:
-    return np.diff(_ends(is_last), prepend=0)
+    return np.diff(ends_of(is_last), prepend=0)
 
 
 def _next(mask: Array) -> Array:

@@ -19,7 +19,7 @@ from fastdt.data.arrays import (
     part_name,
 )
 from fastdt.data.episodes import Episodes
-from fastdt.data.readers.boundaries import Evidence, any_flag, find_ends, flags_suffice
+from fastdt.data.readers.boundaries import Evidence, any_flag, ends_of, find_ends, flags_suffice
 from fastdt.data.readers.dynamics import Dynamics, count_interleaved_envs
 from fastdt.data.readers.flags import (
     FLAG_ROLES,
@@ -112,6 +112,7 @@ class _FlatTable:
         self.observation_rows = self._count_observations()
         self.next_observations = self._next_observations()
 
+        self.order: Array | None = None  # of the rows, if they are not read as they lie
         self._find_episodes(trust_flags=True)
         self._check_other_flags()
         episodes, extra = len(self.ends), self.observation_rows - self.steps
@@ -154,6 +155,7 @@ class _FlatTable:
                         self._find_episodes(trust_flags=False)
                         raise StartOver(self.blocks())
                     finals = {k: p[ends - start - 1] for k, p in following.items()}
+                    del following  # before the next block is read
                 elif outcomes:
                     finals = {k: p[ends - 1] for k, p in outcomes.items()}
                 else:
@@ -206,8 +208,32 @@ class _FlatTable:
         roles = [role for role in FLAG_ROLES if role in names]
         numbers = {role: as_column(names[role], self._column(role)) for role in roles}
         flags = with_dones({role: values == np.True_ for role, values in numbers.items()})
-        ids = self._ids()
-        order, id_changes, chained = self._find_order(flags, ids, trust_flags)
+        ids, flagged = self._ids(), any_flag(flags, (*END_FLAGS, "episode_ends"), steps)
+        # In the usual case `blocks` compares the outcomes, which saves a pass over the file.
+        self.unchecked = (
+            trust_flags
+            and self.next_observations is not None
+            and not (ids or options.max_episode_steps)
+            and flags_suffice(flags, flagged)
+        )
+        if self.unchecked:
+            self.order, self.ends = None, ends_of(flagged)
+            self.terminated = is_terminated({r: flag[self.ends - 1] for r, flag in flags.items()})
+        else:
+            self._weigh_evidence(flags, flagged, ids)
+
+        def locate(row: int) -> str:
+            place = row if self.order is None else np.flatnonzero(self.order == row)[0]
+            return f"row {row}, in episode {self.ends.searchsorted(place, side='right')}"
+
+        for role, values in numbers.items():
+            check_flags(names[role], values, locate)
+
+    def _weigh_evidence(
+        self, flags: dict[str, Array], flagged: Array, ids: dict[str, Array]
+    ) -> None:
+        options, steps = self.options, self.steps
+        order, id_changes, chained = self._find_order(flagged, ids)
         observations, actions = _reordered(self.observations, order), self.actions
         if order is not None:
             flags = {role: flag[order] for role, flag in flags.items()}
@@ -231,13 +257,6 @@ class _FlatTable:
             ends, terminated = lengths[ranks].cumsum(), terminated[ranks]
         self.order, self.ends, self.terminated = order, ends, terminated
 
-        def locate(row: int) -> str:
-            place = row if order is None else np.flatnonzero(order == row)[0]
-            return f"row {row}, in episode {ends.searchsorted(place, side='right')}"
-
-        for role, values in numbers.items():
-            check_flags(names[role], values, locate)
-
     def _ids(self) -> dict[str, Array]:
         """Those with a value a row. Other arrays may have the same names."""
         ids = {}
@@ -249,20 +268,15 @@ class _FlatTable:
         return ids
 
     def _find_order(
-        self, flags: dict[str, Array], ids: dict[str, Array], trust_flags: bool
+        self, flagged: Array, ids: dict[str, Array]
     ) -> tuple[Array | None, Array, Order | None]:
         """The order of the rows, and in that order where the ids change and the outcomes jump."""
         observations, outcomes, steps = self.observations, self.next_observations, self.steps
-        flagged = any_flag(flags, (*END_FLAGS, "episode_ends"), steps)
         order, id_changes = None, np.zeros(steps, bool)
         if ids:
             order, id_changes, _ = order_by_ids(ids, flagged, outcomes is not None)
         if order is not None and self.observation_rows > steps:
             raise ValueError("its rows are interleaved, so it needs one observation for each")
-        # Comparing the outcomes in `blocks` saves a pass over the file.
-        self.unchecked = (
-            outcomes is not None and trust_flags and not ids and flags_suffice(flags, steps)
-        )
         if outcomes is None and not ids and self.observation_rows == steps:
             mean_length = steps / max(flagged.sum(), 1)
             if lag := count_interleaved_envs(observations, steps, mean_length):
@@ -271,7 +285,7 @@ class _FlatTable:
                     "later, so several environments seem to have written in turns. Add "
                     "next_observations, or an array of env_ids (all 0 if there was only one)"
                 )
-        if outcomes is None or self.unchecked:
+        if outcomes is None:
             return order, id_changes, None
         if id_changes.any():
             jumps = find_jumps(_reordered(observations, order), _reordered(outcomes, order), steps)
