@@ -1,0 +1,28 @@
+"""The programs in examples/ run as they stand, and do what they say."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+# Each check gets the program's variables.
+CHECKS = {
+    "control_loop": lambda total, **_: total > 3000,
+    "many_environments": lambda returns, **_: 0 < returns[0] < returns[-1],
+    "hindsight_buffer": lambda stored, relabelled, **_: (
+        stored.rewards.max() == -1 and relabelled.rewards.max() == 0
+    ),
+    "train_policy": lambda result, data_return, **_: result.mean_return > 2 * data_return,
+    "accelerate_transformers": lambda original, accelerated, **_: accelerated.allclose(
+        original, rtol=0, atol=1e-5
+    ),
+}
+
+
+@pytest.mark.parametrize("program", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)
+def test_example(program, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert CHECKS[program.stem](**runpy.run_path(str(program), run_name="__main__"))
+    assert f"({program.name})" in (EXAMPLES / "README.md").read_text("utf-8")
