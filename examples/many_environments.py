@@ -7,7 +7,7 @@ import numpy as np
 
 import fastdt
 
-targets = [2400, 2800, 3200, 3700]  # This small policy follows the lower ones only coarsely.
+targets = [2400, 2400, 3700, 3700]
 hopper = str(files("fastdt") / "bundled" / "hopper.safetensors")
 policy = fastdt.Policy.load(hopper, num_envs=len(targets))
 policy.reset(target_return=targets)

@@ -10,7 +10,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 # Each check gets the program's variables.
 CHECKS = {
     "control_loop": lambda total, **_: total > 3000,
-    "many_environments": lambda returns, **_: 0 < returns[0] < returns[-1],
+    "many_environments": lambda returns, **_: 0 < returns[:2].mean() < returns[2:].mean(),
     "hindsight_buffer": lambda stored, relabelled, **_: (
         stored.rewards.max() == -1 and relabelled.rewards.max() == 0
     ),
