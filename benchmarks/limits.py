@@ -15,8 +15,9 @@ import numpy as np
 
 from benchmarks.cases import Case
 from fastdt.checkpoint import Checkpoint
-from fastdt.engines.lowering import lower
-from fastdt.engines.ops import Conv, Linear, Stage
+from fastdt.compiler import compile_policy
+from fastdt.compiler.ops import Conv, Linear
+from fastdt.compiler.program import Stage
 from fastdt.latency import Stopwatch
 
 
@@ -63,7 +64,7 @@ def hardware_limit(
     `with_caches` also counts reading one environment's keys and values.
     """
     spec = checkpoint.model
-    program = lower(spec, checkpoint.weights)
+    program = compile_policy(spec, checkpoint.weights)
 
     def weights(stage: Stage) -> int:
         return sum(op.weight.size for op in stage.ops if isinstance(op, Linear | Conv))

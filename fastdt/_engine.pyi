@@ -4,10 +4,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from fastdt.compiler.program import Program, TokenProgram
 from fastdt.engines import Engine
-from fastdt.engines.ops import Program
 from fastdt.engines.tokens import Prefix
-from fastdt.engines.tokens.lowering import TokenProgram
 from fastdt.spec import ActingSpec, ModelSpec
 
 def instruction_sets() -> list[str]:

@@ -17,9 +17,9 @@ from benchmarks.cases import checkpoint_of
 from benchmarks.gpu.rehearsal import at_most, sized
 from benchmarks.memory_peers import PAPER_GTRXL
 from benchmarks.turns import wait_for_quiet
+from fastdt.compiler import compile_policy
 from fastdt.engines.cuda.gpu import Gpu
 from fastdt.engines.cuda.network import Network
-from fastdt.engines.lowering import lower
 from fastdt.models.untrained import untrained
 from fastdt.spec import ActingSpec
 from fastdt_kernels import attention, decode_attention, gates, linear, mlp
@@ -43,7 +43,7 @@ class Passes:
             untrained(PAPER_GTRXL, ActingSpec()) if model == "gtrxl" else checkpoint_of(model)
         )
         spec, n = checkpoint.model, at_most(int(n), 2)
-        program, self.gpu = lower(spec, checkpoint.weights, fewest_ops=True), Gpu("cuda")
+        program, self.gpu = compile_policy(spec, checkpoint.weights, fewest_ops=True), Gpu("cuda")
         with self.gpu.working(), self.gpu.device:
             network = Network(program, n, self.gpu.device, torch.float32)
             steps = torch.stack([torch.arange(n), torch.full((n,), 2 * spec.context)])

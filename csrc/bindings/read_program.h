@@ -1,4 +1,4 @@
-// Builds a Program from a fastdt.engines.ops.Program.
+// Builds a Program from a fastdt.compiler.program.Program.
 #pragma once
 
 #include <pybind11/numpy.h>
@@ -162,6 +162,7 @@ class ProgramReader {
                   keep(op.attr("bias"))};
     }
     if (kind == "Activate") return Activate{at("target"), activation(op)};
+    if (kind == "Copy") return Copy{at("source"), at("target"), field<bool>(op, "accumulate")};
     if (kind == "AddPosition") {
       return AddPosition{
           at("target"), keep(op.attr("table")),

@@ -33,6 +33,13 @@ struct OpChecker {
     fits(columns);
     require(columns.width == width, "operand width");
   }
+  static void apart(Columns a, Columns b) {
+    require(a.offset + a.width <= b.offset || b.offset + b.width <= a.offset, "overlap");
+  }
+  static void apart_or_same(Columns a, Columns b) {
+    if (a.offset != b.offset) apart(a, b);
+  }
+  bool has_every_token() const { return &stage == &program.token || &stage == &program.window; }
   const CacheShape& cache(int index) const {
     require(&stage != &program.encode && index >= 0 && index < std::ssize(program.caches), "cache");
     return program.caches[index];
@@ -42,10 +49,13 @@ struct OpChecker {
     require(!op.groups.empty(), "weight");
     fits(op.source, std::ssize(op.groups) * op.groups[0].inputs);
     fits(op.target, std::ssize(op.groups) * op.groups[0].outputs);
+    apart(op.source, op.target);
+    require(!op.accumulate || op.activation == simd::Activation::kIdentity, "activation");
   }
   void operator()(const Conv& op) const {
     fits(op.source);
     fits(op.target, std::ssize(op.origins) * op.weights.outputs);
+    apart(op.source, op.target);
     require(std::ssize(op.runs) * op.run_length == op.weights.inputs, "patch size");
     const auto origin = std::ranges::minmax(op.origins), run = std::ranges::minmax(op.runs);
     require(origin.min >= 0 && run.min >= 0 &&
@@ -55,15 +65,25 @@ struct OpChecker {
   void operator()(const Norm& op) const {
     fits(op.source);
     fits(op.target, op.source.width);
+    apart_or_same(op.source, op.target);
     require(op.gain.size() == op.bias.size(), "norm");
     if (!op.gain.empty()) fits(op.target, op.gain.size());
   }
   void operator()(const Activate& op) const { fits(op.target); }
+  void operator()(const Copy& op) const {
+    fits(op.source);
+    fits(op.target, op.source.width);
+    apart(op.source, op.target);
+  }
   void operator()(const AddPosition& op) const {
+    require(has_every_token(), "stage for positions");
+    require(&stage == &program.window || op.index == AddPosition::Index::kTimestep, "position");
     fits(op.target);
     require(std::ssize(op.table) >= op.target.width, "table");
   }
   void operator()(const Append& op) const {
+    // Padding enters after the token stage, so it would be missing from the cache.
+    require(has_every_token() && (program.padding.empty() || &stage == &program.window), "append");
     fits(op.keys, std::int64_t{cache(op.cache).n_heads} * cache(op.cache).head_size);
     fits(op.values, op.keys.width);
   }
@@ -72,6 +92,8 @@ struct OpChecker {
     require(n_heads == 1 || n_heads == op.n_heads, "head count");
     fits(op.queries, std::int64_t{op.n_heads} * head_size);
     fits(op.target, op.queries.width);
+    apart(op.queries, op.target);
+    require(reaches.empty() || !op.distances.empty(), "reaches");
     if (op.distances.empty()) return;
     require(n_heads == op.n_heads && std::ssize(op.distances) == n_heads, "distances");
     for (int head = 0; head < n_heads; ++head) {
@@ -80,6 +102,7 @@ struct OpChecker {
   }
   void operator()(const Gate& op) const {
     for (const Columns columns : {op.gate, op.source, op.target}) fits(columns, op.gate.width);
+    for (const Columns columns : {op.gate, op.source}) apart_or_same(columns, op.target);
   }
   void operator()(const Carry& op) const {
     require(&stage == &program.final, "carry");

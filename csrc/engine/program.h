@@ -1,4 +1,4 @@
-// The ops of fastdt/engines/ops.py, which documents them, with weights packed for the kernels.
+// The ops of fastdt/compiler/ops.py, which documents them, with weights packed for the kernels.
 #pragma once
 
 #include <optional>
@@ -41,6 +41,11 @@ struct Activate {
   simd::Activation activation;
 };
 
+struct Copy {
+  Columns source, target;
+  bool accumulate;
+};
+
 struct AddPosition {
   enum class Index { kTimestep, kNewestTimestep, kSlotFromStart, kSlotFromEnd };
   Columns target;
@@ -71,7 +76,8 @@ struct Carry {
   bool store;
 };
 
-using Op = std::variant<Linear, Conv, Norm, Activate, AddPosition, Append, Attend, Gate, Carry>;
+using Op =
+    std::variant<Linear, Conv, Norm, Activate, Copy, AddPosition, Append, Attend, Gate, Carry>;
 
 struct CacheShape {
   int n_heads, head_size;

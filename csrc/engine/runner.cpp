@@ -97,6 +97,16 @@ struct OpRunner : Runner {
     kernels.activate(at(op.target), n_rows, op.target.width, op.activation);
   }
 
+  void operator()(const Copy& op) const {
+    for (int row = 0; row < n_rows; ++row) {
+      if (op.accumulate) {
+        kernels.add(at(op.target)[row], at(op.source)[row], op.source.width);
+      } else {
+        std::copy_n(at(op.source)[row], op.source.width, at(op.target)[row]);
+      }
+    }
+  }
+
   std::int64_t table_index(AddPosition::Index kind, const Segment& segment,
                            std::int64_t position) const {
     const Timeline& timeline = memory.timeline;

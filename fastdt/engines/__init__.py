@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from fastdt._extras import require
 from fastdt._plain_data import PlainData, check_range
 from fastdt.checkpoint import Checkpoint
-from fastdt.engines.lowering import lower
+from fastdt.compiler import compile_policy
 
 if TYPE_CHECKING:
     from fastdt._engine import CpuEngine
@@ -100,4 +100,4 @@ def refill_engine(
         return False
     if options.on_gpu:
         return cast("CudaEngine", engine).refill(checkpoint)
-    return cast("CpuEngine", engine).refill(lower(checkpoint.model, checkpoint.weights))
+    return cast("CpuEngine", engine).refill(compile_policy(checkpoint.model, checkpoint.weights))

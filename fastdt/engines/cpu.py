@@ -3,13 +3,13 @@
 from fastdt._engine import CpuEngine
 from fastdt._instruction_set import instruction_set
 from fastdt.checkpoint import Checkpoint
+from fastdt.compiler import compile_policy
 from fastdt.engines import EngineOptions
-from fastdt.engines.lowering import lower
 
 
 def create_cpu_engine(checkpoint: Checkpoint, options: EngineOptions) -> CpuEngine:
     return CpuEngine.create(
-        lower(checkpoint.model, checkpoint.weights),
+        compile_policy(checkpoint.model, checkpoint.weights),
         options.num_envs,
         options.threads,
         options.background,

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from fastdt import TrajectoryBuffer, _engine
+from fastdt.compiler import compile_policy
 from fastdt.data import Hindsight
-from fastdt.engines.lowering import lower
 from fastdt.interop.accelerate.network import _lower_for_windows
 from fastdt.models import fused
 from tests.episodes import VARIANTS, random_checkpoint
@@ -49,7 +49,7 @@ def lowered(lowering):
 
 
 def actors(folder):
-    models = lowered(lambda checkpoint: lower(checkpoint.model, checkpoint.weights))
+    models = lowered(lambda checkpoint: compile_policy(checkpoint.model, checkpoint.weights))
 
     def case(rng):
         model, acting, program = rng.choice(models)

@@ -122,9 +122,11 @@ def test_check_without_an_environment(fastdt, tmp_path):
 
 
 def test_check_fails_on_an_engine_that_is_wrong(fastdt, tmp_path, monkeypatch):
-    lower = cpu.lower
+    compile_policy = cpu.compile_policy
     monkeypatch.setattr(
-        cpu, "lower", lambda spec, *rest: lower(replace(spec, norm_eps=0.01), *rest)
+        cpu,
+        "compile_policy",
+        lambda spec, *rest: compile_policy(replace(spec, norm_eps=0.01), *rest),
     )
     assert "differs from plain PyTorch" in fastdt(
         "check", random_checkpoint(SMALL).save(tmp_path), *QUICK

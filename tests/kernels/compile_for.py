@@ -19,13 +19,14 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.cases import SPECS
+from fastdt.compiler import compile_policy
 from fastdt.engines.cuda.network import Network
 from fastdt.engines.cuda.tokens import TokenNetwork
-from fastdt.engines.lowering import lower
 from fastdt.models.untrained import untrained
 from fastdt.spec import ActingSpec
 from fastdt_kernels import append_to_cache, causal_attention
 from fastdt_kernels.beams import Pool
+from fastdt_kernels.elementwise import elementwise
 from fastdt_kernels.upload import upload
 from tests.episodes import GTRXL, MEMORY_VARIANTS, VARIANTS
 from tests.kernels.hazards import overwritten_operands
@@ -50,7 +51,7 @@ def launch_everything(model, n, precision):
     if model == "beams":
         return launch_beams(n, precision)
     spec, dtype = MODELS[model], getattr(torch, precision)
-    program = lower(spec, untrained(spec, ActingSpec()).weights, fewest_ops=True)
+    program = compile_policy(spec, untrained(spec, ActingSpec()).weights, fewest_ops=True)
     with torch.device("meta"):
         network = Network(program, n, torch.device("meta"), dtype)
         steps = torch.empty(2, n, dtype=torch.int64)
@@ -61,6 +62,7 @@ def launch_everything(model, n, precision):
         if model == "gym":  # the launches that only other codebases make
             cache = torch.empty(n, 64, *program.caches[0][:2], dtype=dtype)
             upload(inputs, inputs.device)
+            elementwise(inputs, "tanh", gate=inputs, residual=inputs, blend=True)
             append_to_cache(cache, cache[:, :3], steps[0], cache_rows=steps[0])
             causal_attention(cache, cache, cache, window=7, tokens_per_step=3)
 

@@ -48,8 +48,8 @@ def test_a_wrong_rebuild_is_caught_at_load(full_cuda, monkeypatch):
 def test_an_error_just_past_the_promised_one_is_caught_at_load(full_cuda, monkeypatch):
     checkpoint = random_checkpoint(TINY)
     weights = checkpoint.weights | {"head.bias": checkpoint.weights["head.bias"] + 4e-4}
-    program = engine.lower(TINY, weights, fewest_ops=True)
-    monkeypatch.setattr(engine, "lower", lambda *_, **__: program)
+    program = engine.compile_policy(TINY, weights, fewest_ops=True)
+    monkeypatch.setattr(engine, "compile_policy", lambda *_, **__: program)
     with pytest.raises(RuntimeError, match=r"differs from PyTorch by 0\.0004 at step 0"):
         Policy(checkpoint, device="cuda")
 

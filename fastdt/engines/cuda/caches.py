@@ -5,7 +5,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from fastdt.engines import ops
+from fastdt.compiler import ops
 from fastdt.engines.cuda.passes import Pass
 from fastdt_kernels import cached_attention, flash
 from fastdt_kernels.decode_attention import Distances, Rings, listed_attention, ring_attention

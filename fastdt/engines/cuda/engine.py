@@ -8,11 +8,12 @@ from torch.cuda import CUDAGraph
 
 from fastdt._engine import GraphEngine
 from fastdt.checkpoint import Checkpoint
+from fastdt.compiler import compile_policy
+from fastdt.compiler.ops import AddPosition
 from fastdt.engines import EngineOptions
 from fastdt.engines.cuda.episodes import DeviceEpisodes
 from fastdt.engines.cuda.gpu import Gpu, batch_sizes
 from fastdt.engines.cuda.network import Network
-from fastdt.engines.lowering import lower
 from fastdt_kernels.upload import upload
 
 # Up to this many values cross the bus sooner when a kernel addresses them than as a copy.
@@ -37,7 +38,10 @@ class _GraphMemory(NamedTuple):
 class CudaEngine:
     def __init__(self, checkpoint: Checkpoint, options: EngineOptions, gpu: Gpu) -> None:
         self.checkpoint, self.options, self.gpu = checkpoint, options, gpu
-        program, n = lower(checkpoint.model, checkpoint.weights, fewest_ops=True), options.num_envs
+        program, n = (
+            compile_policy(checkpoint.model, checkpoint.weights, fewest_ops=True),
+            options.num_envs,
+        )
         # A call with `env_ids` takes the smallest graph that fits, and masks the spare rows.
         self.batch_sizes = batch_sizes(n)
         with gpu.working():
@@ -51,14 +55,15 @@ class CudaEngine:
             self._last_steps = torch.full((2, n), -1, dtype=torch.int64, device=gpu.device)
             # Largest first, so that the others fit in its scratch memory.
             graphs = {size: self._capture(size) for size in self.batch_sizes[::-1]}
-        self.kernels, model = self.network.kernels, checkpoint.model
+        self.kernels = self.network.kernels
         handles = [
             (size, *(graph.raw_cuda_graph_exec() if graph else 0 for graph in graphs[size]))
             for size in self.batch_sizes
         ]
         steps, inputs, outputs = (x.numpy() for x in self._host)
-        filling_steps = 0 if model.positions_follow_window else model.context - 1
         padded = program.padding is not None
+        tokens_move = padded or any(isinstance(op, AddPosition) for op in program.window.ops)
+        filling_steps = 0 if tokens_move else program.context - 1
         memory = _GraphMemory(gpu, graphs, self.network, self._last_steps)
         self.native = GraphEngine.create(
             gpu.native, steps, inputs, outputs, handles, filling_steps, padded, memory
@@ -68,7 +73,7 @@ class CudaEngine:
 
     def refill(self, checkpoint: Checkpoint) -> bool:
         """Overwrites the weights for the same model and keeps the graphs, if the caches fit."""
-        program = lower(checkpoint.model, checkpoint.weights, fewest_ops=True)
+        program = compile_policy(checkpoint.model, checkpoint.weights, fewest_ops=True)
         with self.gpu.working():  # behind any rebuild that still reads the old ones
             if not self.network.refill(program):
                 return False

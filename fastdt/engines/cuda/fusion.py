@@ -1,10 +1,13 @@
-"""Groups a program's ops into those that one kernel can do together."""
+"""Groups a program's ops into those that one kernel can do together.
+
+A group leaves out writes that nothing reads. Any op that joins no group is launched by itself.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from fastdt.engines import ops
-from fastdt.engines.ops import Columns
+from fastdt.compiler import ops
+from fastdt.compiler.ops import Columns
 from fastdt.spec import Activation
 
 
@@ -28,6 +31,7 @@ class Projection:
     cache: int | None = None
     n_cached: int = 0  # the last outputs: keys and values, or values if the source is the keys
     attend: ops.Attend | None = None  # gives the source, in parts that the product merges
+    for_later_stages: bool = False  # only they read the other outputs, so a rebuild needs none
 
 
 @dataclass
@@ -39,36 +43,40 @@ class Mlp:
 
 @dataclass
 class Gru:
-    """A GRU gate, which works in place on the source of `from_stream`."""
+    """A GRU gate, which blends into the source of `from_stream`."""
 
     from_update: ops.Linear
     from_stream: ops.Linear
     from_reset: ops.Linear
+    target: Columns
 
 
 @dataclass
 class Lstm:
-    """A step of an LSTM, whose output replaces the source of `from_output`."""
+    """A step of an LSTM, which loads and stores its own state."""
 
     from_input: ops.Linear
     from_output: ops.Linear
+    target: Columns  # of its output
 
 
-Fused = Embedding | Projection | Mlp | Gru | Lstm | ops.Conv | ops.Norm | ops.Append | ops.Attend
+Fused = Embedding | Projection | Mlp | Gru | Lstm | ops.Op
+Match = tuple[Fused, int] | None  # a group, and how many ops it takes
 
 
-def fuse(stage: Sequence[ops.Op], later: Sequence[ops.Op] = ()) -> list[Fused]:
+def reading(*results: Columns) -> list[ops.Op]:
+    """Stands, among `later` ops, for whatever takes these columns from the stage."""
+    return [ops.Copy(columns, columns) for columns in results]
+
+
+def fuse(stage: Sequence[ops.Op], later: Sequence[ops.Op]) -> list[Fused]:
     """`later` are the ops of the stages that follow, which may read this one's results."""
     fused: list[Fused] = []
     while stage:
-        match = _embedding(stage) or _gru(stage, later) or _lstm(stage, later)
-        match = match or _mlp(stage, later) or _recall(stage, later) or _projection(stage, later)
-        if match is None:
-            if not isinstance(stage[0], ops.Conv | ops.Norm | ops.Append | ops.Attend):
-                raise NotImplementedError("the GPU engine has gates only within a GRU or an LSTM")
-            match = stage[0], 1
-        fused.append(match[0])
-        stage = stage[match[1] :]
+        matches = (find(stage, later) for find in (_gru, _lstm, _mlp, _attention, _projection))
+        group, count = next(filter(None, matches), None) or _positions(stage) or (stage[0], 1)
+        fused.append(group)
+        stage = stage[count:]
     return fused
 
 
@@ -88,10 +96,32 @@ def leading_embedding(stage: Sequence[ops.Op], target: Columns) -> tuple[Embeddi
     return fused, count
 
 
-def _embedding(stage: Sequence[ops.Op]) -> tuple[Fused, int] | None:
+def is_read(columns: Columns, following: Sequence[ops.Op]) -> bool:
+    """Whether any of these columns is read before it is overwritten."""
+    pending = [columns]
+    for op in following:
+        if any(read.overlaps(part) for read in ops.reads(op) for part in pending):
+            return True
+        for written in ops.writes(op):
+            pending = [rest for part in pending for rest in part.without(written)]
+        if not pending:
+            break
+    return False
+
+
+def _only_result(result: Columns, group: Sequence[ops.Op], following: Sequence[ops.Op]) -> bool:
+    """Whether the ops that follow read nothing else that the group writes."""
+    others = (rest for op in group for x in ops.writes(op) for rest in x.without(result))
+    return not any(is_read(columns, following) for columns in others)
+
+
+def _are_plain(*maps: ops.Linear) -> bool:
+    return all(len(op.weight) == 1 and op.activation == "identity" for op in maps)
+
+
+def _positions(stage: Sequence[ops.Op]) -> Match:
     first = stage[0]
-    starts = isinstance(first, ops.Activate | ops.AddPosition)
-    return leading_embedding(stage, first.target) if starts else None  # type: ignore[union-attr]
+    return leading_embedding(stage, first.target) if isinstance(first, ops.AddPosition) else None
 
 
 def _leading_norm(stage: Sequence[ops.Op]) -> tuple[ops.Norm | None, Sequence[ops.Op]]:
@@ -101,82 +131,102 @@ def _leading_norm(stage: Sequence[ops.Op]) -> tuple[ops.Norm | None, Sequence[op
     return None, stage
 
 
-def _gru(stage: Sequence[ops.Op], later: Sequence[ops.Op]) -> tuple[Fused, int] | None:
+def _gru(stage: Sequence[ops.Op], later: Sequence[ops.Op]) -> Match:
     match stage:
         case [
-            ops.Linear(activation="identity", accumulate=False) as from_update,
+            ops.Linear(accumulate=False) as from_update,
             ops.Linear(accumulate=True) as from_stream,
             ops.Gate() as first,
             ops.Linear(accumulate=True) as from_reset,
-            ops.Gate() as second,
-            *rest,
+            ops.Gate(target=target) | ops.Copy(target=target),
+            *_,
         ]:
             sums, stream, spare = from_update.target, from_stream.source, from_reset.source
             reset, opening, candidate = (sums.part(i, 3) for i in range(3))
+            # If the stream is read again later, the gate works on a copy of it.
+            ending: list[ops.Op] = [] if target == stream else [ops.Copy(stream, target)]
+            ending.append(ops.Gate(opening, candidate, target, "tanh", keep="rest"))
+            count = 4 + len(ending)
             if (
-                from_stream.target == Columns(sums.offset, 2 * stream.width)
+                _are_plain(from_update, from_stream, from_reset)
+                and (sums.width, from_update.source.width) == (3 * stream.width, stream.width)
+                and from_stream.target == Columns(sums.offset, 2 * stream.width)
                 and first == ops.Gate(reset, stream, spare)
                 and from_reset.target == candidate
-                and second == ops.Gate(opening, candidate, stream, "tanh", keep="rest")
-                and not any(_is_read(columns, [*rest, *later]) for columns in (sums, spare))
+                and list(stage[4:count]) == ending
+                and not any(map(sums.overlaps, (stream, spare, target)))
+                and not spare.overlaps(stream)
+                and _only_result(target, stage[:count], [*stage[count:], *later])
             ):
-                return Gru(from_update, from_stream, from_reset), 5
+                return Gru(from_update, from_stream, from_reset, target), count
     return None
 
 
-def _lstm(stage: Sequence[ops.Op], later: Sequence[ops.Op]) -> tuple[Fused, int] | None:
+def _lstm(stage: Sequence[ops.Op], later: Sequence[ops.Op]) -> Match:
     match stage:
         case [
             ops.Carry(state, "load"),
-            ops.Linear(activation="identity", accumulate=False) as from_input,
-            ops.Linear(accumulate=True) as from_output,
+            ops.Linear(accumulate=False) as from_output,
+            ops.Linear(accumulate=True) as from_input,
+            ops.Gate(target=cell),
+            ops.Gate(),
+            ops.Gate(target=output),
+            ops.Copy(),
+            ops.Copy(),
+            ops.Carry(stored, "store"),
             *rest,
         ]:
-            sums, output, cell = from_input.target, state.part(0, 2), state.part(1, 2)
-            admit, retain, candidate, emit = (sums.part(i, 4) for i in range(4))
-            ending = [
-                ops.Gate(retain, cell, cell),
-                ops.Gate(admit, candidate, cell, "tanh", keep="all"),
-                ops.Gate(emit, cell, output, "tanh"),
-                ops.Carry(state, "store"),
+            sums, source = from_output.target, from_input.source
+            input_gate, forget_gate, candidate, output_gate = (sums.part(i, 4) for i in range(4))
+            gates_and_copies = [
+                ops.Gate(forget_gate, state.part(1, 2), cell),
+                ops.Gate(input_gate, candidate, cell, "tanh", keep="all"),
+                ops.Gate(output_gate, cell, output, "tanh"),
+                ops.Copy(output, stored.part(0, 2)),
+                ops.Copy(cell, stored.part(1, 2)),
             ]
             if (
-                (from_output.source, from_output.target) == (output, sums)
-                and rest[:4] == ending
-                and not any(_is_read(columns, [*rest[4:], *later]) for columns in (sums, cell))
+                _are_plain(from_input, from_output)
+                and (from_output.source, from_input.target) == (state.part(0, 2), sums)
+                and (state.width, sums.width) == (2 * source.width, 4 * source.width)
+                and list(stage[3:8]) == gates_and_copies
+                and not any(map(state.overlaps, (source, sums)))
+                and not any(map(cell.overlaps, (sums, output, stored)))
+                and not output.overlaps(stored)
+                and _only_result(output, stage[:9], [*rest, *later])
             ):
-                return Lstm(from_input, from_output), 7
+                return Lstm(from_input, from_output, output), 9
     return None
 
 
-def _recall(stage: Sequence[ops.Op], later: Sequence[ops.Op]) -> tuple[Fused, int] | None:
+def _attention(stage: Sequence[ops.Op], later: Sequence[ops.Op]) -> Match:
     """Attention by distance, and the product that takes its result."""
     match stage:
         case [ops.Attend(accumulate=False) as attend, ops.Linear() as linear, *rest]:
             if (
                 attend.distance_bias is not None
                 and linear.source == attend.target
-                and not _is_read(attend.target, [*rest, *later])
+                and not is_read(attend.target, [*rest, *later])
             ):
                 return Projection(None, linear, attend=attend), 2
     return None
 
 
-def _mlp(stage: Sequence[ops.Op], later: Sequence[ops.Op]) -> tuple[Fused, int] | None:
+def _mlp(stage: Sequence[ops.Op], later: Sequence[ops.Op]) -> Match:
     norm, rest = _leading_norm(stage)
     match rest:
         case [ops.Linear(accumulate=False) as expand, ops.Linear(accumulate=True) as contract, *_]:
-            x, after = norm.source if norm else expand.source, [*rest[2:], *later]
+            x, count = norm.source if norm else expand.source, 3 if norm else 2
             if (
                 (contract.source, contract.target) == (expand.target, x)
-                and not _is_read(expand.target, after)
-                and not (norm and _is_read(norm.target, after))
+                and not (norm and norm.target.overlaps(x))
+                and _only_result(x, stage[:count], [*stage[count:], *later])
             ):
-                return Mlp(norm, expand, contract), len(stage) - len(rest) + 2
+                return Mlp(norm, expand, contract), count
     return None
 
 
-def _projection(stage: Sequence[ops.Op], later: Sequence[ops.Op]) -> tuple[Fused, int] | None:
+def _projection(stage: Sequence[ops.Op], later: Sequence[ops.Op]) -> Match:
     norm, rest = _leading_norm(stage)
     linear, *rest = rest
     if not isinstance(linear, ops.Linear) or _gru([linear, *rest], later):
@@ -184,50 +234,19 @@ def _projection(stage: Sequence[ops.Op], later: Sequence[ops.Op]) -> tuple[Fused
     fused = Projection(norm, linear)
     if rest and isinstance(append := rest[0], ops.Append) and not linear.accumulate:
         cached = _appended_outputs(linear, append)
-        if cached and not _is_read(cached, [*rest[1:], *later]):
+        if cached and not is_read(cached, [*rest[1:], *later]):
             fused.cache, fused.n_cached, rest = append.cache, cached.width, rest[1:]
-    if norm and _is_read(norm.target, [*rest, *later]):
+            fused.for_later_stages = not is_read(linear.target, rest)
+    if norm and is_read(norm.target, [*rest, *later]):
         return None
     return fused, len(stage) - len(rest)
 
 
 def _appended_outputs(linear: ops.Linear, append: ops.Append) -> Columns | None:
     keys, values = append.keys, append.values
-    if sum(values) != sum(linear.target) or values.offset < linear.target.offset:
+    if values.end != linear.target.end or values.offset < linear.target.offset:
         return None
     if keys == linear.source:
         return values
-    adjacent = sum(keys) == values.offset and keys.offset >= linear.target.offset
+    adjacent = keys.end == values.offset and keys.offset >= linear.target.offset
     return Columns(keys.offset, keys.width + values.width) if adjacent else None
-
-
-def _indices(*spans: Columns) -> set[int]:
-    return {index for span in spans for index in range(span.offset, sum(span))}
-
-
-def _is_read(columns: Columns, following: Sequence[ops.Op]) -> bool:
-    """Whether any of these columns is read before it is overwritten."""
-    pending = _indices(columns)
-    for op in following:
-        match op:
-            case ops.Append():
-                reads = [op.keys, op.values]
-            case ops.Activate() | ops.AddPosition():
-                reads = [op.target]
-            case ops.Attend():
-                reads = [op.queries] + [op.target] * op.accumulate
-            case ops.Linear():
-                reads = [op.source] + [op.target] * op.accumulate
-            case ops.Conv() | ops.Norm():
-                reads = [op.source]
-            case ops.Gate():
-                reads = [op.gate, op.source] + [op.target] * (op.keep != "none")
-            case ops.Carry():
-                reads = [op.state] * (op.direction == "store")
-        if pending & _indices(*reads):
-            return True
-        if not isinstance(op, ops.Append | ops.Carry):
-            pending -= _indices(op.target)
-        if not pending:
-            break
-    return False

@@ -1,7 +1,8 @@
 """Turns each fused op into a function that launches its kernel, with its weights on the GPU."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fastdt.engines import ops
+from fastdt.compiler import ops
+from fastdt.compiler.ops import Columns
 from fastdt.engines.cuda import fusion
 from fastdt.engines.cuda.caches import Cache, RingCache
 from fastdt.engines.cuda.passes import Pass
-from fastdt.engines.ops import Columns
 from fastdt_kernels import embed
 from fastdt_kernels.decode_attention import Distances
+from fastdt_kernels.elementwise import elementwise
 from fastdt_kernels.gates import gru_gate, lstm_step
 from fastdt_kernels.linear import Patches, linear
 from fastdt_kernels.mlp import mlp
@@ -31,6 +33,30 @@ def _matrix(op: ops.Linear) -> NDArray[np.float32]:
     return (identity[:, None, :, None] * op.weight[:, :, None]).reshape(op.target.width, -1)
 
 
+def _identity(columns: Columns) -> ops.Linear:
+    eye = np.eye(columns.width, dtype=np.float32)
+    return ops.Linear(columns, columns, eye[None], 0 * eye[:1], full_precision=True)
+
+
+def _launch_elementwise(op: ops.Activate | ops.Copy | ops.Gate, run: Pass) -> None:
+    match op:
+        case ops.Activate():
+            result = elementwise(run.read(op.target), op.activation)
+        case ops.Copy(accumulate=False):  # no kernel works in place, so both can be one tensor
+            result = run.read_parts(op.source)
+        case ops.Copy():
+            result = elementwise(run.read(op.source), residual=run.read(op.target))
+        case ops.Gate():
+            result = elementwise(
+                run.read(op.source),
+                op.activation,
+                gate=run.read(op.gate),
+                residual=None if op.keep == "none" else run.read(op.target),
+                blend=op.keep == "rest",
+            )
+    run.write(op.target, result)
+
+
 @dataclass(frozen=True)
 class Launcher:
     device: torch.device
@@ -39,6 +65,7 @@ class Launcher:
     caches: Sequence[Cache]
     timeline: embed.Timeline
     uploads: list[Tensor] = field(default_factory=list)  # every weight, in the order of building
+    states: dict[int, Tensor] = field(default_factory=dict)  # of `Carry`, by their width
 
     def upload(self, array: NDArray[Any], dtype: torch.dtype = torch.float32) -> Tensor:
         host = torch.from_numpy(array.copy()).to(dtype)
@@ -52,7 +79,7 @@ class Launcher:
         for own, new in zip(self.uploads, other.uploads, strict=True):
             own.copy_(new)
 
-    def stage(self, stage: Sequence[ops.Op], later: Sequence[ops.Op] = ()) -> list[Launch]:
+    def stage(self, stage: Sequence[ops.Op], later: Sequence[ops.Op]) -> list[Launch]:
         """`later` are the ops of the stages that follow."""
         return [self._build(op) for op in fusion.fuse(stage, later)]
 
@@ -74,12 +101,17 @@ class Launcher:
             case ops.Norm():
                 scaling = self._scaling(op)
                 return lambda run: run.write(op.target, norm(run.read_parts(op.source), *scaling))
+            case ops.Linear():
+                return self._projection(fusion.Projection(None, op))
+            case ops.Activate() | ops.Copy() | ops.Gate():
+                return partial(_launch_elementwise, op)
             case ops.Append():
-                raise NotImplementedError("the GPU engine caches only what a Linear just made")
+                return self._append(op)
             case ops.Attend():
-                cache = self.caches[op.cache]
-                assert not isinstance(cache, RingCache)
-                return lambda run: run.write(op.target, cache.attend(run, op))
+                return self._attend(op)
+            case ops.Carry():
+                return self._carry(op)
+        raise AssertionError("every `AddPosition` is part of an embedding")
 
     def embedding(self, op: fusion.Embedding) -> Callable[..., None]:
         """A launch that also takes the source and the keywords of `embed`."""
@@ -125,8 +157,7 @@ class Launcher:
             if x.ndim == 3 and not attend:
                 summed = x.new_empty(x.shape[1:])
                 run.write(source, summed)
-            # A rebuild ends with the last cache: nothing would read that layer's queries.
-            first = returned.width if run.prefix and fused.cache == len(self.caches) - 1 else 0
+            first = returned.width if run.prefix and fused.for_later_stages else 0
             result = linear(
                 x, weight[first:], bias[first:],
                 norm_eps=fused.norm.eps if fused.norm else None,
@@ -139,8 +170,43 @@ class Launcher:
                 dtype=torch.float32 if cache is None else self.dtype,
                 out=run.destinations.get(op.target),
             )  # fmt: skip
-            if not first:
+            if returned.width > first:
                 run.write(returned, result)
+
+        return launch
+
+    # Only the product's kernel writes to every kind of cache, and merges attention's parts. So an
+    # op that has no product beside it gets one by the identity matrix.
+
+    def _append(self, op: ops.Append) -> Launch:
+        cache, width = self.caches[op.cache], 2 * op.keys.width
+        identity = self._affine(_identity(Columns(0, width)))
+
+        def launch(run: Pass) -> None:
+            both = torch.cat([run.read(op.keys), run.read(op.values)], 1)
+            linear(both, *identity, cache=cache.write(run, width))
+
+        return launch
+
+    def _attend(self, op: ops.Attend) -> Launch:
+        cache = self.caches[op.cache]
+        if not isinstance(cache, RingCache):
+            return lambda run: run.write(op.target, cache.attend(run, op))
+        merge = replace(_identity(op.target), accumulate=op.accumulate)
+        return self._projection(fusion.Projection(None, merge, attend=op))
+
+    def _carry(self, op: ops.Carry) -> Launch:
+        # Even and odd steps store apart, so that one can be given again. Spare rows use the last.
+        shape = self.num_envs + 1, 2, op.state.width
+        states = self.states.setdefault(op.state.width, torch.zeros(shape, device=self.device))
+
+        def launch(run: Pass) -> None:
+            envs, timesteps = run.steps
+            if op.direction == "load":
+                previous = states[envs, (timesteps + 1) % 2]
+                run.write(op.state, previous.where(timesteps[:, None] > 0, 0))
+            else:
+                states[envs, timesteps % 2] = run.read(op.state).float()
 
         return launch
 
@@ -157,7 +223,7 @@ class Launcher:
         bias = self.upload(maps[0].bias[0] + np.concatenate([op.bias[0] for op in maps[1:]]))
         stream, update = fused.from_stream.source, fused.from_update.source
         return lambda run: run.write(
-            stream, gru_gate(run.read(stream), run.read(update), first, second, third, bias)
+            fused.target, gru_gate(run.read(stream), run.read(update), first, second, third, bias)
         )
 
     def _lstm(self, fused: fusion.Lstm) -> Launch:
@@ -166,7 +232,7 @@ class Launcher:
         bias = self.upload(first.bias[0] + second.bias[0])
         states = bias.new_zeros(self.num_envs, 2, 2, second.source.width)
         return lambda run: run.write(
-            second.source, lstm_step(run.read(first.source), run.steps, states, weight, bias)
+            fused.target, lstm_step(run.read(first.source), run.steps, states, weight, bias)
         )
 
     def _mlp(self, fused: fusion.Mlp) -> Launch:

@@ -4,12 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastdt.engines import ops
+from fastdt.compiler import ops
+from fastdt.compiler.ops import Columns
+from fastdt.compiler.program import Program
 from fastdt.engines.cuda.caches import Cache, RingCache, WindowCache
-from fastdt.engines.cuda.fusion import leading_embedding
+from fastdt.engines.cuda.fusion import leading_embedding, reading
 from fastdt.engines.cuda.launches import Launcher
 from fastdt.engines.cuda.passes import Pass
-from fastdt.engines.ops import Columns, Program
 from fastdt_kernels import embed, flash
 
 # The embedding kernel reads all the weights for every token, so longer states get a product.
@@ -17,7 +18,7 @@ _MAX_EMBEDDED_INPUTS = 64
 
 
 class Network:
-    """Runs a program that was lowered with `fewest_ops`. No method waits for the GPU."""
+    """Runs any program, best one compiled with `fewest_ops`. No method waits for the GPU."""
 
     def __init__(
         self, program: Program, num_envs: int, device: torch.device, dtype: torch.dtype
@@ -42,24 +43,31 @@ class Network:
             for i, shape in enumerate(program.caches)
         ]
         self._launcher = launcher = Launcher(device, dtype, num_envs, self.caches, timeline)
-        x = Columns(0, program.tokens[0].width)
+        self._x = x = Columns(0, program.tokens[0].width)
 
-        self._encode = launcher.stage(self._embed_inputs_directly())
+        self._embedding, remaining = self._embed_inputs_directly()
+        self._encode = launcher.stage(remaining, reading(*program.tokens))
         first, n_first = leading_embedding(program.token.ops, x)
-        second, n_second = leading_embedding(program.window.ops, x)
-        self._begin_step, self._begin_window = launcher.embedding(first), launcher.embedding(second)
-        self._window_moves_tokens = n_second > 0
-        blocks = program.token.ops[n_first:] + program.window.ops[n_second:]
-        self._x, self._blocks = x, launcher.stage(blocks, program.final.ops)
-        self._final = launcher.stage(program.final.ops)
+        self._begin_step, rest = launcher.embedding(first), program.token.ops[n_first:]
+        # Only a token's embedding is kept, and a rebuild does the rest of the token stage again.
+        # But padding stands for the results of that whole stage, so then those are kept.
+        self._kept, once = x, list[ops.Op]()
+        if program.padding is not None:
+            self._kept, once, rest = Columns(0, program.n_kept), rest, []
+        self._once = launcher.stage(once, reading(self._kept))
+        self._keeps_embedding = not once and self._kept == x
+
+        blocks, final = rest + program.window.ops, program.final.ops + reading(program.outputs)
+        second, n_second = leading_embedding(blocks, self._kept)
+        self._begin_window, self._window_moves_tokens = launcher.embedding(second), n_second > 0
+        self._blocks = launcher.stage(blocks[n_second:], final)
+        self._final = launcher.stage(program.final.ops, reading(program.outputs))
 
         self._prefix = None
-        if program.window.ops and timeline.prefix_tokens:
-            if program.n_kept != x.width or n_first < len(program.token.ops):
-                raise NotImplementedError("the GPU engine keeps nothing but a token's embedding")
-            kept = like.new_zeros(num_envs, timeline.capacity, x.width, dtype=torch.float32)
+        if program.caches and not program.sliding and timeline.prefix_tokens:
+            shape = num_envs, timeline.capacity, self._kept.width
             padding = None if program.padding is None else launcher.upload(program.padding)
-            self._prefix = embed.Prefix(kept, padding)
+            self._prefix = embed.Prefix(like.new_zeros(shape, dtype=torch.float32), padding)
 
     @property
     def rebuilds(self) -> bool:
@@ -69,7 +77,7 @@ class Network:
     @property
     def reads_inputs_once(self) -> bool:
         """If so, `step` loses nothing by reading them from pinned host memory."""
-        return not self._encode
+        return self._embedding is not None and not self._encode
 
     @property
     def kernels(self) -> str:
@@ -85,25 +93,36 @@ class Network:
         run = Pass(steps, values={Columns(0, program.n_inputs): inputs})
         for launch in self._encode:
             launch(run)
-        state = run.read(program.tokens[-1]).contiguous() if self._encode else None
-        source = embed.Projection(inputs, *self._embedding, state) if self._embedding else state
+        source: embed.Projection | Tensor
+        if self._embedding:
+            state = run.read(program.tokens[-1]).contiguous() if self._encode else None
+            source = embed.Projection(inputs, *self._embedding, state)
+        else:
+            tokens = [run.read(columns) for columns in program.tokens]
+            source = tokens[0] if per_step == 1 else torch.stack(tokens, 1).flatten(0, 1)
 
-        run = Pass(steps)
-        keep = self._prefix.kept if self._prefix else None
-        self._begin_step(run, source, keep=keep, steps_copy=steps_copy)
+        run, keep = Pass(steps), self._prefix.kept if self._prefix else None
+        first_keep = keep if self._keeps_embedding else None
+        self._begin_step(run, source, keep=first_keep, steps_copy=steps_copy)
         run.steps = steps if steps_copy is None else steps_copy
+        for launch in self._once:
+            launch(run)
+        if not self._keeps_embedding:
+            embed.embed(run.read(self._kept), run.steps, self._timeline, keep=keep)
         if self._window_moves_tokens:
-            self._begin_window(run, run.read(self._x))
+            self._begin_window(run, run.read(self._kept))
         for launch in self._blocks:
             launch(run)
 
         places, newest = run.places, slice(per_step - 1, None, per_step)
         run.values = {held: value[..., newest, :] for held, value in run.values.items()}
         run.places = places._replace(starts=places.newest, tokens=places.tokens[newest])
-        for launch in self._final[:-1]:
+        for launch in self._final:
+            if launch is self._final[-1]:  # only now: it may add to what they held
+                run.destinations = {program.outputs: outputs}
             launch(run)
-        run.destinations = {program.outputs: outputs}  # only now: the last may add to them
-        self._final[-1](run)
+        if run.values.get(program.outputs) is not outputs:
+            outputs.copy_(run.read(program.outputs), non_blocking=True)
 
     def refill(self, program: Program) -> bool:
         """Overwrites the weights with those of the same model, unless it needs other caches."""
@@ -122,32 +141,38 @@ class Network:
         for launch in self._blocks:
             launch(run)
 
-    def _embed_inputs_directly(self) -> list[ops.Op]:
-        """Hands the embedding kernel the maps from inputs to tokens. Returns the remaining ops."""
+    def _embed_inputs_directly(self) -> tuple[tuple[Tensor, Tensor] | None, list[ops.Op]]:
+        """The weight and bias with which the embedding kernel maps inputs to tokens, if it can.
+
+        It can take the last token from elsewhere. Also returns the ops that are left to run.
+        """
         program, direct, remaining = self.program, {}, []
-        for op in program.encode.ops:
-            is_state = getattr(op, "target", None) == program.tokens[-1]
+        every, last = program.encode.ops, len(program.tokens) - 1
+        for i, op in enumerate(every):
+            written = [x for earlier in every[:i] for x in ops.writes(earlier)]
+            used = [x for later in every[i + 1 :] for x in ops.reads(later) + ops.writes(later)]
             if (
                 isinstance(op, ops.Linear)
+                and (len(op.weight), op.activation, op.accumulate) == (1, "identity", False)
                 and op.target in program.tokens
-                and op.activation == "identity"
-                and sum(op.source) <= program.n_inputs
-                and not (is_state and program.n_inputs > _MAX_EMBEDDED_INPUTS)
+                and sum(map(op.target.overlaps, used + program.tokens)) == 1
+                and not any(map(op.source.overlaps, written))
+                and (op.target != program.tokens[last] or op.source.end <= _MAX_EMBEDDED_INPUTS)
             ):
                 direct[program.tokens.index(op.target)] = op
             else:
                 remaining.append(op)
-        if not direct.keys() >= set(range(len(program.tokens) - 1)):
-            raise NotImplementedError("the GPU engine has an encoder for the state token only")
+        if (
+            not direct
+            or not direct.keys() >= set(range(last))
+            or (last in direct) == bool(remaining)
+        ):
+            return None, every
 
-        self._embedding: tuple[Tensor, Tensor] | None = None
-        if not direct:  # the encoded state is the only token
-            return remaining
-        n_inputs = max(sum(op.source) for op in direct.values())
+        n_inputs = max(op.source.end for op in direct.values())
         weight = np.zeros((len(program.tokens), n_inputs, program.tokens[0].width), np.float32)
         bias = np.zeros_like(weight[:, 0])
         for token, op in direct.items():
-            weight[token, op.source.offset : sum(op.source)] = op.weight[0].T
+            weight[token, op.source.offset : op.source.end] = op.weight[0].T
             bias[token] = op.bias[0]
-        self._embedding = self._launcher.upload(weight), self._launcher.upload(bias)
-        return remaining
+        return (self._launcher.upload(weight), self._launcher.upload(bias)), remaining

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
-from fastdt.engines.ops import Columns
+from fastdt.compiler.ops import Columns
 from fastdt_kernels import beams, embed
 
 
@@ -22,16 +23,25 @@ class Pass:
 
     def write(self, columns: Columns, value: Tensor) -> None:
         self.values = {
-            held: tensor
+            rest: _narrow(tensor, held, rest)
             for held, tensor in self.values.items()
-            if sum(held) <= columns.offset or sum(columns) <= held.offset
+            for rest in held.without(columns)
         } | {columns: value[0] if value.ndim == 3 and len(value) == 1 else value}
 
     def read_parts(self, columns: Columns) -> Tensor:
-        for held, tensor in self.values.items():
-            if held.offset <= columns.offset and sum(columns) <= sum(held):
-                return tensor.narrow(-1, columns.offset - held.offset, columns.width)
-        raise NotImplementedError(f"the GPU engine needs {columns} to come from a single op")
+        pieces = {held: tensor for held, tensor in self.values.items() if held.overlaps(columns)}
+        for held, tensor in pieces.items():
+            if not columns.without(held):
+                return _narrow(tensor, held, columns)
+        # Several ops wrote these columns. Any that none wrote are only handed on, and never used.
+        like, start, joined = next(iter(self.values.values())), columns.offset, []
+        for held in [*sorted(pieces), Columns(columns.end, 0)]:
+            if held.offset > start:
+                joined.append(like.new_zeros(like.shape[-2], held.offset - start))
+            first, start = max(held.offset, start), min(held.end, columns.end)
+            if first < start:
+                joined.append(self.read(Columns(first, start - first)))
+        return torch.cat(joined, 1)
 
     def read(self, columns: Columns) -> Tensor:
         value = self.read_parts(columns)
@@ -42,3 +52,9 @@ class Pass:
         return (
             self.read(columns).unflatten(0, (self.steps.shape[1], -1)).unflatten(2, (n_heads, -1))
         )
+
+
+def _narrow(tensor: Tensor, held: Columns, wanted: Columns) -> Tensor:
+    return (
+        tensor if held == wanted else tensor.narrow(-1, wanted.offset - held.offset, wanted.width)
+    )

@@ -12,13 +12,13 @@ from torch.cuda import CUDAGraph
 
 from fastdt._memory import TooLargeError, check_fits_in_memory
 from fastdt.checkpoint import Checkpoint
-from fastdt.engines import EngineOptions, ops
+from fastdt.compiler import compile_tokens, ops
+from fastdt.engines import EngineOptions
 from fastdt.engines.cuda.caches import PoolCache
 from fastdt.engines.cuda.gpu import Gpu, batch_sizes
 from fastdt.engines.cuda.launches import Launcher
 from fastdt.engines.cuda.passes import Pass
 from fastdt.engines.tokens import Limits, Prefix
-from fastdt.engines.tokens.lowering import lower_tokens
 from fastdt.spec import ModelSpec
 from fastdt_kernels.beams import Pool, branch
 from fastdt_kernels.embed import Timeline
@@ -34,7 +34,7 @@ class TokenNetwork:
     def __init__(
         self, checkpoint: Checkpoint, pool: Pool, device: torch.device, dtype: torch.dtype
     ) -> None:
-        spec, program = checkpoint.model, lower_tokens(checkpoint.model, checkpoint.weights)
+        spec, program = checkpoint.model, compile_tokens(checkpoint.model, checkpoint.weights)
         *blocks, norm = program.blocks.token.ops + program.blocks.final.ops
         assert isinstance(norm, ops.Norm) and norm.gain is None  # the heads' product takes it in
         self._pool, self._norm = pool, norm

@@ -8,9 +8,9 @@ from fastdt._engine import BeamEngine
 from fastdt._instruction_set import instruction_set
 from fastdt._memory import check_fits_in_memory
 from fastdt.checkpoint import Checkpoint, Weights
+from fastdt.compiler import compile_tokens
 from fastdt.engines import EngineOptions
 from fastdt.engines.tokens import Limits
-from fastdt.engines.tokens.lowering import lower_tokens
 from fastdt.spec import ModelSpec
 
 _GROUP_BYTES = 64 << 20  # of beams. More environments at once would share nothing more.
@@ -32,7 +32,7 @@ def create_cpu_token_engine(
         ": lower beam_width, samples, horizon or num_envs",
     )
     return BeamEngine.create(
-        lower_tokens(spec, _interleaved(spec, checkpoint.weights)),
+        compile_tokens(spec, _interleaved(spec, checkpoint.weights)),
         options.num_envs,
         group_size,
         *limits,

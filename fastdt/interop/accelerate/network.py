@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import nn
@@ -12,8 +11,9 @@ from torch import nn
 from fastdt._engine import WindowEngine
 from fastdt._instruction_set import instruction_set
 from fastdt.checkpoint import Checkpoint
-from fastdt.engines.lowering import lower
-from fastdt.engines.ops import Activate, Append, Columns, Floats, Linear, Norm, Program, Stage
+from fastdt.compiler import compile_windows
+from fastdt.compiler.ops import Floats
+from fastdt.compiler.program import Program
 from fastdt.spec import ActingSpec
 
 MAX_STEPS = 4096  # in one call, over all rows. The caches for more would take gigabytes.
@@ -115,34 +115,8 @@ class Network:
 def _lower_for_windows(
     checkpoint: Checkpoint, features: bool, more_heads: Sequence[nn.Linear]
 ) -> Program:
-    spec, weights = checkpoint.model, checkpoint.weights
-    program = lower(spec, weights)
-
-    # Tokens change places in the caches when a window slides, so those are filled for each window.
-    token, width = program.token
-    n_fixed = next((i for i, op in enumerate(token) if isinstance(op, Append)), len(token))
-    n_kept = program.n_kept if n_fixed == len(token) else width
-
-    # The head reads the last norm's output, with the gain that lowering would have folded away.
-    *blocks, norm, _ = program.final.ops
-    assert isinstance(norm, Norm)
-    if not spec.post_norm:
-        norm = replace(norm, gain=weights["final_norm.weight"], bias=weights["final_norm.bias"])
-    weight, bias = (
-        np.concatenate([weights[f"head.{part}"], *(getattr(h, part).detach() for h in more_heads)])
-        for part in ("weight", "bias")
-    )
-    hidden = Columns(program.final.width, spec.width)
-    heads = Columns(hidden.offset + hidden.width, len(bias))
-    final = [*blocks, replace(norm, target=hidden), Linear(hidden, heads, weight[None], bias[None])]
-    if spec.head == "tanh":
-        final.append(Activate(Columns(heads.offset, spec.n_actions), "tanh"))
-    return replace(
-        program,
-        token=Stage(token[:n_fixed], width),
-        window=Stage(token[n_fixed:] + program.window.ops, width),
-        final=Stage(final, heads.offset + heads.width),
-        n_kept=n_kept,
-        outputs=Columns(hidden.offset, hidden.width + heads.width) if features else heads,
-        padding=None,  # the caller's windows bring their own
-    )
+    names = ["head", *(f"head.{i}" for i in range(len(more_heads)))]
+    weights = dict(checkpoint.weights)
+    for name, head in zip(names[1:], more_heads, strict=True):
+        weights |= {f"{name}.{part}": x.numpy() for part, x in head.state_dict().items()}
+    return compile_windows(checkpoint.model, weights, names, features)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastdt.engines.ops import Floats
+from fastdt.compiler.ops import Floats
 from fastdt.interop.accelerate.adapter import USUAL_CONTEXT, Adapter, Probe, Sample, array, imported
 from fastdt.interop.accelerate.kzl_gym import KzlGym
 from fastdt.interop.accelerate.network import Network

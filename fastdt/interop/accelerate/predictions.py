@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastdt.engines.ops import Floats
+from fastdt.compiler.ops import Floats
 from fastdt.interop.accelerate.adapter import INDICES, Sample, array, floats
 from fastdt.spec import ModelSpec
 

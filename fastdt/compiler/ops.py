@@ -1,9 +1,10 @@
 """The few operations that engines implement. Engines know these, and no architecture.
 
 An op works on a matrix with one row for each token, and names its operands by their columns.
+A target overlaps no other operand, but `Norm` and `Gate` may write exactly over one.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -12,11 +13,29 @@ from numpy.typing import NDArray
 from fastdt.spec import Activation
 
 Floats = NDArray[np.float32]
+PositionIndex = Literal["timestep", "newest_timestep", "slot_from_start", "slot_from_end"]
+GateActivation = Literal["identity", "tanh"]
+Keep = Literal["none", "rest", "all"]
 
 
 class Columns(NamedTuple):
     offset: int
     width: int
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.width
+
+    def __str__(self) -> str:
+        return f"[{self.offset}:{self.end}]"
+
+    def overlaps(self, other: "Columns") -> bool:
+        return self.offset < other.end and other.offset < self.end
+
+    def without(self, other: "Columns") -> list["Columns"]:
+        """What lies before `other`, and what lies after it."""
+        ends = (self.offset, min(self.end, other.offset)), (max(self.offset, other.end), self.end)
+        return [Columns(start, end - start) for start, end in ends if start < end]
 
     def part(self, index: int, count: int) -> "Columns":
         """The `index`th of `count` equal parts."""
@@ -24,8 +43,30 @@ class Columns(NamedTuple):
         return Columns(self.offset + index * width, width)
 
 
+class Patches(NamedTuple):
+    """Patch p is the concatenation, over r, of `run_length` values from `origins[p] + runs[r]`."""
+
+    origins: NDArray[np.int32]
+    runs: NDArray[np.int32]
+    run_length: int
+
+
 @dataclass(frozen=True)
-class Linear:
+class _Op:
+    def __str__(self) -> str:
+        """Such as "Linear source=[0:128] target=[128:384] weight=1x256x128 bias=1x256"."""
+        words = [type(self).__name__]
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if isinstance(value, np.ndarray):
+                words.append(f"{field.name}={'x'.join(map(str, value.shape))}")
+            elif value != field.default:
+                words.append(field.name if value is True else f"{field.name}={value}")
+        return " ".join(words)
+
+
+@dataclass(frozen=True)
+class Linear(_Op):
     """target = activation(source @ weight.T + bias), or target += source @ weight.T + bias.
 
     With several groups, each maps its part of the source to its part of the target.
@@ -42,10 +83,10 @@ class Linear:
 
 
 @dataclass(frozen=True)
-class Conv:
+class Conv(_Op):
     """A linear map of each patch of the image in `source`. Writes [row, column, channel].
 
-    Patch p is the concatenation, over r, of `run_length` values from `origins[p] + runs[r]`.
+    The last three fields are those of `Patches`.
     """
 
     source: Columns
@@ -59,7 +100,7 @@ class Conv:
 
 
 @dataclass(frozen=True)
-class Norm:
+class Norm(_Op):
     """Layer normalisation. Without `gain` and `bias`, those are folded into what reads it."""
 
     source: Columns
@@ -70,13 +111,22 @@ class Norm:
 
 
 @dataclass(frozen=True)
-class Activate:
+class Activate(_Op):
     target: Columns
     activation: Activation
 
 
 @dataclass(frozen=True)
-class AddPosition:
+class Copy(_Op):
+    """target = source, or target += source."""
+
+    source: Columns
+    target: Columns
+    accumulate: bool = False
+
+
+@dataclass(frozen=True)
+class AddPosition(_Op):
     """target += table[index], where an index past the end takes the last row.
 
     `timestep` is the token's own step and `newest_timestep` the window's last. The slots count
@@ -85,11 +135,11 @@ class AddPosition:
 
     target: Columns
     table: Floats  # [rows, target.width]
-    index: Literal["timestep", "newest_timestep", "slot_from_start", "slot_from_end"]
+    index: PositionIndex
 
 
 @dataclass(frozen=True)
-class Append:
+class Append(_Op):
     """Stores each token's keys and values in its environment's cache."""
 
     keys: Columns
@@ -98,7 +148,7 @@ class Append:
 
 
 @dataclass(frozen=True)
-class Attend:
+class Attend(_Op):
     """target = softmax(queries @ keys.T) @ values for each head, over the tokens in reach.
 
     Any scale is already in the queries. A cache with one head serves all query heads.
@@ -117,7 +167,7 @@ class Attend:
 
 
 @dataclass(frozen=True)
-class Gate:
+class Gate(_Op):
     """target = g * activation(source) + k * target, where g = sigmoid(gate).
 
     k is 0, 1 - g or 1, for a `keep` of "none", "rest" or "all".
@@ -126,12 +176,12 @@ class Gate:
     gate: Columns
     source: Columns
     target: Columns
-    activation: Literal["identity", "tanh"] = "identity"
-    keep: Literal["none", "rest", "all"] = "none"
+    activation: GateActivation = "identity"
+    keep: Keep = "none"
 
 
 @dataclass(frozen=True)
-class Carry:
+class Carry(_Op):
     """Loads what the environment's previous step stored, or zeros at timestep 0; or stores.
 
     A program has one state, in its final stage. A step that is given again loads the same values.
@@ -141,51 +191,19 @@ class Carry:
     direction: Literal["load", "store"]
 
 
-Op = Linear | Conv | Norm | Activate | AddPosition | Append | Attend | Gate | Carry
+Op = Linear | Conv | Norm | Activate | Copy | AddPosition | Append | Attend | Gate | Carry
 
 
-class CacheShape(NamedTuple):
-    n_heads: int
-    head_size: int
-    # With `sliding` attention, the most tokens that each head sees, its own included. Older ones
-    # are neither read nor kept. None: the whole window.
-    reaches: tuple[int, ...] | None = None
+def reads(op: Op) -> list[Columns]:
+    if isinstance(op, Carry):
+        return [op.state] * (op.direction == "store")
+    updates = isinstance(op, Activate | AddPosition) or getattr(op, "accumulate", False)
+    updates |= isinstance(op, Gate) and op.keep != "none"
+    operands = ((name, x) for name, x in vars(op).items() if isinstance(x, Columns))
+    return [columns for name, columns in operands if updates or name != "target"]
 
 
-class Stage(NamedTuple):
-    ops: list[Op]
-    width: int  # of the matrix that they work on
-
-
-@dataclass(frozen=True)
-class Program:
-    """One step of a policy, as four stages that each run on fewer or more rows.
-
-    `encode` has a row for each environment. It starts as [last action, return-to-go, state] and
-    ends with the step's new tokens, in that order, in the columns `tokens`.
-
-    `token` has a row for each new token, starting with its embedding, and runs once in a token's
-    life. Its first `n_kept` columns are kept for as long as the token is in the window.
-
-    `window` starts from those kept columns. It holds what depends on where the window begins, so
-    it runs again on every token when the window moves. With `sliding` attention it is empty.
-
-    `final` has a row for each environment, starting as the first `n_carried` columns of its newest
-    token. It ends with the head's raw outputs in the columns `outputs`.
-    """
-
-    encode: Stage
-    token: Stage
-    window: Stage
-    final: Stage
-    n_inputs: int
-    tokens: list[Columns]
-    n_kept: int
-    n_carried: int
-    outputs: Columns
-    caches: list[CacheShape]
-    context: int
-    window_steps: int  # more than `context` only with `padding`
-    sliding: bool
-    padding: Floats | None  # [tokens a step, n_kept]: what fills the window before the real steps
-    action_token: bool = True  # whether the first of `tokens` is the previous step's action
+def writes(op: Op) -> list[Columns]:
+    if isinstance(op, Carry):
+        return [op.state] * (op.direction == "load")
+    return [] if isinstance(op, Append) else [op.target]

@@ -1,0 +1,117 @@
+"""What a program means, in plain NumPy: every step recomputes all of its tokens, in float64."""
+
+import numpy as np
+import torch
+
+from fastdt.compiler import ops
+from fastdt.models.layers import ACTIVATIONS
+
+
+def activate(x, kind):
+    return ACTIVATIONS[kind](torch.from_numpy(x)).numpy()
+
+
+class Evaluator:
+    """One episode. Columns that no op has written hold NaN."""
+
+    def __init__(self, program):
+        self.program, self.per_step = program, len(program.tokens)
+        self.embeddings, self.timestep, self.state = [], -1, 0.0
+
+    def step(self, inputs):
+        program, per_step = self.program, self.per_step
+        self.timestep += 1
+        encoded = self.run(program.encode, inputs[None])[0]
+        skipped = int(program.action_token and self.timestep == 0)  # there is no last action yet
+        self.embeddings += [encoded[x.offset : x.end] for x in program.tokens[skipped:]]
+
+        oldest = 0 if program.sliding else max(self.timestep - program.context + 1, 0)
+        self.positions = np.arange(oldest * per_step, len(self.embeddings))
+        self.caches = {}
+        rows = self.run(program.token, np.array(self.embeddings[oldest * per_step :]))
+        if program.window.ops:
+            rows = rows[:, : program.n_kept]
+            if program.padding is not None:
+                n_missing = program.window_steps - (self.timestep + 1 - oldest)
+                rows = np.vstack([np.tile(program.padding, (n_missing, 1)), rows])
+                self.positions = np.arange((oldest - n_missing) * per_step, len(self.embeddings))
+            rows = self.run(program.window, rows)
+        self.previous_state = self.state
+        final = self.run(program.final, rows[-1:, : program.n_carried])
+        return final[0, program.outputs.offset : program.outputs.end]
+
+    def run(self, stage, start):
+        matrix = np.full((len(start), stage.width), np.nan)
+        matrix[:, : start.shape[1]] = start
+        for op in stage.ops:
+            result = self.evaluate(op, lambda x: matrix[:, x.offset : x.end].copy())
+            for target in ops.writes(op):
+                if getattr(op, "accumulate", False):
+                    result = result + matrix[:, target.offset : target.end]
+                matrix[:, target.offset : target.end] = result
+        return matrix
+
+    def evaluate(self, op, read):
+        match op:
+            case ops.Linear():
+                x = read(op.source).reshape(-1, *op.weight.shape[::2])
+                y = np.einsum("rgi,goi->rgo", x, op.weight) + op.bias
+                return activate(y.reshape(len(x), -1), op.activation)
+            case ops.Conv():
+                offsets = np.add.outer(op.runs, np.arange(op.run_length)).ravel()
+                y = read(op.source)[:, np.add.outer(op.origins, offsets)] @ op.weight.T + op.bias
+                return activate(y.reshape(len(y), -1), op.activation)
+            case ops.Norm():
+                x = read(op.source)
+                x -= x.mean(1, keepdims=True)
+                x /= np.sqrt(np.mean(x**2, 1, keepdims=True) + op.eps)
+                return x if op.gain is None else x * op.gain + op.bias
+            case ops.Activate():
+                return activate(read(op.target), op.activation)
+            case ops.Copy():
+                return read(op.source)
+            case ops.AddPosition():
+                return read(op.target) + op.table[self.indices(op).clip(0, len(op.table) - 1)]
+            case ops.Append():
+                self.caches[op.cache] = read(op.keys), read(op.values)
+            case ops.Attend():
+                return self.attend(op, read(op.queries))
+            case ops.Gate():
+                gate = 1 / (1 + np.exp(-read(op.gate)))
+                gated = gate * activate(read(op.source), op.activation)
+                if op.keep == "none":
+                    return gated
+                return gated + read(op.target) * (1 - gate if op.keep == "rest" else 1)
+            case ops.Carry(direction="load"):
+                return self.previous_state
+            case ops.Carry():
+                self.state = read(op.state)
+
+    def indices(self, op):
+        positions, full_window = self.positions, self.timestep + 1 - self.program.window_steps
+        return {
+            "timestep": positions // self.per_step,
+            "newest_timestep": np.full_like(positions, self.timestep),
+            "slot_from_start": positions - positions[0],
+            "slot_from_end": positions - full_window * self.per_step,
+        }[op.index]
+
+    def attend(self, op, queries):
+        shape, positions = self.program.caches[op.cache], self.positions
+        keys, values = (x.reshape(len(x), shape.n_heads, -1) for x in self.caches[op.cache])
+        mixed = queries.reshape(len(queries), op.n_heads, -1).copy()
+        for row, position in enumerate(positions[-len(queries) :]):
+            steps_back = position // self.per_step - positions // self.per_step
+            in_window = (positions <= position) & (steps_back < self.program.window_steps)
+            for head in range(op.n_heads):
+                reach = shape.reaches[head] if shape.reaches else np.inf
+                seen = in_window & (position - positions < reach)
+                distances, own = position - positions[seen], head % shape.n_heads
+                scores = keys[seen, own] @ mixed[row, head]
+                if op.distance_keys is not None:
+                    scores += op.distance_keys[head, distances] @ mixed[row, head]
+                if op.distance_bias is not None:
+                    scores += op.distance_bias[head, distances]
+                weights = np.exp(scores - scores.max())
+                mixed[row, head] = weights @ values[seen, own] / weights.sum()
+        return mixed.reshape(len(queries), -1)
