@@ -42,9 +42,7 @@ class Translator:
         features, store = self.blocks(embedded), None
         if spec.lstm:
             features, store = self.recurrence(Newest(embedded), features)
-        outputs = self.head(
-            features, "head", *["reward_head"] * ("reward_head.bias" in self.weights)
-        )
+        outputs = self.head(features, "head", *["reward_head"] * spec.reward_head)
         sliding = spec.attention == "sliding"
         return Graph(
             outputs, spec.context, spec.window_steps, sliding, spec.action_token, store=store

@@ -156,7 +156,7 @@ class Generator:
 def check_random_program(seed, monkeypatch, module, **options):
     """Plays past a move of the window, with a policy whose `module` compiles to that program."""
     program = Generator(seed).program()
-    print(program)
+    print(program)  # pytest shows it if the test fails
     monkeypatch.setattr(module, "compile_policy", lambda *_, **__: program)
     monkeypatch.setattr(Policy, "_warm_up", lambda _: None)  # it would leave a last action
     spec = ModelSpec((STATE_SIZE,), N_ACTIONS, width=4, n_layers=1, head="linear")

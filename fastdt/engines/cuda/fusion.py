@@ -109,6 +109,11 @@ def is_read(columns: Columns, following: Sequence[ops.Op]) -> bool:
     return False
 
 
+def read_by_distance(stage: Sequence[ops.Op]) -> set[int]:
+    """The caches whose scores depend on distance."""
+    return {x.cache for x in stage if isinstance(x, ops.Attend) and x.distance_bias is not None}
+
+
 def _only_result(result: Columns, group: Sequence[ops.Op], following: Sequence[ops.Op]) -> bool:
     """Whether the ops that follow read nothing else that the group writes."""
     others = (rest for op in group for x in ops.writes(op) for rest in x.without(result))
@@ -233,7 +238,7 @@ def _projection(stage: Sequence[ops.Op], later: Sequence[ops.Op]) -> Match:
         return None
     fused = Projection(norm, linear)
     if rest and isinstance(append := rest[0], ops.Append) and not linear.accumulate:
-        cached = _appended_outputs(linear, append)
+        cached = _appended_outputs(linear, append, [*rest, *later])
         if cached and not is_read(cached, [*rest[1:], *later]):
             fused.cache, fused.n_cached, rest = append.cache, cached.width, rest[1:]
             fused.for_later_stages = not is_read(linear.target, rest)
@@ -242,11 +247,13 @@ def _projection(stage: Sequence[ops.Op], later: Sequence[ops.Op]) -> Match:
     return fused, len(stage) - len(rest)
 
 
-def _appended_outputs(linear: ops.Linear, append: ops.Append) -> Columns | None:
+def _appended_outputs(
+    linear: ops.Linear, append: ops.Append, following: Sequence[ops.Op]
+) -> Columns | None:
     keys, values = append.keys, append.values
     if values.end != linear.target.end or values.offset < linear.target.offset:
         return None
-    if keys == linear.source:
-        return values
+    if keys == linear.source:  # the kernel copies its source only into a plain cache
+        return None if append.cache in read_by_distance(following) else values
     adjacent = keys.end == values.offset and keys.offset >= linear.target.offset
     return Columns(keys.offset, keys.width + values.width) if adjacent else None

@@ -8,7 +8,7 @@ from fastdt.compiler import ops
 from fastdt.compiler.ops import Columns
 from fastdt.compiler.program import Program
 from fastdt.engines.cuda.caches import Cache, RingCache, WindowCache
-from fastdt.engines.cuda.fusion import leading_embedding, reading
+from fastdt.engines.cuda.fusion import leading_embedding, read_by_distance, reading
 from fastdt.engines.cuda.launches import Launcher
 from fastdt.engines.cuda.passes import Pass
 from fastdt_kernels import embed, flash
@@ -32,11 +32,7 @@ class Network:
             sliding=program.sliding,
             n_late=int(program.action_token),
         )
-        by_distance = {
-            op.cache
-            for op in program.token.ops + program.window.ops + program.final.ops
-            if isinstance(op, ops.Attend) and op.distance_bias is not None
-        }
+        by_distance = read_by_distance(program.token.ops + program.window.ops + program.final.ops)
         like = torch.empty(0, dtype=dtype, device=device)
         self.caches: list[Cache] = [
             (RingCache if i in by_distance else WindowCache)(like, num_envs, shape, timeline)
