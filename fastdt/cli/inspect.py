@@ -5,8 +5,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import numpy as np
 import typer
 
+from fastdt.checkpoint import Checkpoint
 from fastdt.cli import options
 from fastdt.cli.output import print_json
+from fastdt.compiler import compile_policy, compile_tokens
+from fastdt.compiler.costs import stage_costs
+from fastdt.interop import is_checkpoint
 
 if TYPE_CHECKING:
     from fastdt.data import TrajectoryBuffer
@@ -23,13 +27,47 @@ DataOption = Annotated[
 ]
 
 
-def run(dataset: Dataset, data_option: DataOption = None, as_json: options.AsJson = False) -> None:
-    """Show a dataset's size, shapes and returns."""
-    report = describe(open_dataset(dataset, data_option))
+def run(
+    source: Annotated[
+        str,
+        typer.Argument(metavar="SOURCE", help="A dataset or a checkpoint: a file, folder or id."),
+    ],
+    data_option: DataOption = None,
+    fact: options.Fact = None,
+    facts: options.FactsFile = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Show a dataset's size, shapes and returns, or the program that a checkpoint compiles to."""
+    if fact or facts or is_checkpoint(source):
+        report, show = describe_program(options.open_checkpoint(source, facts, fact)), print_program
+    else:
+        report, show = describe(open_dataset(source, data_option)), print_report
     if as_json:
         print_json(report)
     else:
-        print_report(report)
+        show(report)
+
+
+def describe_program(checkpoint: Checkpoint) -> dict[str, Any]:
+    spec, weights = checkpoint.model, checkpoint.weights
+    program = compile_tokens(spec, weights).blocks if spec.bins else compile_policy(spec, weights)
+    stages = {
+        name: {
+            "bytes": cost.n_bytes,
+            "rows": cost.rows,
+            "multiply_adds": cost.multiply_adds,
+            "ops": [str(op) for op in program.stages[name].ops],
+        }
+        for name, cost in stage_costs(program).items()
+    }
+    return {"parameters": sum(x.size for x in weights.values()), "stages": stages}
+
+
+def print_program(report: dict[str, Any]) -> None:
+    print(f"{report['parameters']:,} parameters")
+    for name, stage in report["stages"].items():
+        totals = "{bytes:,} bytes; {rows:,} rows and {multiply_adds:,} multiply-adds a step"
+        print(f"\n{name}: {totals.format_map(stage)}", *stage["ops"], sep="\n  ")
 
 
 def open_dataset(source: str, assignments: list[str] | None) -> "TrajectoryBuffer":

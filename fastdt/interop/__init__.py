@@ -35,6 +35,16 @@ def load_checkpoint(source: str | os.PathLike[str], **given: Any) -> Checkpoint:
     return _with_search(facts.applied_to(checkpoint), checkpoint, search)
 
 
+def is_checkpoint(source: str) -> bool:
+    """Whether this local path holds a model, as opposed to a dataset."""
+    path = Path(source).expanduser()
+    if path.is_dir():
+        return any((path / name).is_file() for name in _LOCAL_FILES)
+    if path.is_file() and is_safetensors(path):  # a saved buffer has this format too
+        return path.name in _WEIGHT_FILES or Checkpoint.read(path) is not None
+    return path.suffix in FILE_SUFFIXES and path.is_file()
+
+
 def _with_search(checkpoint: Checkpoint, stored: Checkpoint, options: dict[str, Any]) -> Checkpoint:
     """None is a value only for the time budget, which it lifts."""
     given = {name: x for name, x in options.items() if x is not None or name == "time_budget"}

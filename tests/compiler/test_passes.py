@@ -1,5 +1,6 @@
 """Each pass alone: it changes no output, and saves what it says."""
 
+import json
 from dataclasses import replace
 from functools import partial
 
@@ -103,3 +104,12 @@ def test_the_deepest_model_takes_no_more_columns_than_a_shallow_one():
     specs = SMALL, replace(SMALL, n_layers=MAX_LAYERS)
     shallow, deep = (compile_policy(spec, random_checkpoint(spec).weights) for spec in specs)
     assert deep.window.width == shallow.window.width == 6 * SMALL.width
+
+
+def test_inspect_counts_a_checkpoints_program(fastdt, tmp_path):
+    file = random_checkpoint(VARIANTS["gym"]).save(tmp_path)
+    stages = json.loads(fastdt("inspect", tmp_path, "--json"))["stages"]
+    assert stages["encode"]["bytes"] == 4 * 128 * (3 + 1 + 11 + 3)
+    # For each of 59 tokens, two MLPs and a folded projection; and two attentions over 1,770 pairs.
+    assert stages["window"]["multiply_adds"] == 128 * (59 * (4 * 512 + 256) + 2 * 2 * 1770)
+    assert "\n  Append keys=[128:256] values=[128:256] cache=2\n" in fastdt("inspect", file)

@@ -92,7 +92,7 @@ def test_a_long_memory_is_read_in_parts(cuda, monkeypatch):
         monkeypatch.setattr(
             decode_attention,
             "_choose_tiles",
-            lambda *sizes: decode_attention._Tiles(2, sizes[2], 1),
+            lambda *sizes: decode_attention._Tiles(2, sizes[1], 1),
         )
     checkpoint = everything(lstm=False, gated=False, context=600 if ON_GPU else 4)
     episode = random_episode(checkpoint.model, None if THOROUGH else 6)
