@@ -9,7 +9,7 @@ INSTALL := $(BIN)/pip install --constraint constraints.txt
 SITE_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: build demo test test-native bench gpu-check lint format
+.PHONY: build demo test test-native bench gpu-check gpu-rehearsal lint format
 
 $(VENV)/created: .python-version
 	@$(PYTHON) -V >/dev/null 2>&1 || \
@@ -69,6 +69,14 @@ bench: build $(VENV)/peers-installed $(VENV)/d3rlpy/installed
 gpu-check:
 	$(PYTHON) setup.py --quiet build_ext --inplace
 	$(PYTHON) -m benchmarks.gpu --out $(or $(OUT),build/gpu-check) $(STAGES)
+
+$(VENV)/gpu-like/installed: benchmarks/gpu/requirements.txt
+	python3.12 -m venv $(@D)
+	$(@D)/bin/pip install --no-compile --requirement $<
+	touch $@
+
+gpu-rehearsal: $(VENV)/gpu-like/installed
+	$(MAKE) gpu-check PYTHON=$(<D)/bin/python STAGES='--rehearse $(STAGES)'
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

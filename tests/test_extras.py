@@ -120,6 +120,7 @@ def test_a_command_names_its_missing_extra(command, line, present, extra):
         ("fastdt.models import DecisionTransformer", "torch"),
         ("fastdt.interop.foreign import import_state_dict", "torch"),
         ("fastdt.interop.state_dict import StateDict", "torch"),
+        ("fastdt_kernels import causal_attention", "cuda"),
     ],
 )
 def test_a_documented_import_names_its_missing_extra(python, name, extra):
