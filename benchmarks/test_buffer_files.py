@@ -122,7 +122,7 @@ def test_other_files(benchmark, report, tmp_path):
     calls = {
         "save": partial(buffer.save, saved),
         "  write and fsync the arrays": write_bare,
-        "load, memory-mapped": partial(TrajectoryBuffer.load, saved),
+        "load, memory-mapped": partial(TrajectoryBuffer.load, saved, memory_map=True),
         "load, into memory": partial(TrajectoryBuffer.load, saved, memory_map=False),
         "  np.fromfile": partial(np.fromfile, saved, np.uint8),
         "load a pickled list": partial(TrajectoryBuffer.load, tmp_path / "data.pkl"),

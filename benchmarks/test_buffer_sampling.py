@@ -44,7 +44,7 @@ def test_windows_at_any_size(benchmark, report, tmp_path, length):
     }
     roomy = TrajectoryBuffer.load(d4rl_arrays(MILLION, length), capacity=1000 * MILLION)
     buffers["10M steps"].save(tmp_path / "saved")
-    mapped = TrajectoryBuffer.load(tmp_path / "saved")
+    mapped = TrajectoryBuffer.load(tmp_path / "saved", memory_map=True)
     (tmp_path / "saved").unlink()
     mapped.sample(500_000, CONTEXT)  # as after the first minutes of training
     buffers |= {"1M steps, room for 1,000M": roomy, "10M steps, memory-mapped": mapped}

@@ -21,7 +21,7 @@ from fastdt.data.layout import Layout
 from fastdt.data.store import Settings, Store, count_within
 
 FORMAT = "fastdt.buffer"
-VERSION = 1
+VERSION = 2
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 _MAP_ABOVE_BYTES = PHYSICAL_MEMORY // 4  # a smaller file is read whole, and is then free to change
 _DTYPES = {"F64": "<f8", "I64": "<i8", "F32": "<f4", "I32": "<i4", "U8": "u1"}
@@ -49,9 +49,8 @@ def write(store: Store, file: BinaryIO, trim: bool) -> None:
         "steps_seen": steps_seen,
         "frozen": store.frozen,
         "return_scale": return_scale,
+        "environment": dataclasses.asdict(store.environment),
     }
-    if store.environment != Environment():
-        description["environment"] = dataclasses.asdict(store.environment)
     metadata = {"format": FORMAT, "version": str(VERSION), "description": json.dumps(description)}
     entries = _entries(store.layout, len(lengths), steps)
     header = json.dumps({"__metadata__": metadata, **entries}).encode()
@@ -104,7 +103,7 @@ def read(
     kept_steps = int(lengths[:kept].sum())
     check_room(settings, kept, kept_steps)
     check_fits_in_memory("it", kept_steps * (4 if memory_map else layout.step_bytes))
-    store = Store(settings, layout, Environment(**description.get("environment", {})))
+    store = Store(settings, layout, Environment(**description["environment"]))
     store.core.load(
         lengths[:kept],
         array("flags")[:kept],
@@ -154,12 +153,15 @@ def _read_header(file: BinaryIO) -> tuple[dict[str, Any], dict[str, Any], int]:
     check_range("its header's length", length, 2, _MAX_HEADER_BYTES)
     entries = json.loads(_read_at(file, 8, length))
     metadata = entries.pop("__metadata__")
-    if metadata["version"] != str(VERSION):
+    if metadata["version"] not in ("1", str(VERSION)):
         raise ValueError(
-            f"it has format version {metadata['version']}, but this fastdt reads version "
+            f"it has format version {metadata['version']}, but this fastdt reads up to version "
             f"{VERSION}. Upgrade fastdt"
         )
-    return entries, json.loads(metadata["description"]), 8 + length
+    description = json.loads(metadata["description"])
+    if metadata["version"] == "1":  # which stated no environment
+        description["environment"] = {}
+    return entries, description, 8 + length
 
 
 def _entries(layout: Layout, episodes: int, steps: int) -> dict[str, Any]:

@@ -11,12 +11,17 @@ from numpy.testing import assert_allclose, assert_equal
 
 from fastdt._memory import PHYSICAL_MEMORY
 from fastdt.data import TrajectoryBuffer, storage
+from fastdt.data.environment import Environment
 
 VERSION_1 = Path(__file__).parents[1] / "stored/buffer_v1.safetensors"
 
 
-def test_version_1_still_opens():
-    buffer = TrajectoryBuffer.load(VERSION_1)
+@pytest.mark.parametrize(
+    ("version", "environment"), [(1, Environment()), (2, Environment("Maze-v0", n_choices=3))]
+)
+def test_each_version_still_opens(version, environment):
+    buffer = TrajectoryBuffer.load(VERSION_1.with_stem(f"buffer_v{version}"))
+    assert buffer.environment == environment
     assert (buffer.capacity, buffer.normalization.return_scale) == (8, 10)
     observations = {"goal": [[0, 1], [2, 3], [4, 5]], "speed": [6, 7, 8]}
     assert_equal(tuple(buffer.episode(0)), (observations, [1, 0], [1, 2], True))
@@ -32,8 +37,9 @@ def test_safetensors_reads_the_file():
 
 
 def test_saving_what_was_loaded_gives_the_same_file(tmp_path):
-    TrajectoryBuffer.load(VERSION_1).save(tmp_path / "again")
-    assert (tmp_path / "again").read_bytes() == VERSION_1.read_bytes()
+    newest = VERSION_1.with_stem(f"buffer_v{storage.VERSION}")
+    TrajectoryBuffer.load(newest).save(tmp_path / "again")
+    assert (tmp_path / "again").read_bytes() == newest.read_bytes()
 
 
 def test_a_loaded_buffer_never_writes_to_its_file(tmp_path):
@@ -79,9 +85,9 @@ def test_options_that_cannot_apply_are_refused(options):
 
 def test_a_newer_version_asks_for_an_upgrade(tmp_path):
     (tmp_path / "new").write_bytes(
-        VERSION_1.read_bytes().replace(b'"version": "1"', b'"version": "2"')
+        VERSION_1.read_bytes().replace(b'"version": "1"', b'"version": "3"')
     )
-    with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
+    with pytest.raises(ValueError, match=r"format version 3.*Upgrade"):
         TrajectoryBuffer.load(tmp_path / "new")
 
 
