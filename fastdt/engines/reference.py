@@ -41,7 +41,7 @@ class ReferenceEngine:
     ) -> NDArray[np.float32]:
         spec = self._model.spec
         self.remember(env_ids, timesteps, inputs)
-        length = min(spec.context, timesteps.max() + 1)
+        length = min(spec.context, int(timesteps.max()) + 1)
         steps = timesteps[:, None] + np.arange(1 - length, 1)  # [n, T], negative on padding
         window = self._history[env_ids[:, None], steps % spec.context]
         window[steps < 0] = 0
