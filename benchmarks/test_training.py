@@ -12,6 +12,7 @@ from fastdt.models import DecisionTransformer
 from fastdt.training.config import TrainConfig
 from fastdt.training.imitation import Imitation
 from fastdt.training.processes import Processes
+from fastdt.training.reward_head import with_reward_head
 from fastdt.training.settings import PRESETS
 from fastdt.training.specs import derive_specs
 
@@ -24,6 +25,7 @@ def learner_for(name, recipe, data, device):
     sizes = (spec.context, spec.n_layers, spec.n_heads)
     assert sizes == (recipe.context, recipe.n_layers, recipe.n_heads)
     start = Checkpoint(spec, acting, DecisionTransformer(spec).weights())
+    start = with_reward_head(start, data, config)  # as by default, though the peers have none
     return Imitation(start, data, config, torch.empty(0, device=device).device, Processes())
 
 

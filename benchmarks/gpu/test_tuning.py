@@ -47,7 +47,10 @@ class Passes:
         with self.gpu.working(), self.gpu.device:
             network = Network(program, n, self.gpu.device, torch.float32)
             steps = torch.stack([torch.arange(n), torch.full((n,), 2 * spec.context)])
-            inputs, outputs = torch.randn(n, program.n_inputs), torch.empty(n, spec.n_outputs)
+            inputs, outputs = (
+                torch.randn(n, program.n_inputs),
+                torch.empty(n, program.outputs.width),
+            )
             for cache in network.caches:
                 cache.memory.normal_()  # zeros would take less power, and run faster
         self.work = {"step": lambda: network.step(steps, inputs, outputs)}

@@ -72,17 +72,15 @@ def compile_tokens(spec: ModelSpec, weights: Mapping[str, Floats]) -> TokenProgr
     assert isinstance(graph.outputs, Linear)
     head = graph.outputs
     blocks = emit(replace(graph, outputs=head.source), "caches")
-    bias = np.where(Bins.of(dict(weights)).empty.ravel(), EMPTY_LOGIT, head.bias)
-    parts = (
-        x.astype(np.float32).reshape(-1, 1, spec.bins, *x.shape[1:]) for x in (head.weight, bias)
-    )
+    biases = np.where(Bins.of(dict(weights)).empty.ravel(), EMPTY_LOGIT, head.bias)
     logits = ops.Columns(blocks.final.width, spec.bins)
-    return TokenProgram(
-        replace(blocks, sliding=spec.attention == "sliding"),
-        weights["embeddings"],
-        weights["positions"],
-        [
-            ops.Linear(blocks.outputs, logits, *x, full_precision=True)
-            for x in zip(*parts, strict=True)
-        ],
-    )
+    heads = [
+        ops.Linear(blocks.outputs, logits, weight[None], bias[None], full_precision=True)
+        for weight, bias in zip(
+            np.split(head.weight.astype(np.float32), spec.tokens_per_step),
+            np.split(biases.astype(np.float32), spec.tokens_per_step),
+            strict=True,
+        )
+    ]
+    blocks = replace(blocks, sliding=spec.attention == "sliding")
+    return TokenProgram(blocks, weights["embeddings"], weights["positions"], heads)

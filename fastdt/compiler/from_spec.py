@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fastdt.compiler.graph import (
     Activate,
@@ -115,7 +116,9 @@ class Translator:
         weight, bias = (self.weights[f"embed_state.convs.{index}.{x}"] for x in ("weight", "bias"))
         if index == 0:  # the observation is [channel, row, column]
             pixel = 1
-            runs = np.add.outer(np.arange(channels) * height, np.arange(layer.kernel)) * width
+            runs: NDArray[np.int64] = (
+                np.add.outer(np.arange(channels) * height, np.arange(layer.kernel)) * width
+            )
         else:
             pixel = channels
             runs = np.arange(layer.kernel) * width * channels
@@ -202,13 +205,9 @@ class Translator:
         """The head's input, and the LSTM's next state."""
         x = self.gru_gate("recurrence.gate", embedded, features) if self.spec.n_layers else embedded
         output, cell = chunks(State(2 * x.width), 2)
-        from_input, from_output = (
-            Linear(
-                source,
-                *(self.weights[f"recurrence.lstm.{y}_{part}_l0"] for y in ("weight", "bias")),
-            )
-            for source, part in ((x, "ih"), (output, "hh"))
-        )
+        weights, lstm = self.weights, "recurrence.lstm"
+        from_input = Linear(x, weights[f"{lstm}.weight_ih_l0"], weights[f"{lstm}.bias_ih_l0"])
+        from_output = Linear(output, weights[f"{lstm}.weight_hh_l0"], weights[f"{lstm}.bias_hh_l0"])
         input_gate, forget_gate, candidate, output_gate = chunks(Add(from_output, from_input), 4)
         cell = Gate(input_gate, candidate, "tanh", residual=Gate(forget_gate, cell), keep="all")
         output = Gate(output_gate, cell, "tanh")

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -77,11 +77,14 @@ def launch[Config: RunConfig](
             require("tensorboard", extra="tensorboard")
         device = stack.enter_context(use_device(asked.device, asked.threads))
 
+        used = {name: getattr(asked, name) for name in kind.names()}
+        if saved and asked.env == (acting := saved.checkpoint.acting).env_id:
+            # The policy also has the defaults that applied when the run began.
+            asked = replace(asked, env_options=acting.env_options | asked.env_options)
         learner, data_fingerprint = prepare(Setup(asked, device, processes, stack, saved))
         if saved:
             learner.restore(saved.tensors)
         position = saved.position if saved else Position()
-        used = {name: getattr(asked, name) for name in kind.names()}
         start = State(used, data_fingerprint, position, learner.checkpoint(), learner.tensors())
         if processes.rank == 0:
             folder.save(start)  # if this fails, a run that it was to replace is still whole

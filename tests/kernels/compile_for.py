@@ -55,7 +55,7 @@ def launch_everything(model, n, precision):
     with torch.device("meta"):
         network = Network(program, n, torch.device("meta"), dtype)
         steps = torch.empty(2, n, dtype=torch.int64)
-        inputs, outputs = torch.empty(n, program.n_inputs), torch.empty(n, spec.n_outputs)
+        inputs, outputs = torch.empty(n, program.n_inputs), torch.empty(n, program.outputs.width)
         network.step(steps, inputs, outputs, steps_copy=steps)
         if network.rebuilds:
             network.rebuild(steps)

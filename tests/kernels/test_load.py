@@ -38,6 +38,13 @@ def test_a_whole_load_leaves_no_history_and_no_setting_changed(full_cuda):
     assert settings() == before
 
 
+@pytest.mark.parametrize("attention", ["window", "sliding"])
+def test_the_check_at_load_covers_a_reward_head(full_cuda, attention):
+    checkpoint = random_checkpoint(replace(TINY, attention=attention, reward_head=True))
+    episode, policy = random_episode(TINY, 2), Policy(checkpoint, device="cuda")
+    assert_close(play(policy, episode), play(Policy(checkpoint), episode))
+
+
 def test_a_wrong_rebuild_is_caught_at_load(full_cuda, monkeypatch):
     rebuild = network.Network.rebuild
     monkeypatch.setattr(network.Network, "rebuild", lambda self, steps: rebuild(self, steps * 0))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fastdt.compiler import ops
+from fastdt.compiler.program import CacheShape
 from fastdt.engines.cuda.passes import Pass
 from fastdt_kernels import cached_attention, flash
 from fastdt_kernels.decode_attention import Distances, Rings, listed_attention, ring_attention
@@ -16,9 +17,7 @@ from fastdt_kernels.linear import CacheWrite
 class WindowCache:
     """A whole window for each environment, the same for every head."""
 
-    def __init__(
-        self, like: Tensor, num_envs: int, shape: ops.CacheShape, timeline: Timeline
-    ) -> None:
+    def __init__(self, like: Tensor, num_envs: int, shape: CacheShape, timeline: Timeline) -> None:
         self.memory = like.new_zeros(num_envs, timeline.capacity, 2, *shape[:2])
         self._timeline = timeline
 
@@ -49,9 +48,7 @@ class WindowCache:
 class RingCache:
     """For scores that depend on distance. Each head keeps only the tokens that it can see."""
 
-    def __init__(
-        self, like: Tensor, num_envs: int, shape: ops.CacheShape, timeline: Timeline
-    ) -> None:
+    def __init__(self, like: Tensor, num_envs: int, shape: CacheShape, timeline: Timeline) -> None:
         reaches = shape.reaches or [timeline.window_steps * timeline.per_step] * shape.n_heads
         bounds = [0, *accumulate(reach + timeline.per_step - 1 for reach in reaches)]
         self.memory = like.new_zeros(num_envs, bounds[-1], 2, shape.head_size)
@@ -72,7 +69,7 @@ class RingCache:
 class PoolCache:
     """For a beam search. Every token has a slot, and lists the slots that it sees."""
 
-    def __init__(self, like: Tensor, n_slots: int, shape: ops.CacheShape) -> None:
+    def __init__(self, like: Tensor, n_slots: int, shape: CacheShape) -> None:
         self.memory = like.new_zeros(n_slots, 2, *shape[:2])
 
     def write(self, run: Pass, n_outputs: int) -> CacheWrite:

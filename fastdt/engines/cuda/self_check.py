@@ -117,5 +117,5 @@ def _sliding_outputs(
     n_steps, memory, outputs = _SEGMENT_TOKENS // spec.tokens_per_step, None, []
     for i, segment in enumerate(tokens.split(n_steps * spec.tokens_per_step, 1)):
         features, memory = model.extend(segment, timesteps[:, i * n_steps], memory)
-        outputs.append(model.head(features))
+        outputs.append(model.all_heads(features))
     return torch.cat(outputs, 1).transpose(0, 1)[steps].numpy()
