@@ -17,7 +17,7 @@ def test_update(benchmark, conclude, monkeypatch, name):
     recipe = replace(RECIPES[name], batch_size=at_most(RECIPES[name].batch_size, 1))
     data = TrajectoryBuffer.load(recipe.arrays())
     updates = [learner_for(name, recipe, data, TORCH_DEVICE).update]
-    monkeypatch.setattr("fastdt.training.imitation.Replayed", lambda model: model)
+    monkeypatch.setattr("fastdt.training.imitation.Graphed", lambda model: model)
     updates.append(learner_for(name, recipe, data, TORCH_DEVICE).update)
     updates.append(transformers_update(recipe, data, TORCH_DEVICE, mixed=True))
     for update in updates:  # the first updates load CUDA's libraries

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fastdt.checkpoint import Checkpoint
-from fastdt.data import TrajectoryBuffer, Windows
+from fastdt.data import TrajectoryBuffer
 from fastdt.models import DecisionTransformer
 from fastdt.models.dropout import seed_dropout
 from fastdt.training.batches import ToModelUnits
@@ -19,7 +19,7 @@ from fastdt.training.gradients import InTurn, OnThreads, Part, split_batch
 from fastdt.training.losses import action_loss
 from fastdt.training.optimizer import Optimizer, learning_rate
 from fastdt.training.processes import Processes, use_threads
-from fastdt.training.replayed import Replayed
+from fastdt.training.cuda_graph import Graphed, PinnedSampler
 from fastdt.training.reward_head import AllHeads, reward_loss
 from fastdt.training.spans import span_cost, span_metrics
 
@@ -59,13 +59,13 @@ class Imitation:
         self._n_steps = spec.history_steps + (spec.context - 1) * (spec.attention == "sliding")
         self._part_sizes = split_batch(spec, self._n_steps, config, device, processes.count)
         n_workers = min(len(self._part_sizes), torch.get_num_threads())
-        self._whole_on_gpu = device.type == "cuda" and len(self._part_sizes) == 1
-        self._pinned: Windows | None = None  # an update ends by waiting for the GPU, so one will do
+        whole_on_gpu = device.type == "cuda" and len(self._part_sizes) == 1
+        self._sample = PinnedSampler() if whole_on_gpu else TrajectoryBuffer.sample
         self._gradients: InTurn | OnThreads
         if device.type == "cpu" and processes.count == 1 and n_workers > 1:
             self._gradients = OnThreads(self._forward, n_workers)
         else:
-            model = Replayed(self._forward) if self._whole_on_gpu else self._forward
+            model = Graphed(self._forward) if whole_on_gpu else self._forward
             self._gradients = InTurn(model, processes.count)
 
     def update(self, step: int) -> dict[str, float]:
@@ -114,7 +114,8 @@ class Imitation:
         # With the other anchors, these models would never see an episode's first steps as they act.
         ends = spec.attention == "sliding" or spec.positions_follow_window
         anchor = "end" if ends else self._config.anchor
-        windows = self.data.sample(
+        windows = self._sample(
+            self.data,
             size,
             self._n_steps,
             weighting=self._config.weighting,
@@ -122,10 +123,7 @@ class Imitation:
             hindsight=self._hindsight,
             normalize=False,
             seed=seed,
-            out=self._pinned,
         )
-        if self._whole_on_gpu and self._pinned is None:
-            self._pinned = Windows._make(torch.from_numpy(x).pin_memory().numpy() for x in windows)
         batch = self._to_model_units(windows)
         seed_dropout(seed, device)
         with torch.autocast(device.type, torch.bfloat16, self._mixed):

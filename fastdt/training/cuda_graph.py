@@ -1,11 +1,29 @@
 """On a GPU, launching a small model's kernels one by one takes far longer than running them."""
 
 import warnings
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fastdt._capturing import no_garbage_collection
+from fastdt.data import TrajectoryBuffer, Windows
+
+
+class PinnedSampler:
+    """`TrajectoryBuffer.sample` into pinned memory, for batches of one shape.
+
+    An update ends by waiting for the GPU, so each batch can overwrite the last.
+    """
+
+    def __init__(self) -> None:
+        self._pinned: Windows | None = None
+
+    def __call__(self, data: TrajectoryBuffer, *sizes: int, **options: Any) -> Windows:
+        windows = data.sample(*sizes, **options | {"out": self._pinned})
+        if self._pinned is None:
+            self._pinned = Windows._make(torch.from_numpy(x).pin_memory().numpy() for x in windows)
+        return windows
 
 
 class _Calls(nn.Module):
@@ -19,7 +37,7 @@ class _Calls(nn.Module):
         return self.model(*inputs)
 
 
-class Replayed(nn.Module):
+class Graphed(nn.Module):
     """The model's forward and backward passes as two CUDA graphs, for inputs of one shape.
 
     A backward pass overwrites the gradients of the last, so they cannot be accumulated.
