@@ -207,7 +207,7 @@ class Fingerprint:
 
     @staticmethod
     def of(matrices: list[NDArray[Any]], /) -> Fingerprint: ...
-    def spots_match(self, first: int, end: int, /) -> bool:
+    def rows_match(self, first: int, end: int, /) -> bool:
         """Compares the checksums of these rows of each matrix."""
 
     def all_match(self) -> bool:

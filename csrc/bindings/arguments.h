@@ -30,7 +30,7 @@ inline Shape shape_of(const py::array& array) {
   return {array.shape(), static_cast<std::size_t>(array.ndim())};
 }
 
-// An array of booleans, integers or floats, in whatever layout it came.
+// Converts `value` to an array of booleans, integers or floats, and keeps its layout.
 inline py::array numbers(py::handle value, const char* name) {
   py::array array = py::isinstance<py::array>(value) ? py::reinterpret_borrow<py::array>(value)
                                                      : py::array::ensure(value);
@@ -48,8 +48,8 @@ inline py::array numbers(py::handle value, const char* name) {
   return array;
 }
 
-// An optional argument with `item` values for each row: the rows' axis is absent without `n_rows`.
-// One number stands for every row's.
+// An optional argument that has the shape `item` for each row. Without `n_rows`, it has no axis for
+// rows. A single number is used for every row.
 class PerRow {
  public:
   PerRow(py::handle value, const char* name, std::optional<py::ssize_t> n_rows, Shape item = {}) {

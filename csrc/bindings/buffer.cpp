@@ -31,7 +31,8 @@ std::span<T> memory(const py::handle& object, size_t alignment = alignof(T)) {
   return {static_cast<T*>(const_cast<void*>(array.data())), array.nbytes() / sizeof(T)};
 }
 
-// Arrays that steer the core are copied: another thread could change them after they are checked.
+// Arrays of sizes and indices are copied, because another thread could change them after they have
+// been checked.
 template <typename T>
 std::vector<T> snapshot(const py::handle& array) {
   const std::span<const T> values = memory<const T>(array);
@@ -68,12 +69,12 @@ std::span<const std::byte> frame_memory(const Buffer& buffer, const py::handle& 
 void add(Buffer& buffer, const py::tuple& packed, int64_t first_number) {
   const auto lengths = snapshot<int64_t>(packed[0]);
   const auto flags = snapshot<uint8_t>(packed[1]);
-  const Episodes episodes{lengths,
-                          flags,
-                          frame_memory(buffer, packed[2]),
-                          frame_memory(buffer, packed[3]),
-                          memory<const std::byte>(packed[4], 4),
-                          memory<const float>(packed[5])};
+  const PackedEpisodes episodes{lengths,
+                                flags,
+                                frame_memory(buffer, packed[2]),
+                                frame_memory(buffer, packed[3]),
+                                memory<const std::byte>(packed[4], 4),
+                                memory<const float>(packed[5])};
   check_range("first_number", first_number, 0, kMaxSteps);
   without_gil([&] { buffer.add(episodes, first_number); });
 }
@@ -96,15 +97,15 @@ void add_steps(Buffer& buffer, const py::array& env_ids, const py::array& observ
                const py::array& actions, const py::array& rewards, const py::array& terminated,
                const py::array& truncated, const std::optional<std::string>& autoreset) {
   const auto ids = snapshot<int64_t>(env_ids);
-  const Steps steps{ids,
-                    frame_memory(buffer, observations),
-                    memory<const std::byte>(actions, 4),
-                    memory<const float>(rewards),
-                    memory<const uint8_t>(terminated),
-                    memory<const uint8_t>(truncated),
-                    autoreset
-                        ? choose<Autoreset>("autoreset", *autoreset, {"next_step", "same_step"})
-                        : Autoreset::kUnstated};
+  const EnvSteps steps{ids,
+                       frame_memory(buffer, observations),
+                       memory<const std::byte>(actions, 4),
+                       memory<const float>(rewards),
+                       memory<const uint8_t>(terminated),
+                       memory<const uint8_t>(truncated),
+                       autoreset
+                           ? choose<Autoreset>("autoreset", *autoreset, {"next_step", "same_step"})
+                           : Autoreset::kUnstated};
   without_gil([&] { buffer.add_steps(steps); });
 }
 
@@ -112,7 +113,7 @@ void load(Buffer& buffer, const py::array& lengths, const py::array& flags, cons
           int descriptor, std::array<int64_t, 3> offsets, bool map, const py::tuple& saved) {
   const auto own_lengths = snapshot<int64_t>(lengths);
   const auto own_flags = snapshot<uint8_t>(flags);
-  const Episodes table{own_lengths, own_flags, frame_memory(buffer, edges), {}, {}, {}};
+  const PackedEpisodes table{own_lengths, own_flags, frame_memory(buffer, edges), {}, {}, {}};
   const StepFiles files{
       {descriptor, offsets[0], map}, {descriptor, offsets[1], map}, {descriptor, offsets[2], map}};
   Statistics statistics(buffer.layout());
@@ -260,7 +261,7 @@ PYBIND11_MODULE(_buffer, module) {
       .def("episode_table", &episode_table)
       .def("statistics", &statistics)
       .def("normalization", &normalization)
-      // These keep the GIL: no holder of the buffer's lock ever waits for it.
+      // These keep the GIL. No holder of the buffer's lock waits for it, so there is no deadlock.
       .def("steps", [](const Buffer& buffer) { return buffer.steps(); })
       .def("episode_count", [](const Buffer& buffer) { return buffer.episode_count(); })
       .def("spawn_seed", &Buffer::spawn_seed)

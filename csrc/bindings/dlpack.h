@@ -1,5 +1,5 @@
-// Views a tensor as a NumPy array. `Tensor.numpy` goes through PyTorch's dispatcher, whose code
-// takes half as long as a step to fetch once a pause has emptied the caches.
+// Views a tensor as a NumPy array. `Tensor.numpy` goes through PyTorch's dispatcher. Once a pause
+// has emptied the caches, just loading that code takes half as long as a step.
 #pragma once
 
 #include <pybind11/numpy.h>
@@ -17,7 +17,7 @@ struct DlTensor {
   std::int32_t device_type, device_id, n_dims;
   std::uint8_t type_code, n_bits;
   std::uint16_t n_lanes;
-  const std::int64_t *shape, *strides;  // the latter in items; null if the tensor is compact
+  const std::int64_t *shape, *strides;  // strides count items, and are null if it is contiguous
   std::uint64_t byte_offset;
 };
 

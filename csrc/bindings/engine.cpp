@@ -53,7 +53,7 @@ class PythonEngine final : public Engine {
   PythonEngine(py::object engine, const ActingRules& rules)
       : engine_(std::move(engine)), n_inputs_(rules.n_inputs()), n_outputs_(rules.n_outputs()) {}
 
-  void step(const Steps& steps) override {
+  void step(const StepBatch& steps) override {
     const py::ssize_t n = steps.n_rows;
     const Plain<float> outputs(engine_.attr("step")(Plain<std::int64_t>(n, steps.env_ids),
                                                     Plain<std::int64_t>(n, steps.timesteps),
@@ -111,7 +111,7 @@ auto make_beam_engine(py::handle program, int num_envs, int group_size, int n_be
                                            limits, threads);
 }
 
-// Episodes over an engine, behind Python's argument conventions.
+// Joins an EpisodeTracker to an engine, and converts Python's arguments and results for them.
 class Actor {
  public:
   Actor(py::handle model, py::handle acting, std::optional<int> num_envs, py::object engine)
@@ -190,7 +190,7 @@ class Actor {
 
  private:
   struct Selection {
-    std::optional<py::ssize_t> count;  // of rows, if arguments have an axis of them
+    std::optional<py::ssize_t> count;  // the number of rows, if the arguments are batched
     const std::int64_t* ids = nullptr;
     py::object owner;
   };
@@ -237,10 +237,10 @@ class Actor {
     return type == 'f' ? read_as(0.f) : type == 'B' ? read_as(std::uint8_t{}) : read_as(0.);
   }
 
-  Episodes episodes_;
+  EpisodeTracker episodes_;
   const std::vector<py::ssize_t> state_shape_, action_shape_;
   const bool batched_, native_;
-  const py::object owner_;  // of whatever the engine borrows
+  const py::object owner_;  // keeps alive whatever the engine borrows
   std::shared_ptr<Engine> engine_;
   std::shared_ptr<Exclusive> lock_ = std::make_shared<Exclusive>();
 };
@@ -305,7 +305,7 @@ PYBIND11_MODULE(_engine, module) {
   sealed<Fingerprint>(module, "Fingerprint")
       .def_static("of",
                   [](std::vector<py::array> arrays) { return Fingerprint(std::move(arrays)); })
-      .def("spots_match", &Fingerprint::spots_match)
+      .def("rows_match", &Fingerprint::rows_match)
       .def("all_match", &Fingerprint::all_match);
   module.def("array_of", &array_of);
   module.def("prefetch", &prefetch);

@@ -5,7 +5,7 @@
 #include <stdexcept>
 
 #include "bindings/gil.h"
-#include "engine/team.h"
+#include "threads/fork.h"
 
 namespace fastdt {
 
@@ -13,7 +13,8 @@ class Exclusive {
  public:
   template <typename Work>
   void operator()(bool release_gil, const Work& work) {
-    // Tagged with the fork count: a thread that was in here stays behind in the parent.
+    // The tag includes the fork count. A thread that was in here during a fork does not exist in
+    // the child, so its tag must not lock the child out.
     const int tag = fork_count() + 1;
     if (user_.exchange(tag) == tag) {
       throw std::runtime_error("another thread is using this policy; give each thread its own");

@@ -1,4 +1,4 @@
-// The GPU engine's host side, for Python. Addresses and handles are taken on trust.
+// The GPU engine's host side, for Python. Addresses and handles are not checked.
 #pragma once
 
 #include <pybind11/stl.h>
@@ -25,7 +25,7 @@ struct GraphEngineHandle {
   using Pinned = py::array_t<T, py::array::c_style>;
 
   std::shared_ptr<GraphEngine> engine;
-  py::object owners;  // of the buffers and the graphs
+  py::object owners;  // keeps the buffers and the graphs alive
   std::shared_ptr<Exclusive> exclusively = std::make_shared<Exclusive>();
 
   static GraphEngineHandle create(
@@ -62,8 +62,8 @@ struct GraphEngineHandle {
     PerRow::require_shape(timesteps, "timesteps", n, {});
     PerRow::require_shape(inputs, "inputs", n, {&n_inputs, 1});
     py::array_t<float> outputs({n, py::ssize_t{pinned.n_outputs}});
-    const Steps steps{static_cast<int>(n), env_ids.data(), timesteps.data(), inputs.data(),
-                      outputs.mutable_data()};
+    const StepBatch steps{static_cast<int>(n), env_ids.data(), timesteps.data(), inputs.data(),
+                          outputs.mutable_data()};
     (*exclusively)(true, [&] { engine->step(steps); });
     return outputs;
   }

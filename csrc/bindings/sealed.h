@@ -5,7 +5,8 @@
 
 namespace fastdt {
 
-// A class with no `__new__`, which would let methods run on memory that was never constructed.
+// Defines a class that has no `__new__`. Otherwise Python could call methods on an object whose C++
+// constructor never ran.
 template <typename T>
 pybind11::class_<T> sealed(pybind11::module_& module, const char* name) {
   const pybind11::custom_type_setup forbid_new(

@@ -13,7 +13,7 @@ namespace fastdt {
 
 class BoundTrainingKernels {
  public:
-  using AttentionArrays = std::array<py::array, 4>;  // queries, keys, values and their mixture
+  using AttentionArrays = std::array<py::array, 4>;  // queries, keys, values and output
   using ConvArrays = std::array<py::array, 3>;       // images, weight and output
 
   explicit BoundTrainingKernels(const simd::Kernels& kernels) : kernels_(*kernels.training) {}
@@ -41,7 +41,7 @@ class BoundTrainingKernels {
   void attend(const AttentionArrays& arrays, const py::array& weights, const py::array& n_reached,
               float kept_scale, const py::array& visible, const std::optional<py::array>& noise,
               int last_dropped) const {
-    const Windows windows(arrays, weights, n_reached, kept_scale);
+    const AttentionBatch windows(arrays, weights, n_reached, kept_scale);
     require_writeable(arrays[3]);
     const py::ssize_t n_queries = windows.first.n_queries, n_keys = windows.first.n_keys;
     const py::ssize_t per_window = windows.first.n_heads * n_queries * n_keys;
@@ -61,8 +61,8 @@ class BoundTrainingKernels {
   void attend_backward(const AttentionArrays& arrays, const py::array& weights,
                        const py::array& n_reached, float kept_scale,
                        const AttentionArrays& gradient_arrays) const {
-    const Windows windows(arrays, weights, n_reached, kept_scale);
-    const Windows gradients(gradient_arrays, weights, n_reached, kept_scale);
+    const AttentionBatch windows(arrays, weights, n_reached, kept_scale);
+    const AttentionBatch gradients(gradient_arrays, weights, n_reached, kept_scale);
     require(gradients.first.n_keys == windows.first.n_keys &&
                 gradients.first.head_size == windows.first.head_size,
             "the gradients have other shapes");
@@ -98,9 +98,9 @@ class BoundTrainingKernels {
  private:
   using Extents = std::vector<py::ssize_t>;
 
-  struct Windows {
-    Windows(const AttentionArrays& arrays, const py::array& weights, const py::array& n_reached,
-            float kept_scale)
+  struct AttentionBatch {
+    AttentionBatch(const AttentionArrays& arrays, const py::array& weights,
+                   const py::array& n_reached, float kept_scale)
         : count(extent(arrays[0], 0)) {
       const int n_queries = extent(arrays[0], 1), n_keys = extent(arrays[1], 1);
       const int n_heads = extent(arrays[0], 2), size = extent(arrays[0], 3);

@@ -26,8 +26,8 @@ struct DlExchangeApi {
   int (*view)(void* tensor, DlTensor* result);
 };
 
-// Calls note(word) with each object's class, and with the addresses of a dict's or a list's items,
-// a class's version, an array's layout or a tensor's layout.
+// Calls note(word) with the words that identify each object's state. These are its class, and then
+// the addresses of a container's items, a class's version, or an array's or a tensor's layout.
 template <typename Note>
 void describe(const py::tuple& objects, const py::tuple& tensors, const DlExchangeApi& api,
               const Note& note) {
@@ -91,7 +91,7 @@ inline bool same_values(const py::tuple& objects, const py::tuple& tensors,
          std::memcmp(PyByteArray_AS_STRING(record.ptr()), bytes.data(), bytes.size()) == 0;
 }
 
-// Addresses that are about to be read, one after the other. Those that are invalid do no harm.
+// Prefetches the addresses that are packed into `addresses`. Invalid ones do no harm.
 inline void prefetch(const py::bytes& addresses) {
   const std::string_view packed = addresses;
   for (std::size_t i = 0; i + sizeof(void*) <= packed.size(); i += sizeof(void*)) {
@@ -118,7 +118,7 @@ class Fingerprint {
   }
 
   // Compares the rows in [first, end) of each matrix.
-  bool spots_match(std::size_t first, std::size_t end) const {
+  bool rows_match(std::size_t first, std::size_t end) const {
     bool same = true;
     for_each_block(first, end,
                    [&](std::size_t block, std::uint64_t sum) { same &= sums_[block] == sum; });
@@ -127,7 +127,7 @@ class Fingerprint {
 
   bool all_match() const {
     bool same = false;
-    without_gil([&] { same = spots_match(0, SIZE_MAX); });
+    without_gil([&] { same = rows_match(0, SIZE_MAX); });
     return same;
   }
 

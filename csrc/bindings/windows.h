@@ -35,7 +35,8 @@ class Operand {
     }
   }
 
-  // Null if the array has another size, or an unusual type. It must outlive the result.
+  // Returns null if the array has the wrong size or an unusual type. The array must outlive the
+  // result.
   const T* read(py::array& array, Crop crop) {
     if (array.size() != crop.n_rows * crop.n_given * item) return nullptr;
     if ((array.flags() & kPlain) != kPlain) array = py::array::ensure(array, kPlain);
@@ -102,20 +103,20 @@ class BoundWindowEngine {
     const Crop crop{n_rows, returns.size() / n_rows, n_steps};
     if (crop.n_given < n_steps) return py::none();
 
-    const Reading reading{at_returns, at_actions, newest_only};
+    const OutputSelection selection{at_returns, at_actions, newest_only};
     py::array_t<float> outputs(std::array<py::ssize_t, 4>{
-        n_rows, newest_only ? 1 : n_steps, reading.per_step(), engine_.program().outputs.width});
+        n_rows, newest_only ? 1 : n_steps, selection.per_step(), engine_.program().outputs.width});
     bool usable = false;
     exclusively_(false, [&] {
-      const Windows call{.n_rows = static_cast<int>(n_rows),
-                         .n_steps = static_cast<int>(n_steps),
-                         .returns = returns_.read(returns, crop),
-                         .states = states_.read(states, crop),
-                         .actions = actions_.read(actions, crop),
-                         .timesteps = timesteps ? timesteps_.read(*timesteps, crop) : nullptr,
-                         .mask = mask ? mask_.read(*mask, crop) : nullptr,
-                         .reading = reading,
-                         .outputs = outputs.mutable_data()};
+      const WindowBatch call{.n_rows = static_cast<int>(n_rows),
+                             .n_steps = static_cast<int>(n_steps),
+                             .returns = returns_.read(returns, crop),
+                             .states = states_.read(states, crop),
+                             .actions = actions_.read(actions, crop),
+                             .timesteps = timesteps ? timesteps_.read(*timesteps, crop) : nullptr,
+                             .mask = mask ? mask_.read(*mask, crop) : nullptr,
+                             .selection = selection,
+                             .outputs = outputs.mutable_data()};
       if (call.returns && call.states && call.actions && (call.mask || !mask)) {
         without_gil([&] { usable = engine_.run(call); });
       }

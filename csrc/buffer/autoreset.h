@@ -26,19 +26,20 @@ class SameStepDetector {
  private:
   struct Ending {
     std::vector<float> final;
-    std::vector<float> largest_change;  // of each value, in one of the earlier steps
-    float last_change;     // the largest in the last step, relative to `largest_change`
-    bool jumped;           // far further than in any of many earlier steps
-    bool jumped_to_start;  // further than before, and exactly to `start_`
+    std::vector<float> largest_change;  // each value's largest change in any earlier step
+    float last_change;     // the last step's largest change, relative to `largest_change`
+    bool jumped;           // the last step moved much further than any of many earlier steps
+    bool jumped_to_start;  // it moved further than they did, and exactly to `start_`
   };
 
   std::vector<float> values(const std::byte* frame) const;
 
   Layout layout_;
   std::map<int64_t, Ending> endings_;
-  std::vector<float> start_;  // of the first episode that ended
+  std::vector<float> start_;  // the first observation of the first episode that ended
   int64_t examined_ = 0;
-  int64_t resets_ = 0, small_resets_ = 0;  // those that changed less than the step before
+  // A reset is small if it changed the observation less than the step before it did.
+  int64_t resets_ = 0, small_resets_ = 0;
   bool all_ended_at_start_ = true;
 };
 

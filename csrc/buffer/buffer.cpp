@@ -24,7 +24,7 @@ Buffer::Buffer(const Layout& layout, int64_t capacity, int64_t max_episodes, uin
     : ring_(layout, capacity, max_episodes),
       statistics_(layout),
       normalizer_(Normalization::from(layout, statistics_)),
-      open_(layout, capacity, [this](const Episodes& episode) { add(episode, 0); }),
+      open_(layout, capacity, [this](const PackedEpisodes& episode) { add(episode, 0); }),
       next_seed_(seed) {
   [[maybe_unused]] static const int registered =
       pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
@@ -83,7 +83,7 @@ void Buffer::set_statistics(Statistics statistics) {
   normalizer_ = Normalizer(Normalization::from(layout(), statistics_));
 }
 
-void Buffer::add(const Episodes& episodes, int64_t first_number) {
+void Buffer::add(const PackedEpisodes& episodes, int64_t first_number) {
   check_episodes(layout(), episodes, ring_.capacity(), first_number);
   Statistics merged(layout(), episodes);
   const auto lock = writing();
@@ -98,7 +98,7 @@ void Buffer::start_episodes(std::span<const int64_t> env_ids,
   open_.start(env_ids, observations);
 }
 
-void Buffer::add_steps(const Steps& steps) {
+void Buffer::add_steps(const EnvSteps& steps) {
   const std::lock_guard lock(open_mutex_);
   open_.add(steps);
 }
@@ -108,7 +108,8 @@ void Buffer::truncate_open_episodes() {
   open_.truncate_all();
 }
 
-void Buffer::load(const Episodes& table, const StepFiles& files, const Statistics& statistics) {
+void Buffer::load(const PackedEpisodes& table, const StepFiles& files,
+                  const Statistics& statistics) {
   statistics.check(layout());
   const auto lock = writing();
   if (files.frames.map && !file_) {

@@ -19,22 +19,23 @@ class Buffer {
   ~Buffer();
 
   // Messages count episodes from `first_number`.
-  void add(const Episodes& episodes, int64_t first_number);
+  void add(const PackedEpisodes& episodes, int64_t first_number);
   void start_episodes(std::span<const int64_t> env_ids, std::span<const std::byte> observations);
-  void add_steps(const Steps& steps);
+  void add_steps(const EnvSteps& steps);
   void truncate_open_episodes();
-  void load(const Episodes& table, const StepFiles& files, const Statistics& statistics);
+  void load(const PackedEpisodes& table, const StepFiles& files, const Statistics& statistics);
 
   void set_return_rule(const ReturnRule& rule);
   // From now on sampling uses this rather than the running statistics.
   void freeze(const Normalization& normalization);
 
-  // Without a seed, takes the next of the buffer's own.
+  // Without a seed, uses the next one from the buffer's own random stream.
   PendingRewards sample(const Request& request, std::optional<uint64_t> seed, const Batch& batch);
 
   const Layout& layout() const { return ring_.layout(); }
   uint64_t next_seed() const { return next_seed_; }
-  // For a copy in another process: differs at each call, and leaves this stream as it is.
+  // Returns a seed for a copy of the buffer in another process. It differs at each call, and does
+  // not advance this buffer's stream.
   uint64_t spawn_seed();
   int64_t steps() const;
   int64_t episode_count() const;
@@ -59,14 +60,16 @@ class Buffer {
   static void after_fork_in_child();
 
   mutable std::mutex turnstile_;
-  mutable std::shared_mutex mutex_;  // guards the next five
+  mutable std::shared_mutex mutex_;  // guards the next five members
   Ring ring_;
   std::optional<MappedFile> file_;
   Statistics statistics_;
   Normalizer normalizer_;
   bool frozen_ = false;
 
-  std::mutex open_mutex_;  // taken first; steps that close no episode never wait for a sampler
+  // This guards `open_`, and is locked before `mutex_`. It is separate so that a step that ends no
+  // episode never waits for a sampler.
+  std::mutex open_mutex_;
   OpenEpisodes open_;
   std::atomic<uint64_t> next_seed_;
   std::atomic<uint64_t> spawned_ = 0;

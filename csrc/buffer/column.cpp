@@ -20,7 +20,7 @@ constexpr int64_t kHugePageBytes = 2 << 20;
   throw std::system_error(errno, std::generic_category(), what);
 }
 
-// Unreserved, so that the kernel grants more than there is memory.
+// No swap space is reserved, so the kernel grants a mapping that is larger than the memory.
 std::byte* map(void* address, size_t bytes, int flags, int descriptor, int64_t offset) {
   void* mapping = mmap(address, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE | flags,
                        descriptor, offset);

@@ -16,7 +16,7 @@ struct FileRange {
   bool map;  // page it in on demand rather than read it now
 };
 
-// Positions are counted from any lap: `position % rows` is the row.
+// A position may exceed the number of rows, and wraps round: its row is `position % rows`.
 class Column {
  public:
   Column(int64_t rows, int64_t row_bytes);
@@ -45,7 +45,7 @@ class Column {
     if (before_wrap < count) visit(at<T>(0), count - before_wrap, before_wrap);
   }
 
-  // Starts loading the head of a range into the cache; the hardware follows longer ones itself.
+  // Prefetches the start of a range. The hardware prefetcher takes over for the rest of a long one.
   void prefetch(int64_t position, int64_t count) const {
     const std::byte* first = at(position);
     const int64_t bytes = std::min<int64_t>({count * row_bytes_, kPrefetchBytes, end() - first});

@@ -14,29 +14,29 @@ int64_t usable_steps(const Episode& episode, bool transitions, bool relabelled) 
   return episode.length - (needs_outcome && !(episode.flags & kHasFinal));
 }
 
-// A position in the ring or, if all episodes are equally likely, an episode's index.
-int64_t draw_ticket(const Ring& ring, const Request& request, Random& random) {
+// Draws a position in the ring or, if all episodes are equally likely, the index of an episode.
+int64_t draw_index(const Ring& ring, const Request& request, Random& random) {
   if (!request.by_length) return random.below(std::ssize(ring.episodes()));
   return ring.episodes().front().start + random.below(ring.steps());
 }
 
-const Episode* episode_near(const Ring& ring, const Request& request, int64_t ticket) {
-  return request.by_length ? ring.episode_near(ticket) : &ring.episodes()[ticket];
+const Episode* episode_near(const Ring& ring, const Request& request, int64_t index) {
+  return request.by_length ? ring.episode_near(index) : &ring.episodes()[index];
 }
 
-// A window of one step. A ticket that leads to no usable step is replaced.
-Window draw_step(const Ring& ring, const Request& request, int64_t ticket, bool relabelled,
+// Returns a window of one step. If `index` leads to no usable step, another is drawn.
+Window draw_step(const Ring& ring, const Request& request, int64_t index, bool relabelled,
                  Random& random) {
   for (int attempt = 0; attempt < kMaxAttempts; ++attempt) {
-    if (attempt > 0) ticket = draw_ticket(ring, request, random);
-    const Episode* found = episode_near(ring, request, ticket);
+    if (attempt > 0) index = draw_index(ring, request, random);
+    const Episode* found = episode_near(ring, request, index);
     if (request.by_length) {
-      found += found->start + found->length <= ticket;  // the usual case, with no branch
-      while (found->start + found->length <= ticket) ++found;
+      found += found->start + found->length <= index;  // the usual case, with no branch
+      while (found->start + found->length <= index) ++found;
     }
     const Episode& episode = *found;
     const int64_t usable = usable_steps(episode, request.transitions, relabelled);
-    const int64_t step = request.by_length ? ticket - episode.start : random.below(usable);
+    const int64_t step = request.by_length ? index - episode.start : random.below(usable);
     if (step >= usable) continue;
     const int64_t end = relabelled ? usable : episode.length;
     const bool terminated = (episode.flags & kTerminated) && end == episode.length;
@@ -72,21 +72,21 @@ void draw_goal(Window& window, GoalStrategy strategy, Random& random) {
 std::vector<Window> draw_windows(const Ring& ring, const Request& request, uint64_t seed) {
   if (ring.episodes().empty()) refuse("the buffer holds no finished episode to sample");
   Random random(seed);
-  // In three passes, so that the cache misses of all rows overlap.
-  std::vector<int64_t> tickets(request.batch_size);
-  for (int64_t& ticket : tickets) {
-    ticket = draw_ticket(ring, request, random);
-    if (request.by_length) ring.prefetch_mark(ticket);
+  // The work is done in three loops, so that the cache misses of all rows overlap.
+  std::vector<int64_t> indices(request.batch_size);
+  for (int64_t& index : indices) {
+    index = draw_index(ring, request, random);
+    if (request.by_length) ring.prefetch_mark(index);
   }
-  for (const int64_t ticket : tickets) {
-    const Episode* episode = episode_near(ring, request, ticket);
+  for (const int64_t index : indices) {
+    const Episode* episode = episode_near(ring, request, index);
     prefetch_line(episode), prefetch_line(episode + 1);
   }
   std::vector<Window> windows;
   windows.reserve(request.batch_size);
-  for (const int64_t ticket : tickets) {
+  for (const int64_t index : indices) {
     const bool relabelled = request.hindsight && random.chance(request.hindsight->probability);
-    Window& window = windows.emplace_back(draw_step(ring, request, ticket, relabelled, random));
+    Window& window = windows.emplace_back(draw_step(ring, request, index, relabelled, random));
     widen(window, request);
     if (relabelled) draw_goal(window, request.hindsight->strategy, random);
     if (request.max_horizon > 0) {

@@ -9,7 +9,7 @@ namespace fastdt::buffer {
 struct Window {
   const Episode* episode;
   int64_t first, steps;
-  int64_t end;       // of the episode, as this window sees it
+  int64_t end;       // where the episode ends, which relabelling can move
   int64_t deadline;  // horizons count the steps up to here
   int64_t goal;      // the observation whose achieved goal becomes the desired one, or -1
   bool terminated;   // how the episode ends at `end`

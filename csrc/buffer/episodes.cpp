@@ -59,7 +59,7 @@ BadValue find_bad_reward(std::span<const float> rewards) {
   return find_beyond(rewards, 1, kMaxReward);
 }
 
-int64_t check_table(const Layout& layout, const Episodes& episodes, int64_t capacity,
+int64_t check_table(const Layout& layout, const PackedEpisodes& episodes, int64_t capacity,
                     int64_t first_number) {
   const int64_t count = std::ssize(episodes.lengths);
   check_size("flags", episodes.flags.size(), count);
@@ -79,7 +79,7 @@ int64_t check_table(const Layout& layout, const Episodes& episodes, int64_t capa
   return steps;
 }
 
-void check_episodes(const Layout& layout, const Episodes& episodes, int64_t capacity,
+void check_episodes(const Layout& layout, const PackedEpisodes& episodes, int64_t capacity,
                     int64_t first_number) {
   const int64_t steps = check_table(layout, episodes, capacity, first_number);
   check_size("frames", episodes.frames.size(), steps * layout.frame_bytes());

@@ -60,7 +60,7 @@ enum Flag : uint8_t {
 };
 
 // Episodes laid end to end, in borrowed memory.
-struct Episodes {
+struct PackedEpisodes {
   std::span<const int64_t> lengths;    // [episodes]
   std::span<const uint8_t> flags;      // [episodes]
   std::span<const std::byte> edges;    // [episodes, frame_stack, frame], see below
@@ -77,7 +77,7 @@ struct OwnedEpisodes {
   std::vector<std::byte> edges, frames, actions;
   std::vector<float> rewards;
 
-  Episodes view() const { return {lengths, flags, edges, frames, actions, rewards}; }
+  PackedEpisodes view() const { return {lengths, flags, edges, frames, actions, rewards}; }
 };
 
 template <typename T>
@@ -92,11 +92,11 @@ std::span<const T> view_as(std::span<const std::byte> bytes) {
 
 // Checks `lengths`, `flags` and the size of `edges`, and returns the number of steps.
 // Messages count episodes from `first_number`.
-int64_t check_table(const Layout& layout, const Episodes& episodes, int64_t capacity,
+int64_t check_table(const Layout& layout, const PackedEpisodes& episodes, int64_t capacity,
                     int64_t first_number);
 
 // Also checks the sizes of the other arrays, and every value.
-void check_episodes(const Layout& layout, const Episodes& episodes, int64_t capacity,
+void check_episodes(const Layout& layout, const PackedEpisodes& episodes, int64_t capacity,
                     int64_t first_number);
 
 // The first value that a buffer cannot hold, if there is one.

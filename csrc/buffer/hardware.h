@@ -3,7 +3,7 @@
 
 namespace fastdt::buffer {
 
-// Into the second-level cache, which can wait for far more lines at once than the first.
+// Prefetches into the L2 cache, which can have far more loads in flight than the L1 cache.
 inline void prefetch_line(const void* address) {
   __builtin_prefetch(address, 0, 2);
   asm volatile("");  // GCC deletes calls to a function whose only effect is to prefetch

@@ -12,7 +12,7 @@
 namespace fastdt::buffer {
 
 // A mapping shows whatever its file holds now, and touching a page past the file's end raises
-// SIGBUS. Within `access` that signal is survived, and the result is refused.
+// SIGBUS. Within `access`, that signal is caught and leads to an exception.
 class MappedFile {
  public:
   // `mappings` are the address ranges into which the file is mapped.

@@ -14,7 +14,7 @@ void OpenEpisodes::start(std::span<const int64_t> env_ids,
   }
 }
 
-void OpenEpisodes::add(const Steps& steps) {
+void OpenEpisodes::add(const EnvSteps& steps) {
   const int64_t rows = std::ssize(steps.env_ids);
   check_observations(steps.env_ids, steps.observations);
   check_size("actions", steps.actions.size(), rows * layout_.action_bytes());
@@ -45,7 +45,8 @@ void OpenEpisodes::add(const Steps& steps) {
       begin(env_id, observation);
       continue;
     }
-    // Where first steps have rewards, `check_reset` tells them from resets by those.
+    // If first steps have rewards, the detector is not needed: `check_reset` then tells a step from
+    // a reset by its reward.
     if (steps.autoreset == Autoreset::kUnstated && open.rewards[0] == 0) {
       const std::span frames(open.frames);
       detector_.episode_ended(env_id, frames.subspan(layout_.observation_bytes() - frame_bytes));
@@ -72,7 +73,7 @@ void OpenEpisodes::check_observations(std::span<const int64_t> env_ids,
   }
 }
 
-void OpenEpisodes::check_reset(const Steps& steps, int64_t row) const {
+void OpenEpisodes::check_reset(const EnvSteps& steps, int64_t row) const {
   const int64_t env_id = steps.env_ids[row];
   if (steps.autoreset == Autoreset::kSameStep) {
     refuse("environment ", env_id, " has no open episode. Pass its first observation to ",
@@ -92,7 +93,7 @@ void OpenEpisodes::check_reset(const Steps& steps, int64_t row) const {
   }
 }
 
-void OpenEpisodes::check_step(const Steps& steps, int64_t row) const {
+void OpenEpisodes::check_step(const EnvSteps& steps, int64_t row) const {
   const int64_t env_id = steps.env_ids[row];
   const auto found = open_.find(env_id);
   if (found == open_.end()) return check_reset(steps, row);

@@ -9,7 +9,7 @@
 namespace fastdt::buffer {
 
 // One row for each environment that moved: what it returned, and the action that led there.
-struct Steps {
+struct EnvSteps {
   std::span<const int64_t> env_ids;
   std::span<const std::byte> observations, actions;
   std::span<const float> rewards;
@@ -20,7 +20,7 @@ struct Steps {
 // Not thread-safe. Each call checks all its rows before it changes anything.
 class OpenEpisodes {
  public:
-  using Sink = std::function<void(const Episodes&)>;
+  using Sink = std::function<void(const PackedEpisodes&)>;
 
   OpenEpisodes(const Layout& layout, int64_t max_length, Sink on_close)
       : layout_(layout),
@@ -32,7 +32,7 @@ class OpenEpisodes {
   void start(std::span<const int64_t> env_ids, std::span<const std::byte> observations);
   // The row of an environment with no open episode is its reset: only the observation counts.
   // With same-step resets, the observation of a row that ends an episode begins the next one.
-  void add(const Steps& steps);
+  void add(const EnvSteps& steps);
   void truncate_all();
 
  private:
@@ -44,8 +44,8 @@ class OpenEpisodes {
 
   void check_observations(std::span<const int64_t> env_ids,
                           std::span<const std::byte> observations) const;
-  void check_reset(const Steps& steps, int64_t row) const;
-  void check_step(const Steps& steps, int64_t row) const;
+  void check_reset(const EnvSteps& steps, int64_t row) const;
+  void check_step(const EnvSteps& steps, int64_t row) const;
   void begin(int64_t env_id, const std::byte* observation);
   void close(int64_t env_id, uint8_t flags);
 

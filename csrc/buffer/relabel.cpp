@@ -91,7 +91,7 @@ void Relabeller::end_at_goal(Window& window) const {
     window.steps = std::min(window.steps, end - window.first);
     window.terminated = true;
   } else if (window.terminated) {
-    // An ending that came from reaching the original goal would not have happened.
+    // If the episode ended by reaching its original goal, it would have gone on under the new goal.
     const float* original =
         observation(*window.episode, window.end - 1) + hindsight_.desired_column;
     window.terminated = !reached(achieved(*window.episode, window.end), original);

@@ -24,7 +24,7 @@ Ring::Ring(const Layout& layout, int64_t capacity, int64_t max_episodes)
       returns_to_go_(capacity, sizeof(float)),
       marks_(capacity / kMarkSteps + 2, sizeof(int64_t)) {}
 
-void Ring::add(const Episodes& more) {
+void Ring::add(const PackedEpisodes& more) {
   reserve(more);
   int64_t step = 0;
   for (int64_t i = 0; i < std::ssize(more.lengths); ++i) {
@@ -42,7 +42,7 @@ void Ring::add(const Episodes& more) {
   }
 }
 
-void Ring::load(const Episodes& table, const StepFiles& files) {
+void Ring::load(const PackedEpisodes& table, const StepFiles& files) {
   if (end_ != 0) refuse("only an unused buffer can be loaded into");
   const int64_t count = check_table(layout_, table, capacity_, 0);
   if (count > capacity_ || std::ssize(table.lengths) > max_episodes_) {
@@ -58,13 +58,13 @@ void Ring::load(const Episodes& table, const StepFiles& files) {
   for (int64_t i = 0; i < std::ssize(table.lengths); ++i) close_episode(table, i);
 }
 
-void Ring::reserve(const Episodes& table) {
+void Ring::reserve(const PackedEpisodes& table) {
   episodes_.reserve(table.lengths.size());
   edges_.reserve(table.edges.size());
 }
 
 // The episode's steps are already in place, from `end_` on.
-void Ring::close_episode(const Episodes& table, int64_t index) {
+void Ring::close_episode(const PackedEpisodes& table, int64_t index) {
   Episode episode{end_, table.lengths[index], 0.0, table.flags[index]};
   rewards_.for_each_run<float>(end_, episode.length, [&](float* rewards, int64_t n, int64_t) {
     episode.total = std::accumulate(rewards, rewards + n, episode.total);

@@ -29,9 +29,9 @@ class Ring {
  public:
   Ring(const Layout& layout, int64_t capacity, int64_t max_episodes);
 
-  void add(const Episodes& episodes);
+  void add(const PackedEpisodes& episodes);
   // Fills an unused ring with the episodes that `table`'s lengths, flags and edges describe.
-  void load(const Episodes& table, const StepFiles& files);
+  void load(const PackedEpisodes& table, const StepFiles& files);
   void set_return_rule(const ReturnRule& rule);
   OwnedEpisodes copy(std::span<const int64_t> indices) const;
 
@@ -67,8 +67,8 @@ class Ring {
   const std::byte* edges_of(const Episode& episode) const {
     return edges_.items().data() + (&episode - episodes().data()) * layout_.observation_bytes();
   }
-  void reserve(const Episodes& table);
-  void close_episode(const Episodes& table, int64_t index);
+  void reserve(const PackedEpisodes& table);
+  void close_episode(const PackedEpisodes& table, int64_t index);
   void write_returns(const Episode& episode);
 
   Layout layout_;
@@ -77,7 +77,8 @@ class Ring {
   Column frames_, actions_, rewards_, returns_to_go_;
   Fifo<Episode> episodes_;
   Fifo<std::byte> edges_;
-  Column marks_;         // the number of the episode at every `kMarkSteps`th position
+  // An index for episode_near(). It holds the episode's number at every `kMarkSteps`th position.
+  Column marks_;
   int64_t end_ = 0;      // steps ever added
   int64_t evicted_ = 0;  // episodes
 };

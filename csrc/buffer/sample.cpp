@@ -22,7 +22,8 @@ class BatchWriter {
     if (request.hindsight) relabeller_.emplace(ring, request, return_factor_);
   }
 
-  // One line of each array, so that its page is translated before the other lines are asked for.
+  // Prefetches one cache line of each array, so that its page is in the TLB before the other lines
+  // are requested.
   void prefetch_pages(const Window& window) const {
     const int64_t position = position_of(window);
     prefetch_line(ring_.frames().at(position));

@@ -9,10 +9,11 @@ namespace fastdt::buffer {
 namespace {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
-constexpr double kConstantBelow = 1e-6;  // a standard deviation
+// A feature counts as constant if its standard deviation is below this.
+constexpr double kConstantBelow = 1e-6;
 constexpr int64_t kTileValues = 512;
 
-// The values of enough whole rows to make a loop that vectorises well.
+// Returns the number of values in enough whole rows to make a loop that vectorises well.
 int64_t tile_size(int64_t columns) { return (kTileValues + columns - 1) / columns * columns; }
 
 // Deviations are taken from the first row, so a large offset costs no precision.
@@ -72,7 +73,7 @@ Statistics::Statistics(const Layout& layout)
       action_low(layout.action_size, kInfinity),
       action_high(layout.action_size, -kInfinity) {}
 
-Statistics::Statistics(const Layout& layout, const Episodes& episodes) : Statistics(layout) {
+Statistics::Statistics(const Layout& layout, const PackedEpisodes& episodes) : Statistics(layout) {
   steps = std::ssize(episodes.rewards);
   if (steps == 0) return;
   vectorized([&] {

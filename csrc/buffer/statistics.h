@@ -14,7 +14,7 @@ struct Statistics {
   std::vector<float> action_low, action_high;    // [action]
 
   explicit Statistics(const Layout& layout);
-  Statistics(const Layout& layout, const Episodes& episodes);
+  Statistics(const Layout& layout, const PackedEpisodes& episodes);
   void merge(const Statistics& other);
   void check(const Layout& layout) const;
 };
@@ -72,7 +72,8 @@ class Normalizer {
 
   Normalization normalization_;
   bool uniform_;  // every column is treated alike, as pixels usually are
-  // Repeated, or if uniform cut, to a length that makes a long loop but stays in the L1 cache.
+  // These are repeated, or shortened if uniform, to a length that makes a long loop but still fits
+  // the L1 cache.
   std::vector<float> mean_, scale_;
 };
 

@@ -49,7 +49,7 @@ Arena::~Arena() {
 }
 
 void Arena::map(std::size_t bytes) {
-  // After a pause the address translations are as cold as the caches; huge pages need few.
+  // A pause between calls empties the TLB as well as the caches, and huge pages need fewer entries.
   const std::size_t unit = bytes >= kHugePage / 8 ? kHugePage : kSmallestMapping;
   const std::size_t size = round_up(bytes + 1, unit);
   void* start =

@@ -7,10 +7,12 @@
 
 namespace fastdt {
 
-// Hands out zeroed, cache-line-aligned blocks in address order, with slack for vector over-reads.
+// Hands out zeroed, cache-line-aligned blocks in address order. Each is followed by spare bytes,
+// because kernels read up to a vector past a row's end.
 class Arena {
  public:
-  // Maps about `expected_bytes` in one piece, on huge pages if that is worth it. More can follow.
+  // Maps about `expected_bytes` in one piece, on huge pages if it is large. take() maps more if
+  // that runs out.
   explicit Arena(std::size_t expected_bytes);
   Arena(const Arena&) = delete;
   ~Arena();
@@ -26,7 +28,7 @@ class Arena {
 
 // Throws std::length_error if this machine could not hold `bytes`.
 void require_memory(double bytes);
-// Lowers that limit, as a container does. For start-up, before any engine exists.
+// Lowers that limit, for example to a container's. Call it before any engine exists.
 void limit_memory(double bytes);
 
 }  // namespace fastdt

@@ -9,15 +9,17 @@
 namespace fastdt {
 namespace {
 
-constexpr int kBeamRows = 72;  // in one pass: its matrix and a panel of weights stay in cache
+// With this many rows in a pass, its matrix and a panel of weights stay in the cache.
+constexpr int kBeamRows = 72;
 constexpr int kGreedyRows = 36;
-constexpr int kFewestRows = 4;  // that are worth another thread's own read of the weights
+// Fewer beams than this are not worth another thread's read of all the weights.
+constexpr int kMinBeamsPerThread = 4;
 
 void require(bool condition, const char* what) {
   if (!condition) throw std::invalid_argument(std::string("the beam engine got bad ") + what);
 }
 
-// An odd distance between a path's nodes spreads them over the cache's sets.
+// An odd distance between a path's nodes spreads them over the sets of the processor's cache.
 int spacing(int n_beams) { return n_beams | 1; }
 
 int checked_size(double size) {
@@ -55,51 +57,52 @@ BeamEngine::BeamEngine(TokenProgram program, BeamLimits limits, int n_threads)
       width_(program_.blocks->tokens[0].width),
       per_step_(program_.heads.size()),
       context_(program_.blocks->context / per_step_),
-      reach_(context_ * (per_step_ - 1)),
-      ring_(checked_size(double(limits.prefix_tokens) + program_.blocks->sliding * reach_)),
+      max_path_(context_ * (per_step_ - 1)),
+      ring_size_(checked_size(double(limits.prefix_tokens) + program_.blocks->sliding * max_path_)),
       stride_((width_ + simd::kMaxLanes - 1) / simd::kMaxLanes * simd::kMaxLanes),
-      n_nodes_(checked_size(double(limits.num_envs) * ring_ +
+      n_nodes_(checked_size(double(limits.num_envs) * ring_size_ +
                             (double(limits.group_size) * limits.n_beams + 1) * limits.beam_tokens)),
-      store_(cut(program_.blocks->token)),
-      finish_(cut(program_.blocks->final)),
-      no_rings_(*program_.blocks, /*num_envs=*/0, /*lead=*/0),
+      token_stage_(split_at_cache_ops(program_.blocks->token)),
+      final_stage_(split_at_cache_ops(program_.blocks->final)),
+      unused_kv_cache_(*program_.blocks, /*num_envs=*/0, /*reserved_steps=*/0),
       arena_([&] {
         const double bytes = 8. * program_.blocks->caches.size() * n_nodes_ * stride_;
-        require_memory(bytes + 8. * limits.group_size * limits.n_beams * reach_);
+        require_memory(bytes + 8. * limits.group_size * limits.n_beams * max_path_);
         return bytes + 4096;
       }()),
       nodes_(arena_.take(2 * program_.blocks->caches.size() * n_nodes_ * stride_)),
       prefix_lengths_(limits.num_envs),
-      crew_(n_threads, /*background=*/false, *program_.blocks, {}) {
+      scheduler_(n_threads, /*background=*/false, program_.blocks->weights(),
+                 program_.blocks->weight_bytes(), /*prefill=*/{}) {
   const std::size_t n_beams = limits.group_size * limits.n_beams;
-  beams_ = next_ = {std::vector<int>(n_beams * reach_), std::vector<int>(n_beams),
+  beams_ = next_ = {std::vector<int>(n_beams * max_path_), std::vector<int>(n_beams),
                     std::vector<std::int64_t>(n_beams)};
   const Program& blocks = *program_.blocks;
   const std::ptrdiff_t stride = staggered_stride(std::max(blocks.token.width, blocks.final.width));
-  for (int member = 0; member < crew_.n_members(); ++member) {
+  for (int thread = 0; thread < scheduler_.pool_size(); ++thread) {
     workspaces_.push_back({{arena_.take(kBeamRows * stride), stride},
-                           arena_.take(kBeamRows * simd::path_scores_size(reach_)),
+                           arena_.take(kBeamRows * simd::path_scores_size(max_path_)),
                            std::vector<simd::Path>(kBeamRows),
-                           std::vector<int>(ring_)});
-    scratch_.push_back(std::make_unique<OpScratch>(blocks, no_rings_));
+                           std::vector<int>(ring_size_)});
+    scratch_.push_back(std::make_unique<OpScratch>(blocks, unused_kv_cache_));
   }
 }
 
-BeamEngine::Steps BeamEngine::cut(const Stage& stage) const {
-  Steps steps;
+BeamEngine::SplitStage BeamEngine::split_at_cache_ops(const Stage& stage) const {
+  SplitStage parts;
   for (const Op& op : stage.ops) {
     if (const auto* append = std::get_if<Append>(&op)) {
-      steps.push_back(*append);
+      parts.push_back(*append);
     } else if (const auto* attend = std::get_if<Attend>(&op)) {
       require(attend->queries.width == width_, "attention");
-      steps.push_back(*attend);
+      parts.push_back(*attend);
     } else {
       require(std::holds_alternative<Linear>(op) || std::holds_alternative<Norm>(op), "ops");
-      if (steps.empty() || steps.back().index() > 0) steps.push_back(Stage{{}, stage.width});
-      std::get<Stage>(steps.back()).ops.push_back(op);
+      if (parts.empty() || parts.back().index() > 0) parts.push_back(Stage{{}, stage.width});
+      std::get<Stage>(parts.back()).ops.push_back(op);
     }
   }
-  return steps;
+  return parts;
 }
 
 simd::Rows BeamEngine::cache(int index, bool values) const {
@@ -150,30 +153,30 @@ void BeamEngine::check(std::span<const int> parents, std::span<const int> tokens
 
 // Runs work(task, runner). Threads take whole tasks, or share the ops of a single one.
 template <typename Work>
-void BeamEngine::share(int n_tasks, const Work& work) {
-  crew_.begin_call();
-  Team& team = crew_.team();
-  if (crew_.n_threads > 1) team.rally();
-  Team* helpers = crew_.n_threads > 1 && n_tasks == 1 ? &team : nullptr;
-  const auto run_task = [&](int task, int member) {
-    work(task, Runner{*program_.blocks, no_rings_, scratch_, helpers, member});
+void BeamEngine::run_tasks(int n_tasks, const Work& work) {
+  scheduler_.begin_call();
+  ThreadPool& pool = scheduler_.pool();
+  if (scheduler_.n_threads > 1) pool.wake_workers();
+  ThreadPool* op_pool = scheduler_.n_threads > 1 && n_tasks == 1 ? &pool : nullptr;
+  const auto run_task = [&](int task, int thread) {
+    work(task, Runner{*program_.blocks, unused_kv_cache_, scratch_, op_pool, thread});
   };
-  n_tasks == 1 ? run_task(0, 0) : team.share(n_tasks, 0, run_task);
-  team.dismiss();
+  n_tasks == 1 ? run_task(0, 0) : pool.parallel_for(n_tasks, 0, run_task);
+  pool.allow_sleep();
 }
 
 void BeamEngine::extend_prefixes(std::span<const Prefix> prefixes, float* logits) {
   check(prefixes);
   beams_.count = prefixes.size();
-  n_nodes_used_ = limits_.num_envs * ring_;
-  share(prefixes.size(), [&](int beam, const Runner& runner) {
+  n_nodes_used_ = limits_.num_envs * ring_size_;
+  run_tasks(prefixes.size(), [&](int beam, const Runner& runner) {
     extend_prefix(prefixes[beam], beam, logits + std::ptrdiff_t{beam} * n_bins(), runner);
   });
 }
 
 void BeamEngine::extend_prefix(const Prefix& prefix, int beam, float* logits,
                                const Runner& runner) {
-  Workspace& space = workspaces_[runner.member];
+  Workspace& space = workspaces_[runner.thread];
   const std::int64_t end = prefix.n_kept + std::ssize(prefix.tokens);
   prefix_lengths_[prefix.env] = beams_.positions[beam] = end;
   beams_.lengths[beam] = 0;
@@ -181,17 +184,17 @@ void BeamEngine::extend_prefix(const Prefix& prefix, int beam, float* logits,
 
   const std::int64_t origin = first_slot_seen(prefix.n_kept);
   for (std::int64_t each = origin; each < slot(end); ++each) {
-    space.prefix_nodes[each - origin] = prefix.env * ring_ + each % ring_;
+    space.prefix_nodes[each - origin] = prefix.env * ring_size_ + each % ring_size_;
   }
   int n_rows = 0;
   for (std::int64_t position = prefix.n_kept; position < end; ++position) {
     if (is_value(position)) continue;
-    if (n_rows == kBeamRows) run(store_, 0, std::exchange(n_rows, 0), true, runner);
+    if (n_rows == kBeamRows) run(token_stage_, 0, std::exchange(n_rows, 0), true, runner);
     const std::int64_t first = first_slot_seen(position);
     space.paths[n_rows] = {&space.prefix_nodes[first - origin], int(slot(position) + 1 - first)};
     embed(space.matrix[n_rows++], prefix.tokens[position - prefix.n_kept], position);
   }
-  run(store_, 0, n_rows, true, runner);
+  run(token_stage_, 0, n_rows, true, runner);
   predict(n_rows - 1, 1, end, logits, runner);
   const auto [nodes, length] = space.paths[n_rows - 1];
   std::copy_n(nodes, beams_.lengths[beam] = length, path(beams_, beam));
@@ -201,32 +204,33 @@ void BeamEngine::extend_beams(std::span<const int> parents, std::span<const int>
                               int n_greedy, std::int64_t* chosen, float* logits) {
   check(parents, tokens, n_greedy);
   const int n_beams = parents.size();
-  const std::int64_t position = beams_.positions[0];  // the others differ by whole steps
+  const std::int64_t position = beams_.positions[0];  // other beams differ only by whole steps
   const bool stored = !is_value(position);
 
-  // Equal shares for the threads. A task that adds many tokens keeps its beams' nodes in cache.
-  const int n_busy = std::clamp(n_beams / kFewestRows, 1, crew_.n_threads);
+  // Every thread gets the same number of tasks. Tasks that add several tokens take fewer beams, so
+  // that their nodes stay in the cache.
+  const int n_busy = std::clamp(n_beams / kMinBeamsPerThread, 1, scheduler_.n_threads);
   const int n_at_once = n_busy * (n_greedy ? kGreedyRows : kBeamRows);
   const int n_tasks = (n_beams + n_at_once - 1) / n_at_once * n_busy;
-  share(n_tasks, [&](std::int64_t task, const Runner& runner) {
-    Workspace& space = workspaces_[runner.member];
+  run_tasks(n_tasks, [&](std::int64_t task, const Runner& runner) {
+    Workspace& space = workspaces_[runner.thread];
     const int first = n_beams * task / n_tasks, n_rows = n_beams * (task + 1) / n_tasks - first;
     float* const own_logits = logits + std::ptrdiff_t{first} * n_bins();
-    for (int turn = 0; turn <= n_greedy; ++turn) {
+    for (int round = 0; round <= n_greedy; ++round) {
       for (int row = 0, beam = first; row < n_rows; ++row, ++beam) {
         int token = tokens[beam];
-        if (turn > 0) {
+        if (round > 0) {
           const float* last = own_logits + row * n_bins();
           token = std::max_element(last, last + n_bins()) - last;
-          chosen[std::ptrdiff_t{turn - 1} * n_beams + beam] = token;
+          chosen[std::ptrdiff_t{round - 1} * n_beams + beam] = token;
         }
-        const int node = n_nodes_used_ + turn * spacing(n_beams) + beam;
-        turn > 0 ? grow(beam, next_, beam, node) : grow(beam, beams_, parents[beam], node);
+        const int node = n_nodes_used_ + round * spacing(n_beams) + beam;
+        round > 0 ? grow(beam, next_, beam, node) : grow(beam, beams_, parents[beam], node);
         space.paths[row] = {path(next_, beam), next_.lengths[beam]};
         embed(space.matrix[row], token, next_.positions[beam] - 1);
       }
-      run(store_, 0, n_rows, stored, runner);
-      predict(0, n_rows, position + turn + 1, own_logits, runner);
+      run(token_stage_, 0, n_rows, stored, runner);
+      predict(0, n_rows, position + round + 1, own_logits, runner);
     }
   });
   next_.count = n_beams;
@@ -234,7 +238,7 @@ void BeamEngine::extend_beams(std::span<const int> parents, std::span<const int>
   if (stored) n_nodes_used_ += (1 + n_greedy) * spacing(n_beams);
 }
 
-// The parent's path, without a step that leaves the window, and with the new token's node.
+// Gives `beam` its parent's path, less any step that leaves the window, plus the new token's node.
 void BeamEngine::grow(int beam, Beams& parents, int parent, int node) {
   const std::int64_t position = parents.positions[parent];
   int length = slot(position) - first_slot_seen(position);
@@ -252,23 +256,23 @@ void BeamEngine::embed(float* row, int token, std::int64_t position) const {
   blocks.kernels.add(row, &program_.positions[position % blocks.context * width_], width_);
 }
 
-void BeamEngine::run(const Steps& steps, int first_row, int n_rows, bool stored,
+void BeamEngine::run(const SplitStage& parts, int first_row, int n_rows, bool stored,
                      const Runner& runner) const {
-  const Workspace& space = workspaces_[runner.member];
+  const Workspace& space = workspaces_[runner.thread];
   const simd::Rows rows = space.matrix.from(first_row);
   const simd::Path* paths = &space.paths[first_row];
   const Segment all{0, 0, 0, 0, n_rows};
-  for (const auto& step : steps) {
-    if (const auto* stage = std::get_if<Stage>(&step)) {
+  for (const auto& part : parts) {
+    if (const auto* stage = std::get_if<Stage>(&part)) {
       runner.run(*stage, rows, {&all, 1});
-    } else if (const auto* append = std::get_if<Append>(&step)) {
+    } else if (const auto* append = std::get_if<Append>(&part)) {
       for (int row = 0; stored && row < n_rows; ++row) {
         const int node = paths[row].nodes[paths[row].length - 1];
         std::copy_n(rows[row] + append->keys.offset, width_, cache(append->cache, false)[node]);
         std::copy_n(rows[row] + append->values.offset, width_, cache(append->cache, true)[node]);
       }
     } else {
-      const Attend& op = std::get<Attend>(step);
+      const Attend& op = std::get<Attend>(part);
       program_.blocks->kernels.attend_paths(
           {cache(op.cache, false), cache(op.cache, true), rows.from(0, op.queries.offset),
            rows.from(0, op.target.offset), paths, n_rows, op.n_heads, width_ / op.n_heads,
@@ -278,14 +282,14 @@ void BeamEngine::run(const Steps& steps, int first_row, int n_rows, bool stored,
   }
 }
 
-// Finishes these rows, and gives the logits of the token at `position`.
+// Runs the final stage on these rows, and writes the logits of the token at `position`.
 void BeamEngine::predict(int first_row, int n_rows, std::int64_t position, float* logits,
                          const Runner& runner) const {
-  run(finish_, first_row, n_rows, false, runner);
+  run(final_stage_, first_row, n_rows, false, runner);
   const Program& blocks = *program_.blocks;
   const simd::PackedWeights& head = program_.heads[position % per_step_];
   const simd::Rows features =
-      workspaces_[runner.member].matrix.from(first_row, blocks.outputs.offset);
+      workspaces_[runner.thread].matrix.from(first_row, blocks.outputs.offset);
   blocks.kernels.linear(head, {features, {logits, n_bins()}, n_rows, simd::Activation::kIdentity},
                         0, head.n_panels());
 }

@@ -6,7 +6,8 @@
 namespace fastdt {
 namespace {
 
-// Rebuilds take long, so smaller groups balance threads and let a recalled worker stop sooner.
+// Rebuilding a window takes long, so it uses smaller groups. They balance the threads better, and
+// let a cancelled prefill stop sooner.
 constexpr int kRebuildGroup = 8;
 
 std::unique_ptr<Program> checked(std::unique_ptr<Program> program, int num_envs) {
@@ -29,22 +30,22 @@ CpuEngine::Workspace::Workspace(const Program& program, int group_size, int pass
 
 CpuEngine::CpuEngine(std::unique_ptr<Program> program, int num_envs, int n_threads, bool background)
     : program_(checked(std::move(program), num_envs)),
-      memory_(*program_, num_envs, /*lead=*/program_->window_steps),
+      kv_cache_(*program_, num_envs, /*reserved_steps=*/program_->window_steps),
       group_size_(std::min(largest_group(*program_), num_envs)),
-      pass_rows_(std::min(kPassRows, group_size_ * memory_.capacity)),
-      positions_follow_window_(memory_.timeline.padded || adds_positions(program_->window)),
+      pass_rows_(std::min(kPassRows, group_size_ * kv_cache_.capacity)),
+      positions_follow_window_(kv_cache_.timeline.padded || adds_positions(program_->window)),
       progress_(num_envs),
-      crew_(n_threads, background && !program_->window.ops.empty(), *program_,
-            [this](int member) { prepare_as(member); }) {
+      scheduler_(n_threads, background && !program_->window.ops.empty(), program_->weights(),
+                 program_->weight_bytes(), [this](int thread) { prefill(thread); }) {
   unprepared_.reserve(num_envs);
-  for (int member = 0; member < crew_.n_members(); ++member) {
+  for (int thread = 0; thread < scheduler_.pool_size(); ++thread) {
     workspaces_.push_back(std::make_unique<Workspace>(*program_, group_size_, pass_rows_));
-    scratch_.push_back(std::make_unique<OpScratch>(*program_, memory_));
+    scratch_.push_back(std::make_unique<OpScratch>(*program_, kv_cache_));
   }
 }
 
 bool CpuEngine::is_prepared(std::int64_t env, std::int64_t timestep) const {
-  const Timeline& timeline = memory_.timeline;
+  const Timeline& timeline = kv_cache_.timeline;
   if (program_->window.ops.empty() || timeline.first(timestep) == timeline.first_new(timestep)) {
     return true;
   }
@@ -58,53 +59,55 @@ bool CpuEngine::stays_prepared(std::int64_t timestep) const {
          (still_filling && !positions_follow_window_);
 }
 
-// Runs work(first, end, runner) over groups of environments. With enough of them each thread takes
-// whole groups; with few, the threads share each large op instead, and so read the weights once.
+// Runs work(first, end, runner) over groups of environments, `n_rebuilds` of which need their whole
+// window computed. With enough environments, each thread takes whole groups. With few, the threads
+// share each large op instead, and so read the weights only once.
 template <typename Work>
-void CpuEngine::in_groups(int n_envs, int n_rebuilds, int leader, const Work& work) {
+void CpuEngine::for_each_group(int n_envs, int n_rebuilds, int owner, const Work& work) {
   const std::int64_t n_rows = std::int64_t{n_envs} * program_->tokens_per_step() +
-                              std::int64_t{n_rebuilds} * memory_.capacity;
-  const bool by_group = n_envs >= crew_.n_threads && n_rows >= kRowsWorthOwnRead * crew_.n_threads;
-  const bool worth_help = crew_.n_threads > 1 && (by_group || n_rebuilds > 0 ||
-                                                  program_->weight_bytes() > kBytesWorthHelp);
-  if (worth_help) crew_.team().rally();
+                              std::int64_t{n_rebuilds} * kv_cache_.capacity;
+  const bool by_group =
+      n_envs >= scheduler_.n_threads && n_rows >= kMinRowsPerThread * scheduler_.n_threads;
+  const bool use_pool = scheduler_.n_threads > 1 &&
+                        (by_group || n_rebuilds > 0 || program_->weight_bytes() > kLargeModelBytes);
+  if (use_pool) scheduler_.pool().wake_workers();
 
   int size = 2 * n_rebuilds > n_envs ? std::min(group_size_, kRebuildGroup) : group_size_;
-  if (by_group) size = std::min(size, (n_envs + crew_.n_threads - 1) / crew_.n_threads);
-  if (by_group && n_rebuilds > 0) {  // several groups each, since a thread may join late
-    const int fewest = (2 * kRowsWorthOwnRead + memory_.capacity - 1) / memory_.capacity;
-    size = std::min(size, std::max(fewest, n_envs / (4 * crew_.n_threads)));
+  if (by_group) size = std::min(size, (n_envs + scheduler_.n_threads - 1) / scheduler_.n_threads);
+  if (by_group && n_rebuilds > 0) {  // each thread gets several groups, in case one starts late
+    const int fewest = (2 * kMinRowsPerThread + kv_cache_.capacity - 1) / kv_cache_.capacity;
+    size = std::min(size, std::max(fewest, n_envs / (4 * scheduler_.n_threads)));
   }
   const int n_groups = (n_envs + size - 1) / size;
-  const auto run_group = [&](std::int64_t group, int member) {
-    Team* team = worth_help && !by_group ? &crew_.team() : nullptr;
+  const auto run_group = [&](std::int64_t group, int thread) {
+    ThreadPool* pool = use_pool && !by_group ? &scheduler_.pool() : nullptr;
     work(n_envs * group / n_groups, n_envs * (group + 1) / n_groups,
-         Runner{*program_, memory_, scratch_, team, member});
+         Runner{*program_, kv_cache_, scratch_, pool, thread});
   };
-  if (worth_help && by_group) {
-    crew_.team().share(n_groups, leader, run_group);
+  if (use_pool && by_group) {
+    scheduler_.pool().parallel_for(n_groups, owner, run_group);
   } else {
-    for (int group = 0; group < n_groups; ++group) run_group(group, leader);
+    for (int group = 0; group < n_groups; ++group) run_group(group, owner);
   }
-  if (worth_help) crew_.team().dismiss();
+  if (use_pool) scheduler_.pool().allow_sleep();
 }
 
-void CpuEngine::step(const Steps& steps) {
-  crew_.begin_call();
+void CpuEngine::step(const StepBatch& steps) {
+  scheduler_.begin_call();
   int n_rebuilds = 0;
   for (int row = 0; row < steps.n_rows; ++row) {
     n_rebuilds += !is_prepared(steps.env_ids[row], steps.timesteps[row]);
   }
-  in_groups(steps.n_rows, n_rebuilds, 0, [&](int first, int end, const Runner& runner) {
+  for_each_group(steps.n_rows, n_rebuilds, 0, [&](int first, int end, const Runner& runner) {
     step_group(steps, first, end, runner);
   });
-  crew_.end_call(!std::ranges::all_of(progress_, &Progress::prepared));
+  scheduler_.end_call(!std::ranges::all_of(progress_, &Progress::prepared));
 }
 
-void CpuEngine::step_group(const Steps& steps, int first, int end, const Runner& runner) {
+void CpuEngine::step_group(const StepBatch& steps, int first, int end, const Runner& runner) {
   const Program& program = *program_;
-  const Timeline& timeline = memory_.timeline;
-  Workspace& space = *workspaces_[runner.member];
+  const Timeline& timeline = kv_cache_.timeline;
+  Workspace& space = *workspaces_[runner.thread];
 
   space.newest.clear();
   for (int row = first; row < end; ++row) {
@@ -140,12 +143,12 @@ void CpuEngine::step_group(const Steps& steps, int first, int end, const Runner&
 // Runs the token stage on what the encode stage made, and stores the result for later stages.
 void CpuEngine::embed_new_tokens(const Runner& runner) {
   const Program& program = *program_;
-  Workspace& space = *workspaces_[runner.member];
+  Workspace& space = *workspaces_[runner.thread];
 
   space.pass.clear();
   int row = 0;
   for (const Segment& step : space.newest) {
-    const std::int64_t from = memory_.timeline.first_new(step.timestep);
+    const std::int64_t from = kv_cache_.timeline.first_new(step.timestep);
     const int n_new = step.position + 1 - from;
     space.pass.push_back({step.env, step.timestep, from, row, n_new});
     for (const Columns token : std::span(program.tokens).last(n_new)) {
@@ -157,18 +160,19 @@ void CpuEngine::embed_new_tokens(const Runner& runner) {
   for (int i = 0; const Segment& added : space.pass) {
     const simd::Rows rows = space.tokens.from(added.row);
     for (int r = 0; r < added.n_rows; ++r) {
-      std::copy_n(rows[r], program.n_kept, memory_.kept(added.env, added.position + r));
+      std::copy_n(rows[r], program.n_kept, kv_cache_.kept(added.env, added.position + r));
     }
     std::copy_n(rows[added.n_rows - 1], program.n_carried, space.final[i++]);
   }
 }
 
-// The engine's one primitive: extends caches by the `wanted` tokens, in passes of bounded size.
-// There a segment's `row` is its environment's row in the final stage.
+// Extends the KV cache by the workspace's `wanted` tokens, in passes of bounded size. Both a step
+// and a prefill use this. With `carry_newest`, each segment's last token is copied to the row of
+// the final stage that the segment's `row` names.
 void CpuEngine::extend_windows(const Runner& runner, bool carry_newest) {
   const Program& program = *program_;
-  const Timeline& timeline = memory_.timeline;
-  Workspace& space = *workspaces_[runner.member];
+  const Timeline& timeline = kv_cache_.timeline;
+  Workspace& space = *workspaces_[runner.thread];
 
   for (std::span<Segment> wanted = space.wanted; !wanted.empty();) {
     space.pass.clear();
@@ -184,7 +188,7 @@ void CpuEngine::extend_windows(const Runner& runner, bool carry_newest) {
         const float* kept =
             position < first_real
                 ? program.padding.data() + position % timeline.per_step * program.n_kept
-                : memory_.kept(rest.env, position);
+                : kv_cache_.kept(rest.env, position);
         std::copy_n(kept, program.n_kept, space.tokens[n_rows++]);
       }
     }
@@ -205,27 +209,27 @@ void CpuEngine::extend_windows(const Runner& runner, bool carry_newest) {
 }
 
 Program& CpuEngine::idle_program() {
-  crew_.take_over();
+  scheduler_.cancel_prefill();
   std::ranges::fill(progress_, Progress{});
   return *program_;
 }
 
 void CpuEngine::prepare() {
-  crew_.take_over();
-  prepare_as(0);
+  scheduler_.cancel_prefill();
+  prefill(0);
 }
 
-void CpuEngine::prepare_as(int member) {
-  const Timeline& timeline = memory_.timeline;
+void CpuEngine::prefill(int thread) {
+  const Timeline& timeline = kv_cache_.timeline;
   unprepared_.clear();
   for (int env = 0; env < num_envs(); ++env) {
     if (!progress_[env].prepared) unprepared_.push_back(env);
   }
   const int n_envs = unprepared_.size();
-  in_groups(n_envs, n_envs, member, [&](int first, int end, const Runner& runner) {
-    if (crew_.team().recalled()) return;
+  for_each_group(n_envs, n_envs, thread, [&](int first, int end, const Runner& runner) {
+    if (scheduler_.pool().cancel_requested()) return;
     const auto envs = std::span(unprepared_).subspan(first, end - first);
-    std::vector<Segment>& wanted = workspaces_[runner.member]->wanted;
+    std::vector<Segment>& wanted = workspaces_[runner.thread]->wanted;
     wanted.clear();
     for (const std::int64_t env : envs) {
       const std::int64_t timestep = progress_[env].next_timestep, from = timeline.first(timestep);

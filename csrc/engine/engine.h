@@ -1,4 +1,4 @@
-// What the episode bookkeeping asks of any engine.
+// The interface through which EpisodeTracker runs any engine.
 #pragma once
 
 #include <cmath>
@@ -15,7 +15,7 @@ bool usable(Real value) {
 }
 
 // One step of some environments, in model units. No environment appears twice.
-struct Steps {
+struct StepBatch {
   int n_rows;
   const std::int64_t* env_ids;
   const std::int64_t* timesteps;  // 0 begins an episode; any other follows the one before it
@@ -27,8 +27,8 @@ class Engine {
  public:
   virtual ~Engine() = default;
   // A step whose result was refused may be given again, with other inputs.
-  virtual void step(const Steps& steps) = 0;
-  // Does now whatever the next step needs and can already be known.
+  virtual void step(const StepBatch& steps) = 0;
+  // Computes now the part of the next step that does not depend on its inputs.
   virtual void prepare() = 0;
 };
 

@@ -32,14 +32,15 @@ void broadcast(std::vector<double>& values, int size) {
 
 }  // namespace
 
-Episodes::Episodes(ActingRules rules, int num_envs) : rules_(std::move(rules)) {
+EpisodeTracker::EpisodeTracker(ActingRules rules, int num_envs) : rules_(std::move(rules)) {
   constexpr int kLargest = 1 << 28;
   for (const int size : {num_envs, rules_.state_size, rules_.n_actions}) {
     if (size < 1 || size > kLargest) throw std::invalid_argument("a size is out of range");
   }
   const std::size_t n = num_envs;
   require_memory(n * (4. * rules_.n_inputs() + 20. * rules_.n_actions + sizeof(std::mt19937_64)));
-  // An image's one mean and deviation stay scalars, which saves reading two images' worth.
+  // An image's mean and standard deviation stay scalars. As arrays, they would be two more images
+  // to read in each step.
   const auto is_finite = [](double bound) { return std::isfinite(bound); };
   clips_states_ = std::ranges::any_of(rules_.state_low, is_finite) ||
                   std::ranges::any_of(rules_.state_high, is_finite);
@@ -66,25 +67,25 @@ Episodes::Episodes(ActingRules rules, int num_envs) : rules_(std::move(rules)) {
   outputs_.resize(n * rules_.n_outputs());
 }
 
-void Episodes::restart(std::uint64_t seed) {
+void EpisodeTracker::restart(std::uint64_t seed) {
   std::ranges::fill(envs_, Env{});
   reseed(seed);
 }
 
-void Episodes::reseed(std::uint64_t seed) {
+void EpisodeTracker::reseed(std::uint64_t seed) {
   for (std::uint64_t env = 0; env < generators_.size(); ++env) {
     std::seed_seq sequence{seed & 0xffffffff, seed >> 32, env};
     generators_[env].seed(sequence);
   }
 }
 
-void Episodes::refuse(int row, const std::string& problem) const {
+void EpisodeTracker::refuse(int row, const std::string& problem) const {
   const std::string where = "environment " + std::to_string(env_ids_[row]) + ": ";
   throw std::invalid_argument(num_envs() > 1 ? where + problem : problem);
 }
 
 // Fills env_ids_. The caller's arrays are read once each, since another thread could change them.
-void Episodes::select(int n_rows, const std::int64_t* env_ids) {
+void EpisodeTracker::select(int n_rows, const std::int64_t* env_ids) {
   ++n_selections_;
   for (int row = 0; row < n_rows; ++row) {
     const std::int64_t env = env_ids ? env_ids[row] : row;
@@ -99,7 +100,7 @@ void Episodes::select(int n_rows, const std::int64_t* env_ids) {
   }
 }
 
-void Episodes::reset(int n_rows, const std::int64_t* env_ids, const double* targets) {
+void EpisodeTracker::reset(int n_rows, const std::int64_t* env_ids, const double* targets) {
   select(n_rows, env_ids);
   for (int row = 0; row < n_rows; ++row) {
     const double target = returns_to_go_[row] =
@@ -114,15 +115,16 @@ void Episodes::reset(int n_rows, const std::int64_t* env_ids, const double* targ
   }
 }
 
-// What the last step's reward head expects of the action that was taken, or 0 without one.
-double Episodes::predicted_reward(int row, const float* action) const {
+// Returns the reward that the last step's reward head predicts for the action taken, or 0 if the
+// model has no such head.
+double EpisodeTracker::predicted_reward(int row, const float* action) const {
   if (!rules_.reward_head || timesteps_[row] == 0) return 0;
   const int n = rules_.n_actions;
   const float* slopes = &reward_outputs_[env_ids_[row] * rules_.n_reward_outputs()];
   return rules_.reward_scale * std::inner_product(slopes, slopes + n, action, double{slopes[n]});
 }
 
-void Episodes::stage_return(const ActCall& call, int row, const float* action, float* token) {
+void EpisodeTracker::stage_return(const ActCall& call, int row, const float* action, float* token) {
   const Env& env = envs_[env_ids_[row]];
   const double reward = call.rewards ? call.rewards[row] : predicted_reward(row, action);
   if (rules_.reads_rewards) {
@@ -144,7 +146,7 @@ void Episodes::stage_return(const ActCall& call, int row, const float* action, f
   *token = rules_.whole_returns ? std::trunc(scaled) : scaled;
 }
 
-void Episodes::stage_action(const ActCall& call, int row, float* action) const {
+void EpisodeTracker::stage_action(const ActCall& call, int row, float* action) const {
   const int n = rules_.n_actions;
   if (!call.executed) {
     std::copy_n(&last_actions_[env_ids_[row] * n], n, action);
@@ -167,11 +169,11 @@ void Episodes::stage_action(const ActCall& call, int row, float* action) const {
 }
 
 template <typename Value>
-void Episodes::stage_state(const Value* __restrict observation, int row,
-                           float* __restrict state) const {
+void EpisodeTracker::stage_state(const Value* __restrict observation, int row,
+                                 float* __restrict state) const {
   const int n = rules_.state_size;
   const double *mean = rules_.state_mean.data(), *gain = state_gain_.data();
-  int n_bad = 0;  // counted, not branched on, so that the loops vectorise
+  int n_bad = 0;  // counting has no early exit, so the loops vectorise
   if (clips_states_) {
     const double *low = rules_.state_low.data(), *high = rules_.state_high.data();
     for (int i = 0; i < n; ++i) {
@@ -199,7 +201,7 @@ void Episodes::stage_state(const Value* __restrict observation, int row,
   refuse(row, complaint("observation value " + std::to_string(i), observation[i]));
 }
 
-void Episodes::choose(const ActCall& call, int row) {
+void EpisodeTracker::choose(const ActCall& call, int row) {
   const std::ptrdiff_t n = rules_.n_actions, env = env_ids_[row];
   float* outputs = &outputs_[std::ptrdiff_t{row} * rules_.n_outputs()];
   float* fed_back = &last_actions_[env * n];
@@ -228,7 +230,7 @@ void Episodes::choose(const ActCall& call, int row) {
   }
 }
 
-void Episodes::act(const ActCall& call, Engine& engine) {
+void EpisodeTracker::act(const ActCall& call, Engine& engine) {
   select(call.n_rows, call.env_ids);
   if (call.n_rows == 0) return;
   for (int row = 0; row < call.n_rows; ++row) {
@@ -246,7 +248,8 @@ void Episodes::act(const ActCall& call, Engine& engine) {
         call.observations);
   }
 
-  // From here the engine overwrites the past of an episode that ended, even if the step fails.
+  // The engine overwrites the cache of an episode that ended even if this step then fails, so the
+  // new timesteps are stored first.
   for (int row = 0; row < call.n_rows; ++row) envs_[env_ids_[row]].timestep = timesteps_[row];
   engine.step({call.n_rows, env_ids_.data(), timesteps_.data(), inputs_.data(), outputs_.data()});
   for (std::ptrdiff_t i = 0; i < std::ptrdiff_t{call.n_rows} * rules_.n_outputs(); ++i) {

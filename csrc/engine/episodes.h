@@ -25,7 +25,8 @@ struct ActingRules {
   bool whole_returns, delayed_rewards;
   std::vector<double> action_offset, action_scale, action_low, action_high;
   bool feed_back_clipped, sample;
-  bool reads_rewards = false;  // the last reward, or NaN, stands in for the return-to-go
+  // Whether the model reads the last reward, or NaN, in place of the return-to-go.
+  bool reads_rewards = false;
 
   bool discrete() const { return head == Head::kCategorical; }
   int n_inputs() const { return n_actions + 1 + state_size; }
@@ -47,12 +48,12 @@ struct ActCall {
 };
 
 // Bad input throws std::invalid_argument before any episode has changed.
-class Episodes {
+class EpisodeTracker {
  public:
-  Episodes(ActingRules rules, int num_envs);
+  EpisodeTracker(ActingRules rules, int num_envs);
 
   void act(const ActCall& call, Engine& engine);
-  // Null targets keep each environment's own.
+  // If `targets` is null, each environment keeps its target.
   void reset(int n_rows, const std::int64_t* env_ids, const double* targets);
   // Forgets every episode and target, and reseeds.
   void restart(std::uint64_t seed);
@@ -91,7 +92,7 @@ class Episodes {
   std::uint64_t n_selections_ = 0;
   bool missed_reward_ = false;
 
-  // The call in progress, by row.
+  // These hold one entry for each row of the call in progress.
   std::vector<std::int64_t> env_ids_, timesteps_;
   std::vector<double> returns_to_go_;
   std::vector<float> inputs_, outputs_;

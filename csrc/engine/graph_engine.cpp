@@ -90,7 +90,7 @@ GraphEngine::GraphEngine(GraphStream stream, PinnedBuffers pinned, std::vector<S
   forget();
 }
 
-void GraphEngine::step(const Steps& steps) {
+void GraphEngine::step(const StepBatch& steps) {
   const std::size_t n = steps.n_rows;
   if (n == 0) return;
   rebuild_stale(n, steps.env_ids, steps.timesteps);

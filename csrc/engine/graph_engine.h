@@ -62,7 +62,7 @@ class GraphEngine final : public Engine {
   GraphEngine(GraphStream stream, PinnedBuffers pinned, std::vector<StepGraphs> graphs,
               int filling_steps, bool padded);
 
-  void step(const Steps& steps) override;
+  void step(const StepBatch& steps) override;
   void prepare() override;
   // Says that something else is about to use the caches.
   void forget();

@@ -7,7 +7,8 @@
 
 namespace fastdt {
 
-// Enough rows to make up for reading the weights, and few enough to stay in the core's caches.
+// A pass is one run of a stage over a matrix of tokens. This many rows repay the cost of reading
+// the weights, and still fit the core's caches.
 inline constexpr int kPassRows = 192;
 
 // How many steps are encoded at once, at most.

@@ -8,8 +8,9 @@ namespace {
 using simd::Rows;
 
 // Handing a task to another core costs about as much as this many multiply-adds.
-constexpr double kSmallestTask = 120e3;
-// Reading a weight from beyond the core's own caches takes as long as using it this often.
+constexpr double kMinTaskCost = 120e3;
+// Loading a weight from outside the core's own caches takes as long as multiplying it by this many
+// rows.
 constexpr int kRowsPerRead = 8;
 
 int largest_patch(const Program& program) {
@@ -31,16 +32,16 @@ struct OpRunner : Runner {
 
   Rows at(Columns columns, int row = 0) const { return rows.from(row, columns.offset); }
 
-  // Runs work(first, end, member) over items [0, n_items), which cost `cost` in all.
+  // Runs work(first, end, thread) over items [0, n_items), which cost `cost` multiply-adds in all.
   template <typename Work>
   void split(std::int64_t n_items, double cost, const Work& work) const {
-    // A few rows wait on memory, which streams best in one long piece for each thread.
+    // With few rows an op is bound by memory, which is fastest if each thread reads one long range.
     const int tasks_each = n_rows <= kRowsPerRead ? 1 : 4;
     const int most = std::min<std::int64_t>(n_items, tasks_each * scratch.size());
-    const int n_tasks = team ? std::min<double>(most, cost / kSmallestTask) : 1;
-    if (n_tasks <= 1) return work(0, n_items, member);
-    team->share(n_tasks, member, [&](int task, int worker) {
-      work(n_items * task / n_tasks, n_items * (task + 1) / n_tasks, worker);
+    const int n_tasks = pool ? std::min<double>(most, cost / kMinTaskCost) : 1;
+    if (n_tasks <= 1) return work(0, n_items, thread);
+    pool->parallel_for(n_tasks, thread, [&](int task, int task_thread) {
+      work(n_items * task / n_tasks, n_items * (task + 1) / n_tasks, task_thread);
     });
   }
 
@@ -62,7 +63,7 @@ struct OpRunner : Runner {
     const int n_bands = std::min<int>(scratch.size(), n_rows / kRowsPerRead);
     if (n_all >= n_bands) {
       split(n_all, cost, [&](int first, int end, int) { multiply(0, n_rows, first, end); });
-    } else {  // too few panels to go round
+    } else {  // there are too few panels for the threads, so they split the rows
       split(n_bands, cost, [&](int first, int end, int) {
         multiply(n_rows * first / n_bands, n_rows * end / n_bands, 0, n_all);
       });
@@ -72,8 +73,8 @@ struct OpRunner : Runner {
   void operator()(const Conv& op) const {
     const int n_pixels = op.origins.size(), channels = op.weights.outputs;
     const double cost = double(n_rows) * op.target.width * op.weights.inputs;
-    split(n_rows * n_pixels, cost, [&](int first, int end, int worker) {
-      const Rows patches = scratch[worker]->patches;
+    split(n_rows * n_pixels, cost, [&](int first, int end, int task_thread) {
+      const Rows patches = scratch[task_thread]->patches;
       for (int n_patches; first < end; first += n_patches) {
         const int image = first / n_pixels, pixel = first % n_pixels;
         n_patches = std::min({OpScratch::kPatchRows, n_pixels - pixel, end - first});
@@ -109,7 +110,7 @@ struct OpRunner : Runner {
 
   std::int64_t table_index(AddPosition::Index kind, const Segment& segment,
                            std::int64_t position) const {
-    const Timeline& timeline = memory.timeline;
+    const Timeline& timeline = kv_cache.timeline;
     const std::int64_t timestep = segment.timestep;
     const auto given = [&](std::int64_t step) {
       return timesteps ? timesteps[segment.env * timeline.context + step] : step;
@@ -144,21 +145,21 @@ struct OpRunner : Runner {
     for (const Segment& segment : segments) {
       for (int head = 0; head < n_heads; ++head) {
         kernels.append(
-            memory.head(segment.env, op.cache, head), at(op.keys).from(segment.row, head * size),
+            kv_cache.head(segment.env, op.cache, head), at(op.keys).from(segment.row, head * size),
             at(op.values).from(segment.row, head * size), segment.n_rows, segment.position);
       }
     }
   }
 
   void attend(const Attend& op, const Segment& segment, int head, float* scores) const {
-    const Timeline& timeline = memory.timeline;
-    const simd::HeadCache cache = memory.head(segment.env, op.cache, head);
+    const Timeline& timeline = kv_cache.timeline;
+    const simd::HeadCache cache = kv_cache.head(segment.env, op.cache, head);
     const bool heads_share_cache = program.caches[op.cache].n_heads < op.n_heads;
     const int tile_rows = heads_share_cache ? 1 : simd::kTileRows;
     const int most = program.reach(op.cache, head);
     for (int i = 0; i < segment.n_rows; i += tile_rows) {
       const int height = std::min(tile_rows, segment.n_rows - i);
-      simd::Reach reach[simd::kTileRows];
+      simd::KeyRange reach[simd::kTileRows];
       for (int r = 0; r < height; ++r) {
         const std::int64_t position = segment.position + i + r;
         const auto newest = program.sliding ? timeline.timestep(position) : segment.timestep;
@@ -167,7 +168,7 @@ struct OpRunner : Runner {
       const Rows source = at(op.queries).from(segment.row + i, head * cache.size);
       const Rows target = at(op.target).from(segment.row + i, head * cache.size);
       simd::Queries queries{source, target, height, reach, 1, op.accumulate};
-      if (heads_share_cache) {  // one token's heads are then the rows
+      if (heads_share_cache) {  // the kernel then takes one token's heads as its rows
         queries = {{source.data, cache.size},
                    {target.data, cache.size},
                    op.n_heads,
@@ -182,12 +183,12 @@ struct OpRunner : Runner {
 
   void operator()(const Attend& op) const {
     const int n_heads = program.caches[op.cache].n_heads;
-    const double cost = 2. * memory.capacity * op.queries.width *
+    const double cost = 2. * kv_cache.capacity * op.queries.width *
                         std::max<double>(n_rows, kRowsPerRead * segments.size());
-    // Heads alone may be too few to share evenly, so a lone segment's rows are shared too.
+    // There may be too few heads to share evenly, so a single segment is also split by rows.
     constexpr int kBand = 4 * simd::kTileRows;
-    const int n_bands = team && segments.size() == 1 ? (n_rows + kBand - 1) / kBand : 1;
-    split(segments.size() * n_heads * n_bands, cost, [&](int first, int end, int worker) {
+    const int n_bands = pool && segments.size() == 1 ? (n_rows + kBand - 1) / kBand : 1;
+    split(segments.size() * n_heads * n_bands, cost, [&](int first, int end, int task_thread) {
       for (int item = first; item < end; ++item) {
         Segment band = segments[item / n_bands / n_heads];
         if (n_bands > 1) {
@@ -196,7 +197,7 @@ struct OpRunner : Runner {
           band.row += skipped;
           band.n_rows = std::min(kBand, band.n_rows - skipped);
         }
-        attend(op, band, item / n_bands % n_heads, scratch[worker]->scores);
+        attend(op, band, item / n_bands % n_heads, scratch[task_thread]->scores);
       }
     });
   }
@@ -210,9 +211,9 @@ struct OpRunner : Runner {
     for (const Segment& step : segments) {
       float* state = at(op.state)[step.row];
       if (op.store) {
-        std::copy_n(state, op.state.width, memory.state(step.env, step.timestep));
+        std::copy_n(state, op.state.width, kv_cache.state(step.env, step.timestep));
       } else if (step.timestep > 0) {
-        std::copy_n(memory.state(step.env, step.timestep - 1), op.state.width, state);
+        std::copy_n(kv_cache.state(step.env, step.timestep - 1), op.state.width, state);
       } else {
         std::fill_n(state, op.state.width, 0.f);
       }
@@ -222,8 +223,8 @@ struct OpRunner : Runner {
 
 }  // namespace
 
-OpScratch::OpScratch(const Program& program, const Memory& memory)
-    : arena(0), scores(arena.take(simd::score_scratch_size(memory.capacity))) {
+OpScratch::OpScratch(const Program& program, const KvCache& kv_cache)
+    : arena(0), scores(arena.take(simd::score_scratch_size(kv_cache.capacity))) {
   patches.stride = staggered_stride(largest_patch(program));
   patches.data = arena.take(kPatchRows * patches.stride);
 }

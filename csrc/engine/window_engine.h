@@ -9,28 +9,28 @@
 #include <utility>
 #include <vector>
 
-#include "engine/crew.h"
 #include "engine/matrices.h"
 #include "engine/window.h"
+#include "threads/prefill_scheduler.h"
 
 namespace fastdt {
 
 // Which tokens' outputs a call returns.
-struct Reading {
-  bool returns, actions;  // besides the states
-  bool newest_only;       // of the steps
+struct OutputSelection {
+  bool returns, actions;  // whether these are returned as well as the states
+  bool newest_only;       // whether only the newest step's tokens are returned
 
   int per_step() const { return returns + 1 + actions; }
-  bool operator==(const Reading&) const = default;
+  bool operator==(const OutputSelection&) const = default;
 };
 
 // The arrays are [n_rows][n_steps], and then the size of an item.
-struct Windows {
+struct WindowBatch {
   int n_rows, n_steps;
   const float *returns, *states, *actions;
   const std::int64_t* timesteps;  // null if the model has no table for them
   const float* mask;              // 1 where a step is real, and 0 on padding; null: all are real
-  Reading reading;
+  OutputSelection selection;
   float* outputs;  // [n_rows][n_steps, or 1][reading.per_step()][n_outputs], zero on padding
 };
 
@@ -41,69 +41,75 @@ class WindowEngine {
 
   // Returns false, with no outputs, for a row that is empty or longer than the context, a timestep
   // outside the table, a mask of other values, and numbers that are not finite or overflow.
-  bool run(const Windows& call);
+  bool run(const WindowBatch& call);
   // Does now, on this thread, what the worker would do between calls.
   void prepare();
 
   const Program& program() const { return *program_; }
   int n_actions() const { return inputs_[per_step_ - 1].width; }
   int state_size() const { return inputs_[per_step_ - 2].width; }
-  std::int64_t n_computed() const { return n_computed_; }  // tokens, by calls and not between them
+  // The number of tokens that calls have computed. Prefilled tokens do not count.
+  std::int64_t n_computed() const { return n_computed_; }
   // The last call read no row of the timestep table outside [first, second).
   std::pair<std::int64_t, std::int64_t> timesteps_read() const { return timesteps_read_; }
 
  private:
-  struct Place {
+  struct TokenIndex {
     int row, token;
   };
 
-  // Tokens that one thread takes through all the layers. Their indices are their positions.
+  // The tokens that one thread takes through all the layers. A token's position is its index in its
+  // window.
   struct Pass : Matrices {
     Pass(const Program& program, int encode_rows);
 
     std::vector<Segment> segments, read;
   };
 
-  void start_over(int n_rows);
-  void prepare_as(int member, std::int64_t n_tokens);
-  bool gather(const Windows& call, int row);
-  void embed_unseen(const Runner& runner);
+  void reallocate(int n_rows);
+  void prefill(int thread, std::int64_t n_tokens);
+  bool gather(const WindowBatch& call, int row);
+  void embed_changed(const Runner& runner);
   void extend(const Runner& runner, std::int64_t n_tokens, bool between_calls);
-  void plan(Pass& pass, Place& next, int n_wanted) const;
+  void plan(Pass& pass, TokenIndex& next, int n_wanted) const;
   void load_embeddings(const Pass& pass) const;
   void read_outputs(Pass& pass, const Runner& runner) const;
-  bool write_outputs(const Windows& call, int row) const;
+  bool write_outputs(const WindowBatch& call, int row) const;
   template <typename Work>
-  void with_runner(int leader, const Work& work);
+  void with_runner(int owner, const Work& work);
   std::int64_t n_uncached() const;
-  int first_read() const { return per_step_ - 2 - reading_.returns; }  // of a step's tokens
+  // The index, within a step, of the first token whose output is returned.
+  int first_read() const { return per_step_ - 2 - selection_.returns; }
   float* output(int row, int token) const;
 
   const std::unique_ptr<const Program> program_;
   const int per_step_, group_size_;
-  std::vector<Stage> phases_;  // the window stage, cut wherever it has filled a cache
-  std::vector<Columns> inputs_, embeddings_;  // in the encode stage, for each token of a step
-  Positions positions_;
+  // The window stage, split after each Append. All threads finish one phase before any starts the
+  // next, because the next attends to the keys that the others appended.
+  std::vector<Stage> phases_;
+  // The columns of the encode stage that hold each kind of token's input and embedding.
+  std::vector<Columns> inputs_, embeddings_;
+  PositionDependence positions_;
   std::int64_t n_timesteps_ = 0;
 
-  std::optional<Memory> memory_;
-  std::vector<Window> windows_;
+  std::optional<KvCache> kv_cache_;
+  std::vector<CachedWindow> windows_;
   std::vector<std::int64_t> timesteps_;
   std::unique_ptr<float[]> outputs_;
   std::vector<std::unique_ptr<OpScratch>> scratch_;
-  bool intact_ = false;  // the last call ran to its end
+  bool last_call_finished_ = false;  // if not, nothing that is cached can be trusted
   int n_rows_ = 0;
-  Reading reading_{};
+  OutputSelection selection_{};
   std::int64_t n_computed_ = 0;
   std::pair<std::int64_t, std::int64_t> timesteps_read_;
 
-  // Of the work in progress.
+  // These are temporaries of the call in progress.
   std::vector<GivenStep> steps_;
-  std::vector<int> unseen_in_row_;
-  std::array<std::vector<Place>, 3> unseen_;   // for each token of a step
-  std::vector<std::unique_ptr<Pass>> passes_;  // one for each thread
+  std::vector<int> changed_in_row_;
+  std::array<std::vector<TokenIndex>, 3> changed_;  // one list for each kind of token
+  std::vector<std::unique_ptr<Pass>> passes_;       // one for each thread
 
-  Crew crew_;  // last, so that its workers stop first
+  PrefillScheduler scheduler_;  // declared last, so that its workers stop first
 };
 
 }  // namespace fastdt

@@ -3,7 +3,7 @@
 // Writes `n_rows` keys into one block of the cache, from lane `first` on.
 FASTDT_INLINE void append_keys(float* block, int size, Rows keys, int first, int n_rows) {
   int i = 0;
-  if (n_rows > kLanes / 4) {  // fewer are sooner written value by value
+  if (n_rows > kLanes / 4) {  // for fewer rows, the scalar loop below is faster
     for (; i + kLanes <= size; i += kLanes) {
       Vec square[kLanes];
       FASTDT_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
@@ -64,14 +64,15 @@ FASTDT_INLINE void score(const HeadCache& cache, Rows queries, int n_rows, int s
               .depth = cache.size,
               .c = scores.from(0, done),
               .width = width,
-              .upcoming = cache.values + (keys - cache.keys)},
+              .prefetch_from = cache.values + (keys - cache.keys)},
              n_rows);
     done += width;
     slot = slot + width == cache.capacity ? 0 : slot + width;
   }
 }
 
-// Scores `n_rows` queries against the table's last `n_needed` entries, at their own indices.
+// Scores `n_rows` queries against the table's last `n_needed` entries. Each score goes into the
+// column with its entry's index.
 FASTDT_INLINE void score_distances(const Distances& table, int size, Rows queries, int n_rows,
                                    int n_needed, Rows scores) {
   constexpr int kWidth = kTileVectors * kLanes;
@@ -86,7 +87,7 @@ FASTDT_INLINE void score_distances(const Distances& table, int size, Rows querie
               .c = scores.from(0, entry),
               .width = std::min(kWidth, table.count - entry),
               .bias = table.bias + entry,
-              .upcoming = keys + kWidth * size},
+              .prefetch_from = keys + kWidth * size},
              n_rows);
   }
 }
@@ -106,8 +107,8 @@ FASTDT_INLINE void mix(const HeadCache& cache, Rows weights, int n_rows, int slo
                 .c = target.from(0, column),
                 .width = std::min(kTileVectors * kLanes, cache.size - column),
                 .accumulate = accumulate || done > 0,
-                // The next head's keys, or the next layer's.
-                .upcoming = values + std::ptrdiff_t{cache.capacity} * cache.size},
+                // The next head's keys, or the next layer's, follow these values.
+                .prefetch_from = values + std::ptrdiff_t{cache.capacity} * cache.size},
                n_rows);
     }
     done += depth;
@@ -118,7 +119,7 @@ FASTDT_INLINE void mix(const HeadCache& cache, Rows weights, int n_rows, int slo
 void attend(const HeadCache& cache, const Queries& queries, float* score_scratch) {
   for (int row = 0; row < queries.n_rows; row += kTileRows) {
     const int n_rows = std::min(kTileRows, queries.n_rows - row);
-    const Reach* reach = queries.reach + row * queries.reach_stride;
+    const KeyRange* reach = queries.reach + row * queries.reach_stride;
     // Scores start at a whole vector of keys, `skipped` positions before the first one seen.
     const int slot = reach->first % cache.capacity, skipped = slot % kLanes;
     const std::int64_t origin = reach->first - skipped;

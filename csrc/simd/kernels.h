@@ -1,7 +1,7 @@
 // The vectorised kernels, as a table of functions for each instruction set.
 //
-// Kernels write exactly the columns that they are given, but may read up to one vector past the
-// end of a row. Callers keep that much slack after every buffer.
+// Kernels write exactly the columns that they are given, but may read up to one vector past the end
+// of a row. Callers keep that much spare memory after every buffer.
 #pragma once
 
 #include <cstddef>
@@ -60,29 +60,31 @@ struct HeadCache {
 };
 
 // The positions that a query sees, both ends included.
-struct Reach {
+struct KeyRange {
   std::int64_t first, last;
 };
 
-// What one head adds to a score, by how far back the key lies. Entry `count` - 1 - d is for
-// distance d, so that entries and positions run the same way.
+// One head's relative position terms, which are added to a score according to how far back the key
+// lies. Entry `count` - 1 - d is for distance d, so that entries and positions run the same way.
 struct Distances {
   const float* keys;  // laid out like a HeadCache's; may be null
-  const float* bias;  // null: scores ignore distance
+  const float* bias;  // null if scores do not depend on distance
   int count;
 };
 
 struct Queries {
   Rows source, target;
   int n_rows;
-  const Reach* reach;  // never decreasing from row to row
-  int reach_stride;    // 0: the rows are heads of one token
+  const KeyRange* reach;  // each row's range, whose ends never decrease from row to row
+  int reach_stride;       // 0 if the rows are heads of one token, and otherwise 1
   bool accumulate;
   Distances distances;
 };
 
+// How much of the target's old value a gate keeps: none, 1 - sigmoid(gate) of it, or all.
 enum class Keep { kNone, kRest, kAll };
 
+// target = sigmoid(gate) * source + what `keep` keeps. With `tanh`, the source goes through a tanh.
 struct Gating {
   Rows gate, source, target;
   bool tanh;
@@ -99,8 +101,8 @@ struct Path {
   int length;  // at least 1
 };
 
-// Heads lie in groups of four, two or one: the most that divides their number. Within a group,
-// neighbouring columns belong to its heads in turn.
+// Heads are stored in groups of four, two or one, whichever is the largest that divides their
+// number. Within a group, the heads' columns are interleaved.
 struct PathQueries {
   Rows keys, values;
   Rows source, target;
@@ -110,7 +112,7 @@ struct PathQueries {
   bool accumulate;
 };
 
-// The scratch that each row needs.
+// The number of floats of scratch memory that attend_paths needs for each row.
 inline constexpr std::ptrdiff_t path_scores_size(std::ptrdiff_t longest) {
   return ((longest / kMaxLanes + 1) * 4 + 1) * kMaxLanes;
 }

@@ -1,18 +1,21 @@
 // Matrix products, built from one register tile that attention uses too.
 
-// With 32 registers a tile of 6 x 4 vectors leaves room for its operands; with 16, 6 x 2.
+// A tile and its operands must fit the registers: 6 x 4 vectors fit in 32, and 6 x 2 in 16.
 #if FASTDT_LANES == 16 || defined(__aarch64__)
 constexpr int kTileVectors = 4;
 #else
 constexpr int kTileVectors = 2;
 #endif
 constexpr int kSparseVectors = 8;  // enough independent sums to hide the latency of one row
-constexpr int kWholePanelRows = kTileRows * kTileVectors / kSparseVectors;  // that registers hold
+// The sums of this many rows of a whole sparse panel fit in the registers.
+constexpr int kWholePanelRows = kTileRows * kTileVectors / kSparseVectors;
 constexpr int kBlockDepth = 128;  // this much of a panel stays in the first-level cache
-constexpr int kSparseDepth = 64;  // the bits of a mask
+constexpr int kSparseDepth = 64;  // one input for each bit of a 64-bit mask
 constexpr int kLineFloats = 16;
-constexpr int kFewRows = 3;         // so few that a product waits on memory, not on arithmetic
-constexpr int kStreamAhead = 1024;  // floats that such a product prefetches
+// With no more rows than this, a product is bound by memory and not by arithmetic.
+constexpr int kFewRows = 3;
+// Such a product prefetches this many floats ahead.
+constexpr int kStreamAhead = 1024;
 
 #if defined(FASTDT_BFLOAT16_DOT)
 constexpr bool kHasBfloat16Dot = true;
@@ -33,8 +36,9 @@ struct Tile {
   int width;
   const float* bias;
   bool accumulate, relu;
-  const float* upcoming;  // prefetched from here on, `pace` floats for each row of b
-  std::ptrdiff_t pace = kLineFloats;
+  // The weights that are needed next. Each row of b prefetches `prefetch_step` more floats of them.
+  const float* prefetch_from;
+  std::ptrdiff_t prefetch_step = kLineFloats;
 };
 
 template <int kRows, int kVectors>
@@ -109,16 +113,16 @@ void multiply_tile(const Tile& tile) {
   start_sums(sums, tile);
   const Rows a = tile.a;
   const float* b = tile.b;
-  const float* upcoming = tile.upcoming;
-  // A short tile prefetches as fast as it reads, whatever its pace.
+  const float* prefetch_from = tile.prefetch_from;
+  // A tile of few rows ignores `prefetch_step`, and prefetches as much as it reads.
   constexpr int kRowLines = (kVectors * kLanes + kLineFloats - 1) / kLineFloats;
   constexpr int kLines = kRows <= kFewRows ? kRowLines : std::min(kRowLines, 2);
-  const std::ptrdiff_t step = kRows <= kFewRows ? kLineFloats : tile.pace / kLines;
+  const std::ptrdiff_t step = kRows <= kFewRows ? kLineFloats : tile.prefetch_step / kLines;
   _Pragma("GCC unroll 2") for (int k = 0; k < tile.depth; ++k, b += tile.b_row) {
     Vec row[kVectors];
     FASTDT_UNROLL for (int v = 0; v < kVectors; ++v) row[v] = load(b + v * tile.b_vector);
-    FASTDT_UNROLL for (int line = 0; line < kLines; ++line, upcoming += step) {
-      prefetch<(kRows <= kFewRows)>(upcoming);
+    FASTDT_UNROLL for (int line = 0; line < kLines; ++line, prefetch_from += step) {
+      prefetch<(kRows <= kFewRows)>(prefetch_from);
     }
     if constexpr (kBfloat16) {
       add_bfloat16_pair(sums, a, k, row);
@@ -155,20 +159,22 @@ FASTDT_INLINE std::uint64_t nonzero_inputs(const float* row, int depth) {
   return mask;
 }
 
-// Row by row, reading only the weights of inputs that are not zero.
+// Multiplies one row at a time, and reads only the weights of inputs that are not zero.
 template <int kVectors>
 void multiply_sparse_rows(Tile tile, int n_rows) {
   constexpr int kWidth = kVectors * kLanes;
-  // Many rows need all of the next block, so they share out fetching it.
+  // Many rows will need all of the next block between them, so each row prefetches a part of it.
   const int n_lines = n_rows > kTileRows ? kSparseDepth * kWidth / kLineFloats / n_rows + 1 : 0;
   std::uint64_t next = nonzero_inputs(tile.a[0], tile.depth);
   for (int row = 0; row < n_rows; ++row, tile.a = tile.a.from(1), tile.c = tile.c.from(1)) {
     std::uint64_t mask = next;
-    // Known a row early, so that the loop's unpredictable end is resolved without waiting.
+    // The mask is computed a row early. The end of the loop below is hard to predict, and this lets
+    // the processor resolve that branch without waiting.
     if (row + 1 < n_rows) next = nonzero_inputs(tile.a[1], tile.depth);
     Vec sums[1][kVectors];
     start_sums(sums, tile);
-    for (int i = 0; i < n_lines; ++i, tile.upcoming += kLineFloats) prefetch<false>(tile.upcoming);
+    for (int i = 0; i < n_lines; ++i, tile.prefetch_from += kLineFloats)
+      prefetch<false>(tile.prefetch_from);
     for (; mask; mask &= mask - 1) {
       const std::ptrdiff_t k = __builtin_ctzll(mask);
       const Vec factor = splat(tile.a[0][k]);
@@ -191,36 +197,38 @@ FASTDT_INLINE void multiply_sparse(const Tile& block, int n_rows,
   if (3 * __builtin_popcountll(needed) < std::min(n_rows, 2) * block.depth) {
     return kBySize[size](block, n_rows);
   }
-  // A few rows that need many of the weights between them: memory streams faster than it skips.
+  // There are few rows, and together they need many of the weights. Reading all the weights in
+  // order is then faster than skipping some.
   Tile tile = block;
   if (n_rows <= kWholePanelRows) {
     static constexpr void (*kWholePanel[][kSparseVectors])(const Tile&) = {
         {multiply_tile<false, 1, kIndex + 1>...},
         {multiply_tile<false, std::min(2, kWholePanelRows), kIndex + 1>...},
         {multiply_tile<false, kWholePanelRows, kIndex + 1>...}};
-    tile.upcoming = block.b + kStreamAhead;
+    tile.prefetch_from = block.b + kStreamAhead;
     return kWholePanel[n_rows - 1][size](tile);
   }
   constexpr int kWidth = kTileVectors * kLanes;
-  tile.pace = kWidth;
+  tile.prefetch_step = kWidth;
   for (int column = 0; column < block.width; column += kWidth) {
     tile.b = block.b + column;
     tile.c = block.c.from(0, column);
     tile.width = std::min(kWidth, block.width - column);
     if (block.bias) tile.bias = block.bias + column;
-    tile.upcoming = block.upcoming + column * block.depth;
+    tile.prefetch_from = block.prefetch_from + column * block.depth;
     multiply(tile, n_rows);
   }
 }
 
-// `block` covers all rows; `n_inputs` of its inputs are real.
+// Multiplies all the rows of `block`. Any input after the first `n_inputs` is padding.
 template <bool kBfloat16>
 FASTDT_INLINE void multiply_block(const Tile& block, int n_rows, int n_inputs) {
-  // Tiles of even height share out fetching the next block, so that memory is never idle.
+  // The rows are split into tiles of nearly equal height. Each tile prefetches a part of the next
+  // block, so that memory is never idle.
   const int n_tiles = (n_rows + kTileRows - 1) / kTileRows;
   Tile tile = block;
-  tile.pace = (block.b_row / 2 + n_tiles - 1) / n_tiles * 2;
-  if (n_tiles == 1) tile.upcoming = block.b + kStreamAhead;
+  tile.prefetch_step = (block.b_row / 2 + n_tiles - 1) / n_tiles * 2;
+  if (n_tiles == 1) tile.prefetch_from = block.b + kStreamAhead;
   for (int row = 0, n_left = n_tiles; n_left > 0; --n_left) {
     const int height = (n_rows - row + n_left - 1) / n_left;
     tile.a = block.a.from(row);
@@ -234,7 +242,7 @@ FASTDT_INLINE void multiply_block(const Tile& block, int n_rows, int n_inputs) {
       multiply(tile, height);
     }
     row += height;
-    tile.upcoming += tile.pace * block.depth;
+    tile.prefetch_from += tile.prefetch_step * block.depth;
   }
 }
 
@@ -259,7 +267,8 @@ void linear(const PackedWeights& weights, const Product& product, int first_pane
   const int inputs_per_word = weights.packing == Packing::kBfloat16 ? 2 : 1;
   int block_depth = kHasBfloat16Dot ? kBlockDepth : kBlockDepth / inputs_per_word;
   if (weights.packing == Packing::kSparseInput) block_depth = kSparseDepth;
-  // One tile reads each weight once, and every stop would interrupt the stream.
+  // A single tile reads each weight only once, so blocks would gain nothing and would interrupt the
+  // sequential read.
   if (weights.packing == Packing::kDense && product.n_rows <= kTileRows) block_depth = depth;
   const bool relu = product.activation == Activation::kRelu;
   for (int panel = first_panel; panel < end_panel; ++panel) {
@@ -278,7 +287,7 @@ void linear(const PackedWeights& weights, const Product& product, int first_pane
                        .bias = k == 0 ? weights.bias + column : nullptr,
                        .accumulate = product.accumulate || k > 0,
                        .relu = relu && k + block_depth >= depth,
-                       .upcoming = b + std::min(block_depth, depth - k) * padded_width};
+                       .prefetch_from = b + std::min(block_depth, depth - k) * padded_width};
       if (weights.packing == Packing::kSparseInput) {
         multiply_sparse(block, product.n_rows, std::make_integer_sequence<int, kSparseVectors>{});
       } else if (weights.packing == Packing::kBfloat16) {

@@ -1,13 +1,15 @@
 // Attention along paths through a tree of cached tokens.
 //
-// Keys are walked a few at a time for all rows, so that the ancestors that rows share are read
-// into the first-level cache once, and a vector holds several heads, so that sums stay in lanes.
+// The outer loop is over a few keys at a time and the inner loop is over rows, so the ancestors
+// that rows share are read into the L1 cache once. Each vector holds several heads, and a lane
+// always belongs to the same head, so few sums have to cross lanes.
 
 constexpr int kMixedKeys = 16;
 constexpr int kMixedVectors = 8;
 constexpr int kRowsAhead = 2;
 
-// Each of a and b holds keys of `kSpan` lanes. The result holds them all, in half as many.
+// `a` and `b` hold partial sums, in `kSpan` lanes for each key. Adds the two halves of each key's
+// lanes, so that the keys of both fit in one vector.
 template <int kSpan, int... kLane>
 FASTDT_INLINE Vec fold_pair(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
   constexpr int kHalf = kSpan / 2;
@@ -40,10 +42,11 @@ FASTDT_INLINE Vec repeat(const float* from, std::integer_sequence<int, kLane...>
   return shuffle<(kLane % kHeads)...>(load(from), Vec{});
 }
 
-// Asks for what a later row will read of `count` nodes from `first`, unless the row before it reads
-// the same. A wide beam's nodes outgrow every cache, and lie too scattered to be foreseen.
-FASTDT_INLINE void fetch_ahead(const PathQueries& queries, Rows cache, int width, int row,
-                               int first, int count) {
+// Prefetches the `count` nodes from `first` on that a later row will read, unless the row before it
+// reads the same ones. With many beams the nodes outgrow every cache, and they are too scattered
+// for the hardware prefetcher.
+FASTDT_INLINE void prefetch_nodes(const PathQueries& queries, Rows cache, int width, int row,
+                                  int first, int count) {
   row += kRowsAhead;
   if (row >= queries.n_rows) row %= queries.n_rows, first += count;
   const auto [nodes, length] = queries.paths[row];
@@ -66,7 +69,7 @@ FASTDT_INLINE void score_paths(const PathQueries& queries, int column, int longe
     for (int row = 0; row < queries.n_rows; ++row) {
       const auto [nodes, length] = queries.paths[row];
       if (first >= length) continue;
-      fetch_ahead(queries, queries.keys.from(0, column), width, row, first, kKeys);
+      prefetch_nodes(queries, queries.keys.from(0, column), width, row, first, kKeys);
       const float *query = queries.source[row] + column, *keys[kKeys];
       FASTDT_UNROLL for (int k = 0; k < kKeys; ++k) {
         keys[k] = queries.keys[nodes[std::min(first + k, length - 1)]] + column;
@@ -102,7 +105,7 @@ void mix_paths(const PathQueries& queries, int column, int width, int longest, R
     for (int row = 0; row < queries.n_rows; ++row) {
       const auto [nodes, length] = queries.paths[row];
       if (first >= length) continue;
-      fetch_ahead(queries, values, width, row, first, kMixedKeys);
+      prefetch_nodes(queries, values, width, row, first, kMixedKeys);
       const Tile tile{.c = queries.target.from(row, column),
                       .width = width,
                       .accumulate = queries.accumulate || first > 0};

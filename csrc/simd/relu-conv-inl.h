@@ -1,8 +1,9 @@
-// A convolution and its gradients, skipping the zeros that ReLUs leave. Patches are read, and their
-// gradients summed, where they lie in the images.
+// A convolution and its gradients, which skip the zeros that ReLUs leave. Patches are never copied
+// out of the images (there is no im2col), and their gradients are summed in place too.
 
-// Adds factor k of sum i times row k to that sum, for each factor that is not zero. factors(i) says
-// where those lie, and sum(i, v) and row(k, v) where vector v does. `depth` fits a mask.
+// Computes sum[i] += factors[i][k] * row[k], for every factor that is not zero. factors(i) gives
+// the address of sum i's factors, and sum(i, v) and row(k, v) give the addresses of vector v.
+// `depth` is at most kSparseDepth.
 template <int kVectors>
 FASTDT_INLINE void add_sparse(auto sum, auto factors, auto row, int n_sums, int depth) {
   std::uint64_t next = nonzero_inputs(factors(0), depth);
@@ -19,7 +20,8 @@ FASTDT_INLINE void add_sparse(auto sum, auto factors, auto row, int n_sums, int 
   }
 }
 
-// Calls work(a count of vectors as a type, column) on panels that cover `width`, the widest first.
+// Calls work(n_vectors, column) on panels that cover `width`, the widest first. `n_vectors` is a
+// compile-time constant.
 template <int kVectors = kSparseVectors>
 FASTDT_INLINE void for_each_panel(int width, auto work, int column = 0) {
   for (; column + kVectors * kLanes <= width; column += kVectors * kLanes) {
@@ -28,10 +30,10 @@ FASTDT_INLINE void for_each_panel(int width, auto work, int column = 0) {
   if constexpr (kVectors * kLanes > kMaxLanes) for_each_panel<kVectors / 2>(width, work, column);
 }
 
-// A mask's worth of patches, from number `first` on.
+// Up to kSparseDepth consecutive patches, so that one bit mask covers them.
 struct Patches {
   int count;
-  std::ptrdiff_t origins[kSparseDepth];  // in the images
+  std::ptrdiff_t origins[kSparseDepth];  // the offset of each patch in the images
 };
 
 Patches locate_patches(const ReluConv& op, std::ptrdiff_t first) {
@@ -45,7 +47,7 @@ Patches locate_patches(const ReluConv& op, std::ptrdiff_t first) {
   return patches;
 }
 
-// An odd number of cache lines a row spreads a panel over all of the cache's sets.
+// Pads a row to an odd number of cache lines, which spreads a panel over all of the cache's sets.
 FASTDT_INLINE int staggered(int width) { return width | kMaxLanes; }
 
 // `filters` [patch values, filters] and `outputs` [patches, filters] start at the panel's column.

@@ -49,7 +49,7 @@ void gate(const Gating& op, int n_rows, int width) {
   }
 }
 
-// Several rows at once, because each one is a long chain of dependent instructions.
+// Normalises several rows at once, because each one is a long chain of dependent instructions.
 template <int kRows>
 void norm_rows(Rows source, Rows target, int width, float eps, const float* gain,
                const float* bias) {
@@ -99,7 +99,7 @@ FASTDT_INLINE void copy(float* target, const float* source, int width) {
 }
 
 void gather_patch(float* patch, const float* origin, const int* runs, int n_runs, int run_length) {
-  if (run_length == 8) {  // the first Atari convolution, whose runs are half a wide vector
+  if (run_length == 8) {  // the first Atari convolution, where a run is half an AVX-512 vector
     for (int r = 0; r < n_runs; ++r)
       std::memcpy(patch + 8 * r, origin + runs[r], 8 * sizeof(float));
     return;

@@ -1,7 +1,8 @@
 // Compiles the kernels for the instruction set that the including file describes.
 //
-// Library headers come before the target is switched, and all that follows has internal linkage,
-// so the linker can never hand a wide instruction to code that runs on any processor.
+// Library headers are included before the target is switched, and everything after that has
+// internal linkage. Otherwise the linker could pick, say, the AVX-512 copy of an inline function
+// for code that must run on any processor.
 #include <algorithm>
 #include <cmath>
 #include <cstring>

@@ -1,6 +1,6 @@
 // Products of matrices that change with every call, and attention with dropout and a gradient.
 
-// Zeros, aligned to a cache line.
+// A temporary matrix of zeros, aligned to a cache line.
 class Scratch {
  public:
   Scratch(std::ptrdiff_t n_rows, int width)
@@ -16,7 +16,8 @@ class Scratch {
   const Rows rows;
 };
 
-// source [n_rows, width] -> target [width, n_rows], whose last vectors repeat the last value.
+// Transposes source [n_rows, width] into target [width, n_rows]. Each row of the target is padded
+// to whole vectors with its last value.
 void copy_transposed(Rows target, Rows source, int n_rows, int width) {
   for (int row = 0; row < n_rows; row += kLanes) {
     for (int column = 0; column < width; column += kLanes) {
@@ -52,7 +53,7 @@ void pack(float* panels, const PackedWeights& weights, Matrix right, int first) 
 }
 
 void multiply_matrices(const MatrixProduct& op) {
-  // A transposed `left` is long, so it is taken a slice of its depth at a time.
+  // A transposed `left` has a large depth, so it is multiplied one slice of that depth at a time.
   const bool sliced = op.left.transposed;
   const int depth_step = sliced ? (op.sparse ? kSparseDepth : kBlockDepth) : op.depth;
   const int row_step = sliced ? 512 : 96;
@@ -93,7 +94,7 @@ void multiply_rows(Rows c, Rows a, Rows b, int n_rows, int depth, int width) {
               .depth = depth,
               .c = c.from(0, column),
               .width = std::min(kTileVectors * kLanes, width - column),
-              .upcoming = b.data},
+              .prefetch_from = b.data},
              n_rows);
   }
 }

@@ -1,5 +1,5 @@
-// The kernels that training uses in place of PyTorch's. They work on tensors with no slack after
-// them, so every width is a multiple of kMaxLanes.
+// The kernels that training uses in place of PyTorch's. Tensors have no spare memory after them to
+// read into, so every width is a multiple of kMaxLanes.
 #pragma once
 
 #include "simd/kernels.h"
@@ -20,10 +20,11 @@ struct MatrixProduct {
   const float* bias;  // may be null
   bool relu;
   bool sparse;  // skips the zeros of `left`
-  Rows gate;    // if set, the target is zero wherever this is
+  Rows gate;    // if set, the target becomes zero wherever `gate` is zero
 };
 
-// Queries, keys, values and their mixture, or the gradients of those: [tokens, heads * size] each.
+// The queries, keys, values and output (`mixed`) of attention, or the gradients of these four. Each
+// has the shape [tokens, heads * size].
 struct AttentionRows {
   Rows queries, keys, values, mixed;
 };
@@ -34,7 +35,7 @@ struct WindowAttention {
   int n_queries, n_keys, n_heads, head_size;
   float kept_scale;  // what dropout multiplies by
   float* weights;    // [heads, queries, padded(keys)]: the softmax, negated where it was dropped
-  int* n_reached;    // [queries]: neither this query nor an earlier one sees a key from here on
+  int* n_reached;    // [queries]: one past the last key that this or an earlier query sees
 };
 
 // A weight is dropped unless its noise is above `last_dropped`.
@@ -50,7 +51,7 @@ struct ReluConv {
   int n_filters, kernel, stride;
 
   int output_size(int size) const { return (size - kernel) / stride + 1; }
-  int run() const { return kernel * channels; }  // a patch's values that lie together
+  int run() const { return kernel * channels; }  // the contiguous values in a row of a patch
   int patch_size() const { return kernel * run(); }
   std::ptrdiff_t line() const { return std::ptrdiff_t{width} * channels; }
   std::ptrdiff_t n_patches() const {
@@ -58,7 +59,7 @@ struct ReluConv {
   }
 };
 
-// That of `output` is read, and the others are added to. `images` may be null.
+// The gradient of `output` is read, and the other gradients are added to. `images` may be null.
 struct ConvGradients {
   float *images, *weight, *output, *bias;
 };

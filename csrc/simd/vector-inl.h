@@ -12,7 +12,7 @@ FASTDT_INLINE Vec splat(float x) { return x - Vec{}; }
 FASTDT_INLINE Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
 FASTDT_INLINE void store(float* to, Vec v) { *reinterpret_cast<UnalignedVec*>(to) = v; }
 
-// Into the first-level cache if it is needed soon, and otherwise into the second.
+// Prefetches into the L1 cache if the line is needed soon, and otherwise into the L2 cache.
 template <bool kSoon>
 FASTDT_INLINE void prefetch(const float* line) {
   __builtin_prefetch(line, 0, kSoon ? 3 : 2);
@@ -24,14 +24,15 @@ FASTDT_INLINE Ints lane_index() {
   return index;
 }
 
-// `count` may exceed the lanes.
+// Zeroes all but the first `count` lanes. `count` may exceed the number of lanes.
 FASTDT_INLINE Vec keep_first(Vec v, int count) { return lane_index() < count ? v : Vec{}; }
 
 FASTDT_INLINE Vec load_first(const float* from, int count) {
   return count >= kLanes ? load(from) : keep_first(load(from), count);
 }
 
-// Writes `count` lanes from `first` on, and leaves the other floats to whoever else writes them.
+// Writes `count` lanes from `first` on. It does not touch the other floats, which another thread
+// may be writing.
 FASTDT_INLINE void store_lanes(float* to, Vec v, int first, int count) {
   if (count >= kLanes) return store(to, v);
 #if FASTDT_LANES == 16
@@ -47,7 +48,7 @@ FASTDT_INLINE void store_lanes(float* to, Vec v, int first, int count) {
 
 FASTDT_INLINE void store_first(float* to, Vec v, int count) { store_lanes(to, v, 0, count); }
 
-// A NaN in `b` comes through, so that an overflow is never mistaken for a result.
+// A NaN in `b` is returned, so that an overflow is never mistaken for a result.
 FASTDT_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 FASTDT_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
 

@@ -32,7 +32,7 @@ class Episodes:
 
 
 class Packed(NamedTuple):
-    """The arrays of `Episodes` in csrc/buffer/episodes.h."""
+    """The arrays of `PackedEpisodes` in csrc/buffer/episodes.h."""
 
     lengths: Array
     flags: Array

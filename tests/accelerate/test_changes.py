@@ -124,8 +124,8 @@ def test_a_flip_of_any_bit_changes_the_fingerprint():
         fingerprint = Fingerprint.of([values])
         for column in range(size):
             values[1, column] = 1 << rng.integers(8)
-            assert not (fingerprint.all_match() or fingerprint.spots_match(1, 2))
-            assert fingerprint.spots_match(0, 1) and fingerprint.spots_match(2, 9)
+            assert not (fingerprint.all_match() or fingerprint.rows_match(1, 2))
+            assert fingerprint.rows_match(0, 1) and fingerprint.rows_match(2, 9)
             values[1, column] = 0
         assert fingerprint.all_match()
 

@@ -45,23 +45,22 @@ std::vector<float> play(int n_threads, bool background) {
   using namespace std::chrono_literals;
   constexpr int kSteps = 60;
   CpuEngine engine(small_program(), kEnvs, n_threads, background);
-  Episodes episodes({kInputs - kActions - 1,
-                     kActions,
-                     Head::kTanh,
-                     {0},
-                     {1},
-                     1,
-                     -9,
-                     9,
-                     false,
-                     false,
-                     {0},
-                     {1},
-                     {-1},
-                     {1},
-                     false,
-                     false},
-                    kEnvs);
+  const ActingRules rules{.state_size = kInputs - kActions - 1,
+                          .n_actions = kActions,
+                          .head = Head::kTanh,
+                          .state_mean = {0},
+                          .state_std = {1},
+                          .state_low = {-9},
+                          .state_high = {9},
+                          .return_scale = 1,
+                          .return_low = -9,
+                          .return_high = 9,
+                          .reward_scale = 1,
+                          .action_offset = {0},
+                          .action_scale = {1},
+                          .action_low = {-1},
+                          .action_high = {1}};
+  EpisodeTracker episodes(rules, kEnvs);
   const std::vector<double> targets(kEnvs, 1);
   episodes.reset(kEnvs, nullptr, targets.data());
   const auto observations = random_floats(kSteps * kEnvs * kInputs);
@@ -80,7 +79,7 @@ std::vector<float> play(int n_threads, bool background) {
                   .first = first.data(),
                   .actions = &actions[step * kEnvs * kActions]},
                  engine);
-    // Erratic pauses, and then a steady rhythm for the worker's alarm to follow.
+    // The pauses are erratic at first, and then steady, so that the worker sets its timer.
     std::this_thread::sleep_for(step < kSteps - 10 ? generator() % 4 * 300us : 20ms);
   }
   expect_near(n_allocations, allocated, 0, "allocations in a step");
@@ -109,13 +108,13 @@ std::vector<float> play_windows(int n_threads) {
   for (int call = 0; call < kCalls; ++call) {
     const int n_steps = std::min(call + 1, kLongest), first = call + 1 - n_steps;
     const int n_rows = call < 35 ? 1 + call / 30 * (kRows - 1) : 1 + call % 2;
-    const Reading reading{call < 28, call < 33, call > 44};
+    const OutputSelection selection{call < 28, call < 33, call > 44};
     const std::size_t end = outputs.size();
-    outputs.resize(end +
-                   n_rows * (reading.newest_only ? 1 : n_steps) * reading.per_step() * kActions);
+    outputs.resize(end + n_rows * (selection.newest_only ? 1 : n_steps) * selection.per_step() *
+                             kActions);
     const bool usable =
         engine.run({n_rows, n_steps, &values[first], &values[first * kState],
-                    &values[first * kActions], nullptr, nullptr, reading, &outputs[end]});
+                    &values[first * kActions], nullptr, nullptr, selection, &outputs[end]});
     expect_near(usable, true, 0, "a window is refused");
     std::this_thread::sleep_for(std::chrono::microseconds(generator() % 4 * 300));
   }

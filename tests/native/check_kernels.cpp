@@ -112,7 +112,7 @@ void check_attention(const Kernels& kernels, int size, bool with_bias, bool with
   const auto bias = random_floats(kSpan + 1),
              by_distance = random_floats(with_keys * (kSpan + 1) * size, 0.3);
   const Distances distances = with_bias ? program.pack_distances(by_distance, bias) : Distances{};
-  std::vector<Reach> reach;
+  std::vector<KeyRange> reach;
   for (int i = 0; i < kLength; ++i) reach.push_back({std::max(0, i - kSpan), i});
   for (int i = 0, n; i < kLength; i += n) {
     n = std::min<int>(1 + generator() % (kCapacity - kSpan), kLength - i);

@@ -92,9 +92,7 @@ class Watch:
 
     def tables_are_unchanged(self, timesteps: tuple[int, int], n_tokens: int) -> bool:
         """Reads the rows of this range of timesteps, and of the first `n_tokens` tokens."""
-        return self._per_timestep.spots_match(*timesteps) and self._per_token.spots_match(
-            0, n_tokens
-        )
+        return self._per_timestep.rows_match(*timesteps) and self._per_token.rows_match(0, n_tokens)
 
     def values_are_unchanged(self) -> bool:
         """Reads every value. No tensor may have moved."""

@@ -1,4 +1,4 @@
-// What a CPU engine remembers of each environment's recent tokens, and how it finds them.
+// The keys and values of each environment's recent tokens, for the CPU engines.
 #pragma once
 
 #include <algorithm>
@@ -8,37 +8,17 @@
 
 #include "engine/arena.h"
 #include "engine/program.h"
+#include "engine/timeline.h"
 
 namespace fastdt {
 
-// Numbers an episode's tokens. Step 0 begins `lead` steps in, which leaves room for padding.
-struct Timeline {
-  int per_step, context, window_steps, lead;
-  bool padded, action_token;
-
-  std::int64_t start(std::int64_t timestep) const { return (timestep + lead) * per_step; }
-  std::int64_t timestep(std::int64_t position) const { return position / per_step - lead; }
-  // One past the state token: the step's action is not known yet.
-  std::int64_t end(std::int64_t timestep) const { return start(timestep + 1) - action_token; }
-
-  // The first real token, and the first token at all, of the window that ends at `timestep`.
-  std::int64_t first_real(std::int64_t timestep) const {
-    return start(std::max<std::int64_t>(0, timestep - context + 1));
-  }
-  std::int64_t first(std::int64_t timestep) const {
-    return padded ? start(timestep - window_steps + 1) : first_real(timestep);
-  }
-  // A step brings the last action, unless that is outside the window, and its own tokens.
-  std::int64_t first_new(std::int64_t timestep) const {
-    return std::max(start(timestep) - action_token, first_real(timestep));
-  }
-};
-
-// For each environment, rings indexed by position: its tokens' kept columns, and every cache.
-class Memory {
+// Each environment has ring buffers that are indexed by position. One holds the columns that the
+// token stage keeps of each token, and the others hold each head's keys and values.
+class KvCache {
  public:
-  Memory(const Program& program, int num_envs, int lead)
-      : timeline{program.tokens_per_step(), program.context,     program.window_steps, lead,
+  KvCache(const Program& program, int num_envs, int reserved_steps)
+      : timeline{program.tokens_per_step(), program.context,
+                 program.window_steps,      reserved_steps,
                  !program.padding.empty(),  program.action_token},
         capacity(ring_size(program.window_steps * program.tokens_per_step())),
         kept_stride_(round_up(program.n_kept)),
@@ -55,13 +35,14 @@ class Memory {
     return {keys, keys + static_cast<std::size_t>(n_slots) * size, n_slots, size};
   }
 
-  // What a step's Carry stores. Steps alternate, so that one can be given again.
+  // The recurrent state that a Carry op stores. Even and odd steps use different slots, so that a
+  // refused step can be repeated from the state before it.
   float* state(std::int64_t env, std::int64_t timestep) const {
     return data_ + (env + 1) * env_size_ - (1 + timestep % 2) * state_stride_;
   }
 
   const Timeline timeline;
-  const int capacity;  // of the largest ring
+  const int capacity;  // the number of tokens in the largest ring
 
  private:
   struct Ring {
@@ -72,7 +53,8 @@ class Memory {
   static int round_up(int n) {
     return (n + simd::kMaxLanes - 1) / simd::kMaxLanes * simd::kMaxLanes;
   }
-  // One step more than the reach: with sliding attention the last action still sees it.
+  // A ring holds one step more than a head sees, because with sliding attention the previous action
+  // still attends to the oldest step.
   int ring_size(int reach) const { return round_up(reach + timeline.per_step); }
 
   std::size_t lay_out(const Program& program, int num_envs) {
@@ -88,7 +70,9 @@ class Memory {
         rings.push_back(
             {claim(std::size_t{2} * n_slots * shape.head_size), n_slots, shape.head_size});
       }
-      claim(simd::kMaxLanes);  // takes over-reads, which must not meet another thread's writes
+      // Kernels read past the end of a ring. This gap keeps those reads out of memory that another
+      // thread writes.
+      claim(simd::kMaxLanes);
       ++cache;
     }
     for (const Op& op : program.final.ops) {
