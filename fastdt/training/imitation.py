@@ -14,12 +14,12 @@ from fastdt.models import DecisionTransformer
 from fastdt.models.dropout import seed_dropout
 from fastdt.training.batches import ToModelUnits
 from fastdt.training.config import TrainConfig
+from fastdt.training.cuda_graph import Graphed, PinnedSampler
 from fastdt.training.goals import hindsight_of
 from fastdt.training.gradients import InTurn, OnThreads, Part, split_batch
 from fastdt.training.losses import action_loss
 from fastdt.training.optimizer import Optimizer, learning_rate
 from fastdt.training.processes import Processes, use_threads
-from fastdt.training.cuda_graph import Graphed, PinnedSampler
 from fastdt.training.reward_head import AllHeads, reward_loss
 from fastdt.training.spans import span_cost, span_metrics
 
