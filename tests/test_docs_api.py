@@ -15,3 +15,7 @@ def test_the_page_is_up_to_date():
 
 def test_every_name_that_fastdt_exports_is_listed():
     assert {f"fastdt.{name}" for name in fastdt.__all__} <= set(NAMES)
+
+
+def test_every_listed_name_has_a_docstring():
+    assert [name for name in NAMES if not generate_api.docstring(generate_api.find(name)[0])] == []

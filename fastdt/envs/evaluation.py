@@ -28,6 +28,8 @@ _D4RL_RANGES = {
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The return and the length of each episode that `evaluate` played."""
+
     env_id: str | None
     returns: list[float]  # environment 0's episodes, then environment 1's, and so on
     lengths: list[int]
