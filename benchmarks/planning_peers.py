@@ -13,7 +13,8 @@ from torch.nn import functional
 from fastdt.bins import Floats, Tokens
 from fastdt.checkpoint import Checkpoint
 from fastdt.engines import EngineOptions
-from fastdt.engines.tokens import Limits, Prefix, create_token_engine
+from fastdt.engines.create import create_token_engine
+from fastdt.engines.tokens import Limits, Prefix
 from fastdt.models.trajectory_transformer import TrajectoryTransformer
 from fastdt.models.untrained import untrained
 from fastdt.planning.engine import Plan, PlanningEngine

@@ -17,7 +17,8 @@ from fastdt._engine import Actor, CpuEngine
 from fastdt._plain_data import whole_number
 from fastdt.checkpoint import Checkpoint
 from fastdt.countdown import Countdown
-from fastdt.engines import Engine, EngineOptions, Precision, create_engine, refill_engine
+from fastdt.engines import Engine, EngineOptions, Precision
+from fastdt.engines.create import create_engine, refill_engine
 from fastdt.interop import load_checkpoint
 from fastdt.planning.engine import Plan, PlanningEngine
 from fastdt.spec import Attention

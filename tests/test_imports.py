@@ -4,6 +4,7 @@ Imports inside functions count, and those only for type checking do not.
 """
 
 import ast
+from graphlib import CycleError, TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -77,6 +78,13 @@ def test_no_module_imports_a_higher_layer(graph):
         if depth(imported) < depth(module)
     ]
     assert upward == []
+
+
+def test_there_is_no_cycle(graph):
+    try:
+        TopologicalSorter(graph).prepare()
+    except CycleError as error:
+        pytest.fail(" imports ".join(reversed(error.args[1])), pytrace=False)
 
 
 def test_which_imports_count():

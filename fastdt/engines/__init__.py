@@ -2,19 +2,13 @@
 
 import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Protocol, cast
+from typing import Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastdt._extras import require
 from fastdt._plain_data import PlainData, check_range
-from fastdt.checkpoint import Checkpoint
-from fastdt.compiler import compile_policy
-
-if TYPE_CHECKING:
-    from fastdt._engine import CpuEngine
-    from fastdt.engines.cuda.engine import CudaEngine
 
 Precision = Literal["float32", "float16", "bfloat16"]
 
@@ -72,32 +66,3 @@ class EngineOptions(PlainData):
     @property
     def on_gpu(self) -> bool:
         return re.fullmatch(r"cuda(:[0-9]+)?", self.device) is not None
-
-
-def create_engine(checkpoint: Checkpoint, options: EngineOptions) -> "Engine | CpuEngine":
-    """For a Decision Transformer. `fastdt.planning` has the engine of a model that plans."""
-    if options.device == "cpu":
-        from fastdt.engines.cpu import create_cpu_engine
-
-        return create_cpu_engine(checkpoint, options)
-    if options.device == "reference":
-        from fastdt.engines.reference import create_reference_engine
-
-        return create_reference_engine(checkpoint, options)
-    from fastdt.engines.cuda import create_cuda_engine
-
-    return create_cuda_engine(checkpoint, options)
-
-
-def refill_engine(
-    engine: "Engine | CpuEngine", checkpoint: Checkpoint, options: EngineOptions
-) -> bool:
-    """Overwrites the weights of an engine for the same model, if it can hold the new ones.
-
-    Learned spans decide the sizes of the caches, so they may not fit.
-    """
-    if options.device == "reference" or checkpoint.model.bins:
-        return False
-    if options.on_gpu:
-        return cast("CudaEngine", engine).refill(checkpoint)
-    return cast("CpuEngine", engine).refill(compile_policy(checkpoint.model, checkpoint.weights))

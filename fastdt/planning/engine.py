@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 from fastdt.bins import Bins, Floats
 from fastdt.checkpoint import Checkpoint
 from fastdt.engines import EngineOptions
-from fastdt.engines.tokens import Limits, Prefix, TokenEngine, create_token_engine
+from fastdt.engines.create import create_token_engine
+from fastdt.engines.tokens import Limits, Prefix, TokenEngine
 from fastdt.planning.search import BeamSearch, Path
 
 

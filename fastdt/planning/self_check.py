@@ -10,7 +10,8 @@ import numpy as np
 from fastdt.bins import EMPTY_LOGIT, Bins, Floats, Tokens
 from fastdt.checkpoint import Checkpoint
 from fastdt.engines import EngineOptions
-from fastdt.engines.tokens import Limits, Prefix, create_token_engine
+from fastdt.engines.create import create_token_engine
+from fastdt.engines.tokens import Limits, Prefix
 from fastdt.planning.engine import PlanningEngine
 from fastdt.search_spec import SearchSpec
 

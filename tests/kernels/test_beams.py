@@ -6,8 +6,9 @@ import torch
 
 from fastdt import Policy
 from fastdt.engines import EngineOptions
+from fastdt.engines.create import create_token_engine
 from fastdt.engines.cuda import gpu, tokens
-from fastdt.engines.tokens import Limits, Prefix, create_token_engine
+from fastdt.engines.tokens import Limits, Prefix
 from fastdt.planning.self_check import largest_logit_difference
 from tests.episodes import assert_close
 from tests.kernels.test_engine import THOROUGH

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from fastdt import Policy
-from fastdt.engines import EngineOptions, create_engine
+from fastdt.engines import EngineOptions
+from fastdt.engines.create import create_engine
 from fastdt.engines.cuda import launches, self_check
 from fastdt.engines.reference import MemoryEngine
 from fastdt.spec import DenseLayer

@@ -5,7 +5,8 @@ import pytest
 
 from fastdt._engine import instruction_sets
 from fastdt.engines import EngineOptions
-from fastdt.engines.tokens import Limits, Prefix, create_token_engine
+from fastdt.engines.create import create_token_engine
+from fastdt.engines.tokens import Limits, Prefix
 from tests.planning.models import Uncached, tiny
 
 VARIANTS = {

@@ -11,9 +11,6 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdt.checkpoint import Checkpoint
-from fastdt.engines import EngineOptions
-
 
 class Prefix(NamedTuple):
     """An environment's tokens so far, as a change to those that the engine holds."""
@@ -66,20 +63,3 @@ class GreedyTokenEngine(TokenEngine, Protocol):
 
         Gives those tokens, [count, beams], and the last logits.
         """
-
-
-def create_token_engine(
-    checkpoint: Checkpoint, options: EngineOptions, limits: Limits
-) -> TokenEngine:
-    """Raises a ValueError, before it allocates, if the beams would not fit in memory."""
-    if options.device == "cpu":
-        from fastdt.engines.tokens.cpu import create_cpu_token_engine
-
-        return create_cpu_token_engine(checkpoint, options, limits)
-    if options.device == "reference":
-        from fastdt.engines.tokens.reference import ReferenceTokenEngine
-
-        return ReferenceTokenEngine(checkpoint, limits)
-    from fastdt.engines.cuda import create_cuda_token_engine
-
-    return create_cuda_token_engine(checkpoint, options, limits)
