@@ -61,7 +61,7 @@ def flash_prefix_attention(
     )
 
 
-def _flash_kernel(
+def _choose_flash(
     inputs: tuple[Tensor, Tensor, Tensor], scale: float | None, dropout: float
 ) -> Callable[[int], Tensor]:
     """Causal attention as a function of how many earlier tokens a query sees, or -1 for all."""
@@ -113,7 +113,7 @@ def flash_attention(
         window = None
 
     if _suits_flash(queries, dropout):
-        attend = _flash_kernel((queries, keys, values), scale, dropout)
+        attend = _choose_flash((queries, keys, values), scale, dropout)
         if window is None:
             return attend(-1)
         # Its window is a fixed number of tokens, but a step's later tokens look further back.
