@@ -103,9 +103,10 @@ class Dynamics:
         return rows[(rows >= self.start) & (rows < self.start + len(self.errors))] - self.start
 
 
-def count_interleaved_envs(observations: Parts, steps: int, mean_length: float) -> int | None:
+def count_interleaved_envs(observations: Parts, flagged: Array) -> int | None:
     """N, if each observation is far from the next row's but close to the one N rows later."""
-    most = min(_MAX_ENVS, steps // 8, int(mean_length / 2))
+    steps, ends = len(flagged), np.flatnonzero(flagged)
+    most = min(_MAX_ENVS, steps // 8, steps // max(len(ends), 1) // 2)
     states = _read_vectors(observations, 0, min(steps, 4 * _MAX_ENVS) if most > 1 else 0)
     if not states.size or (most := min(most, len(states) // 4)) < 2:
         return None
@@ -115,7 +116,14 @@ def count_interleaved_envs(observations: Parts, steps: int, mean_length: float) 
     distances = np.sqrt(squares[9 * len(rows) // 10])  # [most]: the 90th percentile for each lag
     # An exact repeat is a periodic signal, not a step.
     close = (distances < distances[0] / 3) & (squares[len(rows) // 4] > 1e-10)
-    return int(close.argmax()) + 1 if close.any() else None
+    if not close.any():
+        return None
+    # A calendar also repeats, but then some other column drifts from each row to the next, and no
+    # two episodes end as close together as those of environments that started together.
+    lag = int(close.argmax()) + 1
+    to_next, to_lag = np.median(np.abs(differences[:, [0, lag - 1]]), axis=0)
+    drifts = ((to_next > 0) & (to_next < 0.75 * to_lag)).any()
+    return None if drifts and len(ends) > 1 and np.diff(ends).min() > lag else lag
 
 
 def _read_vectors(parts: Parts, start: int, stop: int) -> Array:

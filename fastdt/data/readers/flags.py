@@ -77,6 +77,8 @@ def check_other_flags(
 ) -> None:
     """Refuses a flag that would end episodes elsewhere than `is_last` does."""
     for name, marked in flags:
+        if (marked | is_last).all():  # among very short episodes, the commoner value marks the ends
+            continue
         # It may mark the first rows instead, or stay on from some step to the episode's end.
         unexplained = marked & ~is_last & ~np.roll(marked, -1)
         if unexplained.any() and (marked & ~np.roll(is_last, 1)).any():

@@ -178,6 +178,18 @@ class _FlatTable:
         check_rows(self.names[role], rows, self.steps, self.names["rewards"])
         return rows
 
+    def _flag_column(self, role: str) -> Array:
+        """`episode_ends` may also list the number of rows up to each episode's end."""
+        name = self.names[role]
+        if role == "episode_ends":
+            rows = as_rows(name, self.columns[role])
+            if len(rows.shape) == 1 and 0 < len(rows) < self.steps:
+                ends = np.asarray(rows)
+                is_whole = ends.dtype.kind in "iu" and ends[0] > 0 and ends[-1] == self.steps
+                if is_whole and (ends[1:] > ends[:-1]).all():
+                    return np.isin(np.arange(1, self.steps + 1), ends)
+        return as_column(name, self._column(role))
+
     def _count_observations(self) -> int:
         name = self.names["observations"]
         first_key, first = next(iter(self.observations.items()))
@@ -206,7 +218,7 @@ class _FlatTable:
         """Sets `order`, `ends`, `terminated` and `unchecked`."""
         names, options, steps = self.names, self.options, self.steps
         roles = [role for role in FLAG_ROLES if role in names]
-        numbers = {role: as_column(names[role], self._column(role)) for role in roles}
+        numbers = {role: self._flag_column(role) for role in roles}
         flags = with_dones({role: values == np.True_ for role, values in numbers.items()})
         ids, flagged = self._ids(), any_flag(flags, (*END_FLAGS, "episode_ends"), steps)
         # In the usual case `blocks` compares the outcomes, which saves a pass over the file.
@@ -277,14 +289,13 @@ class _FlatTable:
             order, id_changes, _ = order_by_ids(ids, flagged, outcomes is not None)
         if order is not None and self.observation_rows > steps:
             raise ValueError("its rows are interleaved, so it needs one observation for each")
-        if outcomes is None and not ids and self.observation_rows == steps:
-            mean_length = steps / max(flagged.sum(), 1)
-            if lag := count_interleaved_envs(observations, steps, mean_length):
-                raise ValueError(
-                    f"each observation is far from the next row's but close to the one {lag} rows "
-                    "later, so several environments seem to have written in turns. Add "
-                    "next_observations, or an array of env_ids (all 0 if there was only one)"
-                )
+        has_no_hint = outcomes is None and not ids and self.observation_rows == steps
+        if has_no_hint and (lag := count_interleaved_envs(observations, flagged)):
+            raise ValueError(
+                f"each observation is far from the next row's but close to the one {lag} rows "
+                "later, so several environments seem to have written in turns. Add "
+                "next_observations, or an array of env_ids (all 0 if there was only one)"
+            )
         if outcomes is None:
             return order, id_changes, None
         if id_changes.any():

@@ -48,6 +48,8 @@ def role_of(name: object) -> str | None:
 def suggests_flag(name: str) -> bool:
     """Whether the name could be that of an end flag, or of its opposite."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    if re.search(r"(?<![a-z])actions?(?![a-z])", words):  # as in `last_action` or `action_mask`
+        return False
     return bool(_END_WORDS.search(words) or _CONTINUE_WORDS.search(words))
 
 
