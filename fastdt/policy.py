@@ -103,6 +103,7 @@ class Policy:
         )
         self._num_envs = None if num_envs is None else self._options.num_envs
         self._engine: Engine | CpuEngine | None = None
+        self._checkpoint: Checkpoint
         self._in_use = threading.Lock()
         # What the caller has set outlasts a refresh: the fields of the specs that hold for all
         # environments, and then each one's own target and horizon, which are NaN and 0 if unset.

@@ -21,7 +21,11 @@ from fastdt.spec import ModelSpec
 
 
 def optimise(graph: Graph, kept: Kept, fewest_ops: bool = False) -> Graph:
-    """With `fewest_ops` the last layer projects every token's query too, in its one product."""
+    """With `fewest_ops` the last layer projects every token's query too, in its one product.
+
+    `fuse_epilogues` must come last: the others take each `Linear` for a plain map, with no
+    activation or residual.
+    """
     graph = fold_scales(graph)
     if not fewest_ops:
         graph = absorb_projections(drop_unread_tokens(graph), kept)

@@ -38,7 +38,7 @@ class Node:
         for name, value in vars(self).items():
             if isinstance(value, Node):
                 changes[name] = new(value)
-            elif name == "parts":
+            elif isinstance(value, tuple) and isinstance(value[0], Node):
                 changes[name] = tuple(map(new, value))
         unchanged = all(value == getattr(self, name) for name, value in changes.items())
         return self if unchanged else replace(self, **changes)  # type: ignore[type-var]

@@ -74,7 +74,7 @@ def is_outlier(column: Array) -> Array:
     """Values far from all the others, if they are rare or look like a sentinel."""
     low, high = _near_range(column)
     far = (column < low) | (column > high)
-    if not _is_rare(far.sum(), len(column)):  # as the two positions of a noisy switch are not
+    if not _is_rare(int(far.sum()), len(column)):  # as the two positions of a noisy switch are not
         far &= np.abs(column) >= _SMALLEST_SENTINEL
     # Beside a constant, far values are all that the channel has to tell.
     return far & ~_within_rounding(column[~far].min(), column[~far].max())

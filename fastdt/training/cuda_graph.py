@@ -19,8 +19,10 @@ class PinnedSampler:
     def __init__(self) -> None:
         self._pinned: Windows | None = None
 
-    def __call__(self, data: TrajectoryBuffer, *sizes: int, **options: Any) -> Windows:
-        windows = data.sample(*sizes, **options | {"out": self._pinned})
+    def __call__(
+        self, data: TrajectoryBuffer, batch_size: int, context: int, **options: Any
+    ) -> Windows:
+        windows = data.sample(batch_size, context, out=self._pinned, **options)
         if self._pinned is None:
             self._pinned = Windows._make(torch.from_numpy(x).pin_memory().numpy() for x in windows)
         return windows

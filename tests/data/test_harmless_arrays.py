@@ -46,3 +46,11 @@ def test_days_of_the_week_are_not_seven_environments():
     day = np.arange(364 * 5) * 2 * np.pi / 7
     price = data["observations"][:, 0].cumsum()
     assert lengths_of(data | {"observations": np.c_[np.sin(day), np.cos(day), price]}) == [364] * 5
+
+
+@pytest.mark.parametrize("name", ["is_terminal", "timed_out"])
+def test_a_second_flag_of_one_kind_matters_only_if_it_disagrees(name):
+    data = table([30, 20, 7])
+    assert lengths_of(data | {name: data["terminals"]}) == [30, 20, 7]
+    with pytest.raises(ValueError, match=name):
+        lengths_of(data | {name: np.arange(57) == 9})

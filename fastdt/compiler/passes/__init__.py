@@ -1,1 +1,4 @@
-"""Each pass takes a graph and gives one that computes the same outputs with less work."""
+"""Rewrites of a graph that keep its outputs and save work, and two analyses of the result.
+
+The analyses are `stages` and `layout`. `compiler.optimise` has the order of the rewrites.
+"""

@@ -25,7 +25,7 @@ MARKERS = ("episode_ends", "episode_starts")
 IDS = ("episode_ids", "env_ids")
 _REQUIRED = ("observations", "actions", "rewards")
 _END_WORDS = re.compile(
-    r"done|termin|trunc|time.?(out|limit|up)|reset|finish|absorb|game.?over|boundar"
+    r"done|termin|trunc|timed?.?(out|limit|up)|reset|finish|absorb|game.?over|boundar"
     r"|(?<![a-z])(end(s|ed)?|last|first|starts?|final|over|new|news|term|eoe)(?![a-z])"
 )
 _CONTINUE_WORDS = re.compile(r"mask|discount|continu|(?<![a-z])(no[nt]|cont|alive)")
@@ -65,8 +65,11 @@ def find_names(table: Iterable[str], rename: Rename, where: str = "") -> dict[st
     """The table's own name for each role of `NAMES` that it fills."""
     found: dict[str, str] = {}
     present = sorted(table, key=str)
-    for name in present:
-        if (role := role_of(rename.get(name, name))) and found.setdefault(role, name) != name:
+    # A role's standard name comes first. A second flag of one kind is then checked like any
+    # unknown flag, and so is refused only if it marks rows where no episode ends.
+    for name in sorted(present, key=lambda name: rename.get(name, name) not in NAMES):
+        role = role_of(rename.get(name, name))
+        if role and found.setdefault(role, name) != name and role not in END_FLAGS:
             raise ValueError(
                 f"{found[role]!r} and {name!r}{where} could both be the {role}: "
                 f"leave one out, as with rename={{{name!r}: None}}"

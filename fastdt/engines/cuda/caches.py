@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastdt.compiler import ops
 from fastdt.compiler.program import CacheShape
-from fastdt.engines.cuda.passes import Pass
+from fastdt.engines.cuda.stage_run import StageRun
 from fastdt_kernels import cached_attention, flash
 from fastdt_kernels.decode_attention import Distances, Rings, listed_attention, ring_attention
 from fastdt_kernels.embed import Timeline
@@ -21,10 +21,10 @@ class WindowCache:
         self.memory = like.new_zeros(num_envs, timeline.capacity, 2, *shape[:2])
         self._timeline = timeline
 
-    def write(self, run: Pass, n_outputs: int) -> CacheWrite:
+    def write(self, run: StageRun, n_outputs: int) -> CacheWrite:
         return CacheWrite(self.memory.flatten(2).flatten(0, 1), run.places.slots, n_outputs)
 
-    def attend(self, run: Pass, op: ops.Attend) -> Tensor:
+    def attend(self, run: StageRun, op: ops.Attend) -> Tensor:
         timeline, (keys, values) = self._timeline, self.memory.unbind(2)
         queries = run.read_heads(op.queries, op.n_heads).to(keys.dtype)
         residual = run.read_heads(op.target, op.n_heads) if op.accumulate else None
@@ -55,11 +55,11 @@ class RingCache:
         self._bounds = torch.tensor(bounds, dtype=torch.int32, device=like.device)
         self._timeline = timeline
 
-    def write(self, run: Pass, n_outputs: int) -> CacheWrite:
+    def write(self, run: StageRun, n_outputs: int) -> CacheWrite:
         return CacheWrite(self.memory, run.places.tokens, n_outputs, self._bounds)
 
     def attend_in_parts(
-        self, run: Pass, op: ops.Attend, distances: Distances
+        self, run: StageRun, op: ops.Attend, distances: Distances
     ) -> tuple[Tensor, Tensor | None]:
         timeline = self._timeline
         rings = Rings(run.places.tokens, self._bounds, timeline.window_steps, timeline.per_step)
@@ -72,10 +72,10 @@ class PoolCache:
     def __init__(self, like: Tensor, n_slots: int, shape: CacheShape) -> None:
         self.memory = like.new_zeros(n_slots, 2, *shape[:2])
 
-    def write(self, run: Pass, n_outputs: int) -> CacheWrite:
+    def write(self, run: StageRun, n_outputs: int) -> CacheWrite:
         return CacheWrite(self.memory.flatten(1), run.sight.slots, n_outputs)
 
-    def attend(self, run: Pass, op: ops.Attend) -> Tensor:
+    def attend(self, run: StageRun, op: ops.Attend) -> Tensor:
         residual = run.read(op.target) if op.accumulate else None
         return listed_attention(run.read(op.queries), self.memory, run.sight.visible, residual)
 

@@ -14,7 +14,7 @@ from fastdt.compiler import ops
 from fastdt.compiler.ops import Columns
 from fastdt.engines.cuda import fusion
 from fastdt.engines.cuda.caches import Cache, RingCache
-from fastdt.engines.cuda.passes import Pass
+from fastdt.engines.cuda.stage_run import StageRun
 from fastdt_kernels import embed
 from fastdt_kernels.decode_attention import Distances
 from fastdt_kernels.elementwise import elementwise
@@ -24,7 +24,7 @@ from fastdt_kernels.mlp import mlp
 from fastdt_kernels.norm import norm
 from fastdt_kernels.split_fp16 import SplitWeight, split_fp16
 
-Launch = Callable[[Pass], None]
+Launch = Callable[[StageRun], None]
 
 
 def _matrix(op: ops.Linear) -> NDArray[np.float32]:
@@ -38,7 +38,7 @@ def _identity(columns: Columns) -> ops.Linear:
     return ops.Linear(columns, columns, eye[None], 0 * eye[:1], full_precision=True)
 
 
-def _launch_elementwise(op: ops.Activate | ops.Copy | ops.Gate, run: Pass) -> None:
+def _launch_elementwise(op: ops.Activate | ops.Copy | ops.Gate, run: StageRun) -> None:
     match op:
         case ops.Activate():
             result = elementwise(run.read(op.target), op.activation)
@@ -121,7 +121,7 @@ class Launcher:
         )
         scaling = self._scaling(op.norm) if op.norm else None
 
-        def launch(run: Pass, source: Any, **keywords: Any) -> None:
+        def launch(run: StageRun, source: Any, **keywords: Any) -> None:
             tokens, run.places = embed.embed(
                 source, run.steps, self.timeline, prefix=run.prefix, activation=op.activation,
                 tables=before, scaling=scaling, tables_after=after, **keywords,
@@ -151,7 +151,7 @@ class Launcher:
         cache = None if fused.cache is None else self.caches[fused.cache]
         attend = self._attend_in_parts(fused.attend) if fused.attend else None
 
-        def launch(run: Pass) -> None:
+        def launch(run: StageRun) -> None:
             x, log_masses = attend(run) if attend else (run.read_parts(source), None)
             summed = None
             if x.ndim == 3 and not attend:
@@ -182,7 +182,7 @@ class Launcher:
         cache, width = self.caches[op.cache], 2 * op.keys.width
         identity = self._affine(_identity(Columns(0, width)))
 
-        def launch(run: Pass) -> None:
+        def launch(run: StageRun) -> None:
             both = torch.cat([run.read(op.keys), run.read(op.values)], 1)
             linear(both, *identity, cache=cache.write(run, width))
 
@@ -200,7 +200,7 @@ class Launcher:
         shape = self.num_envs + 1, 2, op.state.width
         states = self.states.setdefault(op.state.width, torch.zeros(shape, device=self.device))
 
-        def launch(run: Pass) -> None:
+        def launch(run: StageRun) -> None:
             envs, timesteps = run.steps
             if op.direction == "load":
                 previous = states[envs, (timesteps + 1) % 2]
@@ -210,7 +210,9 @@ class Launcher:
 
         return launch
 
-    def _attend_in_parts(self, op: ops.Attend) -> Callable[[Pass], tuple[Tensor, Tensor | None]]:
+    def _attend_in_parts(
+        self, op: ops.Attend
+    ) -> Callable[[StageRun], tuple[Tensor, Tensor | None]]:
         cache = self.caches[op.cache]
         assert isinstance(cache, RingCache) and op.distance_bias is not None
         keys = None if op.distance_keys is None else self.upload(op.distance_keys, self.dtype)
@@ -251,7 +253,7 @@ class Launcher:
         offsets = np.add.outer(op.runs, np.arange(op.run_length)).ravel()
         patches = Patches(self.upload(op.origins, torch.int32), self.upload(offsets, torch.int32))
 
-        def launch(run: Pass) -> None:
+        def launch(run: StageRun) -> None:
             images = run.read(op.source)
             pixels = linear(images, weight, bias, activation=op.activation, patches=patches)
             run.write(op.target, pixels.view(len(images), -1))

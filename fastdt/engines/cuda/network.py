@@ -10,7 +10,7 @@ from fastdt.compiler.program import Program
 from fastdt.engines.cuda.caches import Cache, RingCache, WindowCache
 from fastdt.engines.cuda.fusion import leading_embedding, read_by_distance, reading
 from fastdt.engines.cuda.launches import Launcher
-from fastdt.engines.cuda.passes import Pass
+from fastdt.engines.cuda.stage_run import StageRun
 from fastdt_kernels import embed, flash
 
 # The embedding kernel reads all the weights for every token, so longer states get a product.
@@ -86,7 +86,7 @@ class Network:
     ) -> None:
         """`Engine.step`. `steps` is [2, n]: environments, or -1 for a spare row, and timesteps."""
         program, per_step = self.program, self._timeline.per_step
-        run = Pass(steps, values={Columns(0, program.n_inputs): inputs})
+        run = StageRun(steps, values={Columns(0, program.n_inputs): inputs})
         for launch in self._encode:
             launch(run)
         source: embed.Projection | Tensor
@@ -97,7 +97,7 @@ class Network:
             tokens = [run.read(columns) for columns in program.tokens]
             source = tokens[0] if per_step == 1 else torch.stack(tokens, 1).flatten(0, 1)
 
-        run, keep = Pass(steps), self._prefix.kept if self._prefix else None
+        run, keep = StageRun(steps), self._prefix.kept if self._prefix else None
         first_keep = keep if self._keeps_embedding else None
         self._begin_step(run, source, keep=first_keep, steps_copy=steps_copy)
         run.steps = steps if steps_copy is None else steps_copy
@@ -132,7 +132,7 @@ class Network:
 
     def rebuild(self, steps: Tensor) -> None:
         """Fills the caches with the known part of the windows that follow these steps."""
-        run = Pass(steps, prefix=True)
+        run = StageRun(steps, prefix=True)
         self._begin_window(run, self._prefix)
         for launch in self._blocks:
             launch(run)

@@ -17,7 +17,7 @@ from fastdt.engines import EngineOptions
 from fastdt.engines.cuda.caches import PoolCache
 from fastdt.engines.cuda.gpu import Gpu, batch_sizes
 from fastdt.engines.cuda.launches import Launcher
-from fastdt.engines.cuda.passes import Pass
+from fastdt.engines.cuda.stage_run import StageRun
 from fastdt.engines.tokens import Limits, Prefix
 from fastdt.spec import ModelSpec
 from fastdt_kernels.beams import Pool, branch
@@ -52,7 +52,7 @@ class TokenNetwork:
 
     def extend(self, given: Tensor, logits: Tensor) -> None:
         """The rows of `branch` -> [rows, bins], by the head that follows the first row's token."""
-        run, x = Pass(given.T[:2]), self._norm.source
+        run, x = StageRun(given.T[:2]), self._norm.source
         tokens, run.sight = branch(given, *self._tables, self._lists, self._pool, self._timeline)
         run.write(x, tokens)
         for launch in self._blocks:

@@ -10,7 +10,7 @@ from fastdt_kernels import beams, embed
 
 
 @dataclass
-class Pass:
+class StageRun:
     """One run through a stage. No kernel works in place, so its matrix is a set of tensors."""
 
     steps: Tensor  # [2, n]: environments (-1 for a spare row) and their timesteps
