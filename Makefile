@@ -17,17 +17,13 @@ $(VENV)/created: .python-version
 	$(PYTHON) -m venv $(VENV)
 	touch $@
 
-$(VENV)/demo-installed: $(VENV)/created pyproject.toml constraints.txt
+$(VENV)/built: $(VENV)/created pyproject.toml constraints.txt setup.py $(filter csrc/%,$(CXX_FILES))
 	@echo "Installing the simulator and compiling the engine. This takes a minute or two."
 	$(INSTALL) --no-compile --editable '.[envs]'
-	touch $@ $(VENV)/built
-
-$(VENV)/built: $(VENV)/demo-installed setup.py $(filter csrc/%,$(CXX_FILES))
-	$(INSTALL) --no-deps --editable .
 	touch $@
 
 # By name, pip reads the extras of the installed fastdt, and does not compile it again.
-$(VENV)/installed: $(VENV)/demo-installed
+$(VENV)/installed: $(VENV)/created pyproject.toml constraints.txt | $(VENV)/built
 	@echo "Installing PyTorch and the test tools, about 8 GB."
 	$(INSTALL) 'fastdt[dev]'
 	touch $@
