@@ -9,6 +9,7 @@ import codecs
 import pickle
 import re
 from collections.abc import Callable, Mapping
+from types import SimpleNamespace
 from typing import IO, Any, ClassVar
 
 import numpy as np
@@ -107,9 +108,7 @@ class _Unpickler(pickle._Unpickler):
 
     def load_bytearray8(self: Any) -> None:
         """Python's own fills as much memory as a damaged length asks for, and only then reads."""
-        size = int.from_bytes(self.read(8), "little")
-        check_fits_in_memory("its pickle", size)
-        self.append(self.read(size))
+        self.append(self.read(int.from_bytes(self.read(8), "little")))
 
     dispatch: ClassVar[dict[int, Any]] = pickle._Unpickler.dispatch | {
         pickle.BUILD[0]: load_build,
@@ -123,7 +122,12 @@ def load(
     persistent_load: Callable[[Any], Any] | None = None,
 ) -> Any:
     """The file's next pickle. `stand_ins` answer further names that it may ask for."""
-    unpickler = _Unpickler(file, encoding="latin-1")
+
+    def read(size: int) -> bytes:  # a damaged length of a frame or a string can be anything
+        check_fits_in_memory("its pickle", size)
+        return file.read(size)
+
+    unpickler = _Unpickler(SimpleNamespace(read=read, readline=file.readline), encoding="latin-1")
     unpickler.stand_ins = {**_STAND_INS, **(stand_ins or {})}
     if persistent_load:
         unpickler.persistent_load = persistent_load  # type: ignore[method-assign,assignment]

@@ -71,6 +71,13 @@ def test_damage_gives_a_message(saved):
     assert n_refused > 50
 
 
+@pytest.mark.parametrize("opcode", ["FRAME", "BINBYTES8", "BINUNICODE8", "BYTEARRAY8"])
+def test_a_damaged_length_asks_for_no_memory(tmp_path, opcode):
+    (file := tmp_path / "model.pt").write_bytes(b"\x80\x05" + getattr(pickle, opcode) + b"\x0f" * 8)
+    with pytest.raises(ValueError, match="its pickle"):
+        read_file(file)
+
+
 def test_a_tensor_cannot_reach_past_its_storage(saved):
     class TooLong:
         def __reduce__(self):
