@@ -16,7 +16,7 @@
 
 namespace fastdt {
 
-// fastdt.engines.tokens.lowering.TokenProgram
+// fastdt.compiler.program.TokenProgram
 struct TokenProgram {
   std::unique_ptr<Program> blocks;
   std::span<const float> embeddings, positions;

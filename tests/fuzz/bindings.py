@@ -9,7 +9,7 @@ import torch
 from fastdt import TrajectoryBuffer, _engine
 from fastdt.compiler import compile_policy
 from fastdt.data import Hindsight
-from fastdt.interop.accelerate.network import _lower_for_windows
+from fastdt.interop.accelerate.network import _compile_with_heads
 from fastdt.models import fused
 from tests.episodes import VARIANTS, random_checkpoint
 from tests.fuzz.mutations import damaged
@@ -43,13 +43,13 @@ def create(rng, kind, described, *options):
         raise ValueError from error
 
 
-def lowered(lowering):
+def compiled(compiler):
     checkpoints = [random_checkpoint(VARIANTS[name]) for name in NAMES]
-    return [(each.model, each.acting, lowering(each)) for each in checkpoints]
+    return [(each.model, each.acting, compiler(each)) for each in checkpoints]
 
 
 def actors(folder):
-    models = lowered(lambda checkpoint: compile_policy(checkpoint.model, checkpoint.weights))
+    models = compiled(lambda checkpoint: compile_policy(checkpoint.model, checkpoint.weights))
 
     def case(rng):
         model, acting, program = rng.choice(models)
@@ -71,7 +71,7 @@ def actors(folder):
 
 
 def window_engines(folder):
-    models = lowered(lambda checkpoint: _lower_for_windows(checkpoint, False, ()))
+    models = compiled(lambda checkpoint: _compile_with_heads(checkpoint, False, ()))
 
     def case(rng):
         model, acting, program = rng.choice(models)

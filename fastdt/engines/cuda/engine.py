@@ -38,10 +38,8 @@ class _GraphMemory(NamedTuple):
 class CudaEngine:
     def __init__(self, checkpoint: Checkpoint, options: EngineOptions, gpu: Gpu) -> None:
         self.checkpoint, self.options, self.gpu = checkpoint, options, gpu
-        program, n = (
-            compile_policy(checkpoint.model, checkpoint.weights, fewest_ops=True),
-            options.num_envs,
-        )
+        program = compile_policy(checkpoint.model, checkpoint.weights, fewest_ops=True)
+        n = options.num_envs
         # A call with `env_ids` takes the smallest graph that fits, and masks the spare rows.
         self.batch_sizes = batch_sizes(n)
         with gpu.working():

@@ -18,7 +18,7 @@ _MAX_EMBEDDED_INPUTS = 64
 
 
 class Network:
-    """Runs any program, best one compiled with `fewest_ops`. No method waits for the GPU."""
+    """Runs any valid program, without waiting for the GPU. `fewest_ops` gives the fastest."""
 
     def __init__(
         self, program: Program, num_envs: int, device: torch.device, dtype: torch.dtype
@@ -114,7 +114,7 @@ class Network:
         run.values = {held: value[..., newest, :] for held, value in run.values.items()}
         run.places = places._replace(starts=places.newest, tokens=places.tokens[newest])
         for launch in self._final:
-            if launch is self._final[-1]:  # only now: it may add to what they held
+            if launch is self._final[-1]:  # only the last launch may write to the caller's outputs
                 run.destinations = {program.outputs: outputs}
             launch(run)
         if run.values.get(program.outputs) is not outputs:
@@ -158,11 +158,9 @@ class Network:
                 direct[program.tokens.index(op.target)] = op
             else:
                 remaining.append(op)
-        if (
-            not direct
-            or not direct.keys() >= set(range(last))
-            or (last in direct) == bool(remaining)
-        ):
+        # Either the kernel makes every token, or the remaining ops make only the last one.
+        wanted = range(last) if remaining else range(last + 1)
+        if not direct or direct.keys() != set(wanted):
             return None, every
 
         n_inputs = max(op.source.end for op in direct.values())

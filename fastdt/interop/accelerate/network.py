@@ -46,7 +46,7 @@ class Network:
         self.spec = checkpoint.model
         self.timesteps = 0, 0  # the range of them that the last call read
         self._longest, self._units = longest, units or ActingSpec()
-        self._program = _lower_for_windows(checkpoint, features, more_heads)
+        self._program = _compile_with_heads(checkpoint, features, more_heads)
         self._make_room(usual or self.spec.context)
 
     def limit(self, n_steps: int) -> None:
@@ -112,7 +112,7 @@ class Network:
         return outputs
 
 
-def _lower_for_windows(
+def _compile_with_heads(
     checkpoint: Checkpoint, features: bool, more_heads: Sequence[nn.Linear]
 ) -> Program:
     names = ["head", *(f"head.{i}" for i in range(len(more_heads)))]
