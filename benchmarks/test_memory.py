@@ -13,9 +13,9 @@ from benchmarks.memory_peers import PAPER_GTRXL, memory_peers
 from benchmarks.soak import resident_bytes
 from benchmarks.turns import NEAR_LIMIT, confined_to, fastest_setups, table, take_turns
 from fastdt import Policy
+from fastdt._util.plots import plot_lines
 from fastdt.latency import Stopwatch, measure, synthetic_inputs
 from fastdt.models.untrained import untrained
-from fastdt.plots import plot_lines
 from fastdt.spec import ActingSpec
 
 LENGTHS = (64, 128, 256, 512, 1024, 2048, 4096)

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from fastdt._extras import require
+from fastdt._util.extras import require
 from fastdt.policy import Policy
 
 __all__ = ["Planner", "Policy", "TrajectoryBuffer", "accelerate", "finetune", "learn", "train"]

@@ -12,8 +12,8 @@ import safetensors.numpy
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from fastdt._files import atomic_write
-from fastdt._plain_data import convert
+from fastdt._util.files import atomic_write
+from fastdt._util.plain_data import convert
 from fastdt.spec import ActingSpec, ModelSpec
 
 FORMAT_VERSION = 2

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fastdt._engine import Actor, CpuEngine
-from fastdt._plain_data import whole_number
+from fastdt._util.plain_data import whole_number
 from fastdt.checkpoint import Checkpoint
 from fastdt.countdown import Countdown
 from fastdt.engines import Engine, EngineOptions, Precision

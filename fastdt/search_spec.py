@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from fastdt._plain_data import PlainData, check_range
+from fastdt._util.plain_data import PlainData, check_range
 
 Objective = Literal["reward", "likelihood"]
 

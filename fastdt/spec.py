@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from fastdt._plain_data import PlainData, check_range
+from fastdt._util.plain_data import PlainData, check_range
 from fastdt.search_spec import SearchSpec
 
 Activation = Literal["identity", "relu", "gelu", "gelu_tanh", "tanh", "silu"]

@@ -24,7 +24,7 @@ LAYERS = [
     {"compiler"},
     {"models"},
     {"spec", "search_spec", "checkpoint", "bins", "countdown"},
-    {"plots"},  # Also the helpers and compiled extensions, whose names begin with an underscore.
+    {"_util"},  # Also the compiled extensions, whose names begin with an underscore.
 ]
 
 

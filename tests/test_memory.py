@@ -4,7 +4,8 @@ import sys
 import pytest
 import torch
 
-from fastdt import Policy, _memory
+from fastdt import Policy
+from fastdt._util import memory
 
 
 @pytest.mark.parametrize(
@@ -21,12 +22,12 @@ def test_a_containers_limit_is_found(tmp_path, membership, files, expected):
     for name, text in (files | ({"cgroup": membership} if membership else {})).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert list(_memory._group_limits(tmp_path / "cgroup", tmp_path)) == expected
+    assert list(memory._group_limits(tmp_path / "cgroup", tmp_path)) == expected
 
 
 def test_a_torch_file_is_measured_before_it_is_unpacked(tmp_path, monkeypatch):
     torch.save({"weight": torch.zeros(1000)}, tmp_path / "model.pt")
-    monkeypatch.setattr(_memory, "PHYSICAL_MEMORY", 3000)
+    monkeypatch.setattr(memory, "PHYSICAL_MEMORY", 3000)
     with pytest.raises(ValueError, match=r"model\.pt: it would take .* GB of memory"):
         Policy.load(tmp_path)
 

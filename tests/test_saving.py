@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from fastdt import Policy, train
-from fastdt._files import atomic_write
+from fastdt._util.files import atomic_write
 from fastdt.cli import main
 from tests.episodes import random_checkpoint
 from tests.training.runs import TINY, interrupt_at, logged, random_data, same_weights

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.learning.memory import LENGTH, Run, in_corridor
-from fastdt.plots import plot_lines
+from fastdt._util.plots import plot_lines
 
 RAMP = LENGTH // 2  # two layers' ramps alone do not reach the cue
 STEPS = 1104  # the learning rates must add up to over 1, or no span could fall to 0

@@ -10,7 +10,7 @@ from benchmarks.learning.common import collect, trained
 from fastdt import Policy, TrajectoryBuffer
 from fastdt.checkpoint import Checkpoint
 from fastdt.data.arrays import Array
-from fastdt.envs.graph import Graph
+from fastdt.envs.tasks.graph import Graph
 from fastdt.models import DecisionTransformer
 
 ENV = "fastdt/Graph-v0"

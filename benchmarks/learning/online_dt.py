@@ -8,7 +8,7 @@ from benchmarks.learning.common import NUM_ENVS, collect, learned, trained
 from fastdt import Policy, finetune
 from fastdt.checkpoint import Checkpoint
 from fastdt.data.arrays import Array
-from fastdt.envs.point_mass import PointMass
+from fastdt.envs.tasks.point_mass import PointMass
 
 ENV, OPTIONS = "fastdt/PointMass-v0", {"dense": True, "distance": 1.0, "max_steps": 10}
 N_EPISODES, N_TESTS = 200, 200

@@ -9,11 +9,11 @@ import numpy as np
 
 from benchmarks.learning.common import NUM_ENVS, collect
 from fastdt import Planner, Policy, learn
+from fastdt._util.plots import plot_lines
 from fastdt.data.arrays import Array
-from fastdt.envs.point_mass import PointMass
 from fastdt.envs.rollout import Agent
+from fastdt.envs.tasks.point_mass import PointMass
 from fastdt.interop import load_checkpoint
-from fastdt.plots import plot_lines
 from fastdt.training.feedforward import new_feedforward
 from fastdt.training.run_folder import METRICS
 

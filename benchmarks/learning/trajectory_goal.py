@@ -7,8 +7,8 @@ import numpy as np
 from benchmarks.learning.common import NUM_ENVS, collect, trained
 from benchmarks.learning.trajectory_transformer import RECIPE
 from fastdt import Policy
-from fastdt.envs.point_mass import PointMass
 from fastdt.envs.rollout import Agent
+from fastdt.envs.tasks.point_mass import PointMass
 
 ENV, N_EPISODES, WALK_STEPS, N_TESTS = "fastdt/PointMass-v0", 8000, 12, 200
 DISTANCE = 0.5  # farther than nearly every walk ends from its start

@@ -249,7 +249,7 @@ class Actor {
 
 PYBIND11_MODULE(_engine, module) {
   using namespace py::literals;
-  limit_memory(py::module_::import("fastdt._memory").attr("PHYSICAL_MEMORY").cast<double>());
+  limit_memory(py::module_::import("fastdt._util.memory").attr("PHYSICAL_MEMORY").cast<double>());
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const simd::Kernels* kernels : simd::available_kernels()) names.push_back(kernels->name);

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fastdt._extras import is_installed
+from fastdt._util.extras import is_installed
 from fastdt.cli import options
 from fastdt.cli.output import print_json, print_latencies
 from fastdt.engines import EngineOptions

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from rich.console import Console
 from rich.table import Table
 
-from fastdt._progress import progress_bar
+from fastdt._util.progress import progress_bar
 from fastdt.checkpoint import Checkpoint
 from fastdt.cli import options
 from fastdt.cli.output import print_json

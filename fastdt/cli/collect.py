@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fastdt._extras import require
-from fastdt._files import check_free, reserve
-from fastdt._progress import progress_bar
+from fastdt._util.extras import require
+from fastdt._util.files import check_free, reserve
+from fastdt._util.progress import progress_bar
 from fastdt.cli import inspect, options
 from fastdt.cli.output import print_json
 from fastdt.cli.stopping import StopSignals

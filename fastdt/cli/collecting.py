@@ -13,7 +13,7 @@ import numpy as np
 from gymnasium import spaces
 
 from fastdt._buffer import MAX_STEPS
-from fastdt._memory import PHYSICAL_MEMORY
+from fastdt._util.memory import PHYSICAL_MEMORY
 from fastdt.data import TrajectoryBuffer, record
 from fastdt.data.arrays import Array, as_array, check_numeric
 from fastdt.data.layout import ATARI_STACK

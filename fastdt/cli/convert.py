@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from fastdt._extras import require
-from fastdt._files import reserve
+from fastdt._util.extras import require
+from fastdt._util.files import reserve
 from fastdt.checkpoint import FILE_NAME, Checkpoint
 from fastdt.cli import options
 from fastdt.cli.output import print_json

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastdt._extras import is_installed
-from fastdt._progress import progress_bar
+from fastdt._util.extras import is_installed
+from fastdt._util.progress import progress_bar
 from fastdt.checkpoint import Checkpoint
 from fastdt.cli import options
 from fastdt.cli.bench import HOW_TO_COMPARE

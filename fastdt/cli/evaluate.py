@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, cast
 import typer
 
 import fastdt
-from fastdt._files import reserve
-from fastdt._progress import progress_bar
+from fastdt._util.files import reserve
+from fastdt._util.progress import progress_bar
 from fastdt.cli import options, targets, video
 from fastdt.cli.output import print_json
 from fastdt.engines import Precision

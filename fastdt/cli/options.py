@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from fastdt._plain_data import convert
+from fastdt._util.plain_data import convert
 from fastdt.checkpoint import Checkpoint
 from fastdt.interop import load_checkpoint
 

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import typer
 
-from fastdt import plots
-from fastdt._extras import require
-from fastdt._files import reserve
+from fastdt._util import plots
+from fastdt._util.extras import require
+from fastdt._util.files import reserve
 
 if TYPE_CHECKING:
     from fastdt.envs import Evaluation

@@ -11,8 +11,8 @@ from contextlib import closing, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
-from fastdt._extras import require
-from fastdt._files import atomic_write
+from fastdt._util.extras import require
+from fastdt._util.files import atomic_write
 from fastdt.checkpoint import Checkpoint
 from fastdt.policy import Policy
 

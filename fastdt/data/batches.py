@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastdt import _buffer
-from fastdt._memory import check_fits_in_memory
-from fastdt._plain_data import convert, whole_number
+from fastdt._util.memory import check_fits_in_memory
+from fastdt._util.plain_data import convert, whole_number
 from fastdt.data.arrays import Array, as_column, cast, check_rows
 from fastdt.data.layout import Layout
 from fastdt.spec import Shape

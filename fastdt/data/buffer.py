@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastdt import _buffer
-from fastdt._files import atomic_write
-from fastdt._plain_data import check_range, convert
+from fastdt._util.files import atomic_write
+from fastdt._util.plain_data import check_range, convert
 from fastdt.data import storage
 from fastdt.data.arrays import Array, Parts, as_array, as_flags, cast
 from fastdt.data.batches import Anchor, Hindsight, Padding, Plan, Transitions, Weighting, Windows

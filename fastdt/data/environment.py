@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from fastdt._plain_data import PlainData
+from fastdt._util.plain_data import PlainData
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from fastdt import _buffer
-from fastdt._plain_data import PlainData, check_range
+from fastdt._util.plain_data import PlainData, check_range
 from fastdt.data.arrays import Array, Parts, cast, check_numeric, count_rows, part_name
 from fastdt.data.episodes import Episodes, Packed
 from fastdt.spec import MAX_VALUES, ObservationKey, Shape

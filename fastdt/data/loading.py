@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from fastdt import _buffer
-from fastdt._memory import TooLargeError, check_fits_in_memory
-from fastdt._plain_data import convert, whole_number
+from fastdt._util.memory import TooLargeError, check_fits_in_memory
+from fastdt._util.plain_data import convert, whole_number
 from fastdt.data import readers, storage
 from fastdt.data.readers.names import check_rename
 from fastdt.data.readers.tables import Dataset, ReadOptions, StartOver

@@ -13,8 +13,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from fastdt import _buffer
-from fastdt._memory import PHYSICAL_MEMORY, check_fits_in_memory
-from fastdt._plain_data import check_range, convert
+from fastdt._util.memory import PHYSICAL_MEMORY, check_fits_in_memory
+from fastdt._util.plain_data import check_range, convert
 from fastdt.data.arrays import Array
 from fastdt.data.environment import Environment
 from fastdt.data.layout import Layout

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from fastdt import _buffer
-from fastdt._memory import check_fits_in_memory
-from fastdt._plain_data import PlainData, check_range
+from fastdt._util.memory import check_fits_in_memory
+from fastdt._util.plain_data import PlainData, check_range
 from fastdt.data.arrays import Array, Parts
 from fastdt.data.environment import Environment
 from fastdt.data.episodes import Episodes, Packed

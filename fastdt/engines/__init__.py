@@ -7,8 +7,8 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdt._extras import require
-from fastdt._plain_data import PlainData, check_range
+from fastdt._util.extras import require
+from fastdt._util.plain_data import PlainData, check_range
 
 Precision = Literal["float32", "float16", "bfloat16"]
 

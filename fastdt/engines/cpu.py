@@ -1,7 +1,7 @@
 """Sets up the C++ engine."""
 
 from fastdt._engine import CpuEngine
-from fastdt._instruction_set import instruction_set
+from fastdt._util.instruction_set import instruction_set
 from fastdt.checkpoint import Checkpoint
 from fastdt.compiler import compile_policy
 from fastdt.engines import EngineOptions

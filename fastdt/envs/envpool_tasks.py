@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from fastdt._extras import require
-from fastdt._plain_data import convert, whole_number
+from fastdt._util.extras import require
+from fastdt._util.plain_data import convert, whole_number
 from fastdt.engines import MAX_THREADS
 from fastdt.envs.assumptions import SAME_STEP_RESET, SEVERAL_AGENTS, refusal
 from fastdt.envs.trial import check_survives

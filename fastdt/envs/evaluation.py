@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from fastdt._plain_data import whole_number
+from fastdt._util.plain_data import whole_number
 from fastdt.checkpoint import Checkpoint
 from fastdt.envs.adapters import Envs, EnvSource, make_envs, map_observations
 from fastdt.envs.rollout import rollout

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fastdt import search_spec
-from fastdt._extras import require
+from fastdt._util.extras import require
 from fastdt.checkpoint import FILE_NAME, Checkpoint, is_safetensors
 from fastdt.interop.facts import NAMES, Facts
 

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from fastdt._extras import require
-from fastdt._plain_data import convert
+from fastdt._util.extras import require
+from fastdt._util.plain_data import convert
 
 _MAX_BYTES = 2**26
 _WORDS = {"": None, "null": None, "~": None, "true": True, "false": False}

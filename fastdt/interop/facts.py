@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fastdt._plain_data import convert
+from fastdt._util.plain_data import convert
 from fastdt.checkpoint import Checkpoint
 from fastdt.spec import UNBOUNDED, ActingSpec, Activation, ModelSpec
 

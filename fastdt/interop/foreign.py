@@ -2,7 +2,7 @@
 
 # ruff: noqa: E402  (a missing extra is named first)
 
-from fastdt._extras import require
+from fastdt._util.extras import require
 
 require("torch", extra="torch")
 
@@ -14,7 +14,16 @@ from typing import Any, Protocol
 import torch
 
 from fastdt.checkpoint import Checkpoint
-from fastdt.interop import corl, d3rlpy, huggingface, kzl_atari, kzl_gym, min_dt, online_dt, torchrl
+from fastdt.interop.codebases import (
+    corl,
+    d3rlpy,
+    huggingface,
+    kzl_atari,
+    kzl_gym,
+    min_dt,
+    online_dt,
+    torchrl,
+)
 from fastdt.interop.facts import TOKENS, Facts
 from fastdt.interop.reading import read_file
 from fastdt.interop.state_dict import StateDict

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fastdt._files import atomic_write
+from fastdt._util.files import atomic_write
 from fastdt.checkpoint import Checkpoint
 from fastdt.models import DecisionTransformer
 from fastdt.spec import UNBOUNDED

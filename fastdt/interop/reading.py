@@ -6,8 +6,8 @@ from typing import IO, Any
 
 import safetensors.torch
 
-from fastdt import _pickles
-from fastdt._memory import TooLargeError
+from fastdt._util import pickles
+from fastdt._util.memory import TooLargeError
 from fastdt.checkpoint import is_safetensors
 from fastdt.interop.torch_file import LEGACY_MAGIC, UnsupportedFileError, read_legacy, read_zip
 
@@ -25,7 +25,7 @@ def read_file(file: Path) -> Any:
         raise
     except UnsupportedFileError as error:
         raise ValueError(f"{error}. {_RESAVE}") from None
-    except _pickles.NeedsCodeError as error:
+    except pickles.NeedsCodeError as error:
         raise ValueError(
             f"it is a pickle that would run {error.name}, and fastdt never runs a file's code. "
             + _RESAVE
@@ -41,7 +41,7 @@ def _read(stream: IO[bytes]) -> Any:
         return read_zip(stream)
     if not start.startswith(b"\x80"):  # text would be taken for a pickle of protocol 0
         raise ValueError("it is neither a zip archive nor a pickle")
-    content = _pickles.load(stream)
+    content = pickles.load(stream)
     if isinstance(content, int) and content == LEGACY_MAGIC:
         return read_legacy(stream, n_bytes)
     # d3rlpy pickles a dict that holds the bytes of a torch file.

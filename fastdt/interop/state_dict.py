@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdt._extras import require
+from fastdt._util.extras import require
 from fastdt.checkpoint import Weights
 from fastdt.spec import ModelSpec
 

@@ -10,8 +10,8 @@ from typing import IO, Any
 
 import torch
 
-from fastdt import _pickles
-from fastdt._memory import check_fits_in_memory
+from fastdt._util import pickles
+from fastdt._util.memory import check_fits_in_memory
 
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C  # the first pickle of a file in the older format
 _CHUNK_BYTES = 2**18  # zipfile copies what it reads, which is quicker within the cache
@@ -21,7 +21,7 @@ class UnsupportedFileError(ValueError):
     """The file is whole, but is not one that fastdt reads."""
 
 
-class _Namespace(dict[str, Any], _pickles.TakesState):
+class _Namespace(dict[str, Any], pickles.TakesState):
     def __setstate__(self, state: Any) -> None:
         self.update(state)
 
@@ -138,7 +138,7 @@ def read_zip(stream: IO[bytes]) -> Any:
     if "byteorder" in members and archive.read(members["byteorder"]) != b"little":
         raise UnsupportedFileError("it was written on a big-endian machine")
     with archive.open(members["data.pkl"]) as pickled:
-        content = _pickles.load(pickled, _STAND_INS, storages.declare)
+        content = pickles.load(pickled, _STAND_INS, storages.declare)
     for key in list(storages):
         with archive.open(members[f"data/{key}"]) as values:
             storages.fill(key, values)
@@ -147,10 +147,10 @@ def read_zip(stream: IO[bytes]) -> Any:
 
 def read_legacy(stream: IO[bytes], n_bytes: int) -> Any:
     """From after `LEGACY_MAGIC`, in a file of `n_bytes`."""
-    _version, _machine = _pickles.load(stream), _pickles.load(stream)
+    _version, _machine = pickles.load(stream), pickles.load(stream)
     storages = _Storages(n_bytes)
-    content = _pickles.load(stream, _STAND_INS, storages.declare)
-    for key in _pickles.load(stream):
+    content = pickles.load(stream, _STAND_INS, storages.declare)
+    for key in pickles.load(stream):
         if int.from_bytes(stream.read(8), "little") != len(storages[key]):
             raise ValueError("a storage has another size than its record")
         storages.fill(key, stream)

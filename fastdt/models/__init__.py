@@ -1,6 +1,6 @@
 """PyTorch modules: what is trained, and what every engine must equal."""
 
-from fastdt._extras import require
+from fastdt._util.extras import require
 
 require("torch", extra="torch")
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fastdt._engine import TrainingKernels
-from fastdt._instruction_set import instruction_set
+from fastdt._util.instruction_set import instruction_set
 from fastdt.models.dropout import draw_noise, last_dropped
 
 _LANES = 16  # every width must be a multiple

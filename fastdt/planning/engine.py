@@ -31,7 +31,7 @@ class Plan:
         self, file: str | os.PathLike[str], observations: ArrayLike = (), rewards: ArrayLike = ()
     ) -> None:
         """Draws it into a .png, .svg or .pdf file, beside what happened from `timestep` on."""
-        from fastdt.plots import plot_plan
+        from fastdt._util.plots import plot_plan
 
         size = self.observations.shape[1]
         seen, earned = np.asarray(observations, float), np.asarray(rewards, float)

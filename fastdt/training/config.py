@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Annotated as Help
 from typing import Any, Literal, Self
 
-from fastdt._plain_data import PlainData, check_range
+from fastdt._util.plain_data import PlainData, check_range
 from fastdt.data.batches import RewardRule, Strategy
 from fastdt.spec import Activation, Attention, Head
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fastdt._memory import check_fits_in_memory
+from fastdt._util.memory import check_fits_in_memory
 from fastdt.models import DecisionTransformer
 from fastdt.models.layers import masked_attention
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from fastdt._memory import check_fits_in_memory
+from fastdt._util.memory import check_fits_in_memory
 from fastdt.spec import ModelSpec
 from fastdt.training.config import TrainConfig
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fastdt._extras import require
+from fastdt._util.extras import require
 from fastdt.checkpoint import Checkpoint
 from fastdt.data import TrajectoryBuffer
 from fastdt.training import loop

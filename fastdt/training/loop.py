@@ -16,7 +16,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from fastdt._progress import progress_bar
+from fastdt._util.progress import progress_bar
 from fastdt.checkpoint import Checkpoint
 from fastdt.policy import Policy
 from fastdt.training.config import RunConfig

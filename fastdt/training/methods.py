@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from fastdt._plain_data import convert
+from fastdt._util.plain_data import convert
 from fastdt.training import her, loop, ppo, tdm, upside_down
 from fastdt.training.launch import FilePath, launch
 from fastdt.training.online_configs import OffPolicyConfig, PPOConfig, TDMConfig, UpsideDownConfig

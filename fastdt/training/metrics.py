@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from fastdt.plots import plot_learning_curve
+from fastdt._util.plots import plot_learning_curve
 from fastdt.training.run_folder import CURVE, EVENTS, METRICS, Position, RunFolder
 
 

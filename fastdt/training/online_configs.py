@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated as Help
 from typing import Literal
 
-from fastdt._plain_data import check_range
+from fastdt._util.plain_data import check_range
 from fastdt.data.batches import RewardRule, Strategy
 from fastdt.spec import MAX_CONTEXT, MAX_HORIZON, Attention
 from fastdt.training.config import MAX_BATCH, MAX_STEPS, RunConfig, TrainConfig

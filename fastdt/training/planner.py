@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from fastdt._plain_data import whole_number
+from fastdt._util.plain_data import whole_number
 from fastdt.checkpoint import Checkpoint
 from fastdt.countdown import Countdown
 from fastdt.data import Hindsight

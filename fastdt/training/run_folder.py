@@ -16,8 +16,8 @@ import tomli_w
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, from_numpy
 
-from fastdt._files import atomic_write, remove_abandoned_drafts
-from fastdt._plain_data import PlainData, convert
+from fastdt._util.files import atomic_write, remove_abandoned_drafts
+from fastdt._util.plain_data import PlainData, convert
 from fastdt.checkpoint import FILE_NAME, Checkpoint, read_specs
 
 FORMAT_VERSION = 2

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from fastdt._plain_data import convert
+from fastdt._util.plain_data import convert
 from fastdt.checkpoint import Checkpoint
 from fastdt.training.config import ACTING_SETTINGS, MODEL_SETTINGS, RunConfig, storable
 

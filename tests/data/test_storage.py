@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 from numpy.testing import assert_allclose, assert_equal
 
-from fastdt._memory import PHYSICAL_MEMORY
+from fastdt._util.memory import PHYSICAL_MEMORY
 from fastdt.data import TrajectoryBuffer, storage
 from fastdt.data.environment import Environment
 

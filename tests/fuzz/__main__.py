@@ -21,7 +21,7 @@ import traceback
 import warnings
 from pathlib import Path
 
-from fastdt import _memory
+from fastdt._util import memory
 from tests.fuzz import bindings, readers
 
 TARGETS = {
@@ -73,7 +73,7 @@ def main():
     options = parser.parse_args()
     faulthandler.enable()
     warnings.simplefilter("ignore")
-    _memory.PHYSICAL_MEMORY = PRETENDED_MEMORY
+    memory.PHYSICAL_MEMORY = PRETENDED_MEMORY
     if not options.no_cap:
         resource.setrlimit(resource.RLIMIT_DATA, (CAP, CAP))
     numbers, passed = range(options.first, options.first + options.cases), []

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from fastdt import TrajectoryBuffer
-from fastdt._files import reserve
+from fastdt._util.files import reserve
 from fastdt.cli import collecting
 from fastdt.interop import load_checkpoint
 from tests.episodes import VARIANTS, random_checkpoint

@@ -13,7 +13,7 @@ import pytest
 import torch
 from torch.utils.serialization import config
 
-from fastdt import _pickles
+from fastdt._util import pickles
 from fastdt.interop.reading import read_file
 
 
@@ -107,7 +107,7 @@ def test_a_file_without_checksums(tmp_path):
 def test_a_pickle_cannot_change_what_later_loads_use():
     attribute = pickle.dumps({"changed": 1}, 0).removesuffix(pickle.STOP)
     with pytest.raises(ValueError, match="sets the state of a function"):
-        _pickles.load(io.BytesIO(b"ccollections\nOrderedDict\n" + attribute + b"b."))
+        pickles.load(io.BytesIO(b"ccollections\nOrderedDict\n" + attribute + b"b."))
 
 
 @pytest.mark.parametrize("module", ["foreign", "state_dict"])

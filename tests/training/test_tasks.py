@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 
-from fastdt.envs.graph import Graph
-from fastdt.envs.key_to_door import KeyToDoor
-from fastdt.envs.point_mass import PointMass
+from fastdt.envs.tasks.graph import Graph
+from fastdt.envs.tasks.key_to_door import KeyToDoor
+from fastdt.envs.tasks.point_mass import PointMass
 
 
 @pytest.mark.filterwarnings("ignore:.*infinity")

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from fastdt import _pickles
-from fastdt._extras import require
+from fastdt._util import pickles
+from fastdt._util.extras import require
 from fastdt.data.arrays import holds_objects
 from fastdt.data.readers import dqn_replay, minari, npz
 from fastdt.data.readers.flat import read_table
@@ -73,9 +73,9 @@ def open_dataset(path: Path, options: ReadOptions) -> Iterator[Dataset]:
 def _unpickle_all(path: Path) -> Any:
     """The file's object or, if `pickle.dump` was called once an episode, the list of them."""
     with path.open("rb") as file:
-        objects = [_pickles.load(file)]
+        objects = [pickles.load(file)]
         while file.peek():
-            objects.append(_pickles.load(file))
+            objects.append(pickles.load(file))
     if len(objects) == 1:
         return objects[0]
     if not all(isinstance(each, Mapping) for each in objects):

@@ -16,8 +16,8 @@ from typing import IO, Any, cast
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from fastdt import _pickles
-from fastdt._memory import check_fits_in_memory
+from fastdt._util import pickles
+from fastdt._util.memory import check_fits_in_memory
 from fastdt.data.arrays import Array, as_flags, check_rows
 from fastdt.data.episodes import Episodes, one_episode
 from fastdt.data.layout import ATARI_STACK
@@ -82,7 +82,7 @@ def _read_shard(shard: Shard, numbers: Iterator[int]) -> Iterator[Episodes]:
     is_last = terminated.copy()
     if shard.path("episode_end_indices").exists():  # time-outs, in later versions of Dopamine
         with shard.open("episode_end_indices") as file:
-            is_last |= np.isin(order, list(_pickles.load(file)))
+            is_last |= np.isin(order, list(pickles.load(file)))
 
     with shard.open("$store$_observation") as file:
         shape, fortran, dtype = npz.read_header(file)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fastdt._memory import check_fits_in_memory
+from fastdt._util.memory import check_fits_in_memory
 from fastdt.data.arrays import (
     Array,
     Parts,

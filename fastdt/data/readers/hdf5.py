@@ -12,7 +12,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from fastdt._memory import check_fits_in_memory
+from fastdt._util.memory import check_fits_in_memory
 from fastdt.data.arrays import Array
 from fastdt.data.readers.flat import read_table
 from fastdt.data.readers.names import Rename, find_names, role_of, suggests_flag

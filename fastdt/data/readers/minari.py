@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from fastdt._extras import require
+from fastdt._util.extras import require
 from fastdt.data.environment import Environment
 from fastdt.data.readers.tables import Dataset, read_episodes
 

@@ -9,8 +9,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from fastdt import _pickles
-from fastdt._memory import check_fits_in_memory
+from fastdt._util import pickles
+from fastdt._util.memory import check_fits_in_memory
 from fastdt.data.readers.rows import LazyTable
 from fastdt.spec import Shape
 
@@ -26,7 +26,7 @@ def read_npy(name: str, file: IO[bytes]) -> Any:
     shape, _, dtype = read_header(file)
     check_fits_in_memory(name, math.prod(shape) * dtype.itemsize)
     if dtype.hasobject:
-        return _pickles.load(file)[()]  # unwraps a dict that np.savez was given
+        return pickles.load(file)[()]  # unwraps a dict that np.savez was given
     file.seek(0)
     return np.lib.format.read_array(file, allow_pickle=False)
 

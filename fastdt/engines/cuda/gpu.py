@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.cuda import CUDAGraph
 
-from fastdt._capturing import no_garbage_collection
 from fastdt._engine import GraphStream
-from fastdt._extras import require
+from fastdt._util.capturing import no_garbage_collection
+from fastdt._util.extras import require
 
 _DRIVER_FUNCTIONS = (  # the fields of `CudaDriver` in csrc/engine/graph_engine.h
     "cuStreamGetCtx",

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.cuda import CUDAGraph
 
-from fastdt._memory import TooLargeError, check_fits_in_memory
+from fastdt._util.memory import TooLargeError, check_fits_in_memory
 from fastdt.checkpoint import Checkpoint
 from fastdt.compiler import compile_tokens, ops
 from fastdt.engines import EngineOptions

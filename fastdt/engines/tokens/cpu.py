@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from fastdt._engine import BeamEngine
-from fastdt._instruction_set import instruction_set
-from fastdt._memory import check_fits_in_memory
+from fastdt._util.instruction_set import instruction_set
+from fastdt._util.memory import check_fits_in_memory
 from fastdt.checkpoint import Checkpoint, Weights
 from fastdt.compiler import compile_tokens
 from fastdt.engines import EngineOptions

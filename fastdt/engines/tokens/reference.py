@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fastdt._memory import check_fits_in_memory
+from fastdt._util.memory import check_fits_in_memory
 from fastdt.checkpoint import Checkpoint
 from fastdt.engines.tokens import Limits, Prefix
 from fastdt.models.trajectory_transformer import TrajectoryTransformer

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from fastdt._engine import WindowEngine
-from fastdt._instruction_set import instruction_set
+from fastdt._util.instruction_set import instruction_set
 from fastdt.checkpoint import Checkpoint
 from fastdt.compiler import compile_windows
 from fastdt.compiler.ops import Floats

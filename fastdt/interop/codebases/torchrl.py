@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from fastdt.checkpoint import Checkpoint
-from fastdt.interop import gpt2
+from fastdt.interop.codebases import gpt2
 from fastdt.interop.facts import UNITS, Facts
 from fastdt.interop.state_dict import StateDict, spec_for
 from fastdt.spec import ActingSpec

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from fastdt._plain_data import convert, whole_number
+from fastdt._util.plain_data import convert, whole_number
 
 Vector = NDArray[np.float32]
 Observation = dict[str, Vector]

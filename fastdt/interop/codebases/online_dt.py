@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fastdt.checkpoint import Checkpoint
-from fastdt.interop import gpt2
+from fastdt.interop.codebases import gpt2
 from fastdt.interop.config import Config
 from fastdt.interop.facts import UNITS, Facts, activation
 from fastdt.interop.state_dict import StateDict, spec_for

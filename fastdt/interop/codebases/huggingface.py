@@ -1,7 +1,7 @@
 """Folders saved by transformers' `DecisionTransformerModel`."""
 
 from fastdt.checkpoint import Checkpoint
-from fastdt.interop import gpt2
+from fastdt.interop.codebases import gpt2
 from fastdt.interop.config import Config, ConfigFile
 from fastdt.interop.facts import UNITS, Facts, activation
 from fastdt.interop.state_dict import StateDict, spec_for

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from fastdt._plain_data import whole_number
+from fastdt._util.plain_data import whole_number
 from fastdt.envs.adapters import Ids, StepResult
 
 _PERSISTENCE = 0.9  # a distractor's correlation with its value a step earlier

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fastdt._plain_data import check_range, whole_number
-from fastdt._plain_data import convert as as_type
+from fastdt._util.plain_data import check_range, whole_number
+from fastdt._util.plain_data import convert as as_type
 from fastdt.checkpoint import Checkpoint, Weights
+from fastdt.interop.codebases.d3rlpy.encoders import read_encoder
+from fastdt.interop.codebases.d3rlpy.scalers import read_scalers
 from fastdt.interop.config import Config, ConfigFile
-from fastdt.interop.d3rlpy.encoders import read_encoder
-from fastdt.interop.d3rlpy.scalers import read_scalers
 from fastdt.interop.facts import Facts, activation
 from fastdt.interop.state_dict import Names, StateDict, spec_for
 from fastdt.models import DecisionTransformer

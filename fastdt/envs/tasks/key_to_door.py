@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from fastdt._plain_data import convert, whole_number
+from fastdt._util.plain_data import convert, whole_number
 
 Observation = NDArray[np.float32]
 _MOVES = np.array([(0, 1), (1, 0), (0, -1), (-1, 0)])

@@ -1,6 +1,6 @@
 """`dt_checkpoint.pt` of CORL, with the `config.yaml` next to it."""
 
-from fastdt._plain_data import convert as as_type
+from fastdt._util.plain_data import convert as as_type
 from fastdt.checkpoint import Checkpoint
 from fastdt.interop.config import Config, ConfigFile
 from fastdt.interop.facts import UNITS, Facts

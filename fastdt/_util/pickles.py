@@ -14,7 +14,7 @@ from typing import IO, Any, ClassVar
 
 import numpy as np
 
-from fastdt._memory import check_fits_in_memory
+from fastdt._util.memory import check_fits_in_memory
 
 
 class NeedsCodeError(ValueError):

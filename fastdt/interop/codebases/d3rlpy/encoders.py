@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdt._plain_data import convert
+from fastdt._util.plain_data import convert
 from fastdt.checkpoint import Weights
 from fastdt.interop.config import Config
 from fastdt.interop.facts import activation

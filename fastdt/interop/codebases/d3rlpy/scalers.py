@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdt._plain_data import convert
+from fastdt._util.plain_data import convert
 from fastdt.interop.config import Config
 from fastdt.spec import ActingSpec, ModelSpec, Shape
 

@@ -1,7 +1,7 @@
 """State dicts of the gym model in kzl/decision-transformer."""
 
 from fastdt.checkpoint import Checkpoint
-from fastdt.interop import gpt2, online_dt
+from fastdt.interop.codebases import gpt2, online_dt
 from fastdt.interop.facts import UNITS, Facts
 from fastdt.interop.state_dict import StateDict, spec_for
 from fastdt.spec import ActingSpec

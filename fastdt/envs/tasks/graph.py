@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from fastdt._plain_data import check_range, convert, whole_number
+from fastdt._util.plain_data import check_range, convert, whole_number
 
 Observation = NDArray[np.float32]
 _MOST_DRAWS = 1000

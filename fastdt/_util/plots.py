@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from fastdt._extras import require
-from fastdt._files import atomic_write
+from fastdt._util.extras import require
+from fastdt._util.files import atomic_write
 
 FORMATS = (".png", ".svg", ".pdf")
 

@@ -1,0 +1,1 @@
+"""The small tasks that fastdt registers with Gymnasium."""

@@ -1,0 +1,1 @@
+"""One importer for each foreign codebase. An importer only translates into the spec."""
