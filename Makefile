@@ -53,7 +53,7 @@ demo: build
 	$(BIN)/fastdt demo
 
 test: build $(VENV)/installed $(VENV)/triton-3.6 $(VENV)/d3rlpy/installed
-	$(BIN)/pytest tests --ignore tests/native
+	$(BIN)/pytest tests benchmarks/gpu/test_peers.py --ignore tests/native
 
 test-native: build $(VENV)/installed
 	$(BIN)/pytest tests/native

@@ -9,30 +9,31 @@ import pytest
 from fastdt.checkpoint import Checkpoint
 from fastdt.interop import load_checkpoint
 from fastdt.models.untrained import untrained
-from fastdt.spec import ATARI_CONVS, ATARI_EMBEDDING, ActingSpec, Attention, ModelSpec
-from tests.episodes import HUMANOID_FACTS
+from fastdt.spec import ActingSpec, Attention, ModelSpec
+from support.models import HUMANOID_FACTS, SPECS
 
-SPECS = {
-    "gym": ModelSpec((11,), 3),
-    "online_dt": ModelSpec(
-        (11,), 3, width=512, n_layers=4, n_heads=4, head="gaussian", n_timesteps=0
-    ),
-    "atari": ModelSpec(
-        (4, 84, 84),
-        6,
-        n_layers=6,
-        n_heads=8,
-        context=30,
-        head="categorical",
-        activation="gelu",
-        convs=ATARI_CONVS,
-        **ATARI_EMBEDDING,
-    ),
-}
+PAPER_GTRXL = ModelSpec(
+    (64,),
+    9,
+    width=256,
+    n_layers=12,
+    n_heads=4,
+    context=513,  # a memory of 512 steps
+    attention="sliding",
+    head="linear",
+    relative_positions=True,
+    gated=True,
+    return_token=False,
+    action_token=False,
+    n_timesteps=0,
+    embed_norm=False,
+)
 
 
 def checkpoint_of(model: str) -> Checkpoint:
-    """The trained "humanoid", or dense random weights for one of `SPECS`."""
+    """The trained "humanoid", or dense random weights for "gtrxl" or one of `SPECS`."""
+    if model == "gtrxl":
+        return untrained(PAPER_GTRXL, ActingSpec())
     if model == "humanoid":
         if "FASTDT_TEST_DATA" not in os.environ:
             pytest.skip("FASTDT_TEST_DATA does not name the folder with the trained checkpoint")

@@ -90,17 +90,6 @@ MEMORY_VARIANTS = {
     "lstm": replace(GTRXL, lstm=True, n_layers=0, width=22),
 }
 
-# Of the public checkpoint dt/humanoid_kzl.ckpt.
-HUMANOID_FACTS = {
-    "n_heads": 1,
-    "context": 20,
-    "activation": "relu",
-    "state_mean": 0,
-    "state_std": 1,
-    "return_scale": 1000,
-    "target_return": 7000,
-}
-
 
 def random_checkpoint(spec=SMALL, seed=0, **acting):
     rng = np.random.default_rng(seed)

@@ -6,9 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.accelerate import lookalikes, loops
+from support import loops
+from support.twins import assert_same, built
+from tests.accelerate import lookalikes
 from tests.accelerate.examples import PAGE
-from tests.accelerate.twins import assert_same, built
 
 SIZES = loops.Sizes()
 CODEBASES = {

@@ -11,7 +11,8 @@ from transformers import DecisionTransformerConfig, DecisionTransformerModel
 
 from fastdt import Policy
 from fastdt.envs import evaluate, make_envs, rollout
-from tests.episodes import HUMANOID_FACTS, Episode, assert_close, play
+from support.models import HUMANOID_FACTS
+from tests.episodes import Episode, assert_close, play
 
 FACTS = {"context": 4, "state_mean": 0.5, "state_std": 2, "return_scale": 10, "target_return": 30}
 KZL_FACTS = FACTS | {"n_heads": 2, "activation": "relu"}

@@ -9,17 +9,19 @@ from benchmarks.gpu.rehearsal import REHEARSAL
 
 
 @pytest.fixture(autouse=True)
-def _gpu(monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
-    monkeypatch.setattr("benchmarks.turns.TURN_SECONDS", 0.25)  # steps are short here
-    if not REHEARSAL:
-        if not torch.cuda.is_available():
-            pytest.skip("needs a GPU")
+def _gpu(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
+    """Without a GPU, a rehearsal and the untimed tests get a fake one."""
+    monkeypatch.setattr("benchmarks.harness.TURN_SECONDS", 0.25)  # steps are short here
+    if torch.cuda.is_available():
         yield
         return
-    from tests.kernels.fake_gpu import FakeCuda, skip_checks_at_load
-    from tests.kernels.watch import patched_once
+    if "benchmark" in request.fixturenames and not REHEARSAL:
+        pytest.skip("needs a GPU")
+    pytest.importorskip("triton")
+    from support.fake_gpu import FakeCuda, skip_checks_at_load
+    from support.watch import patched_once
 
-    monkeypatch.setattr("benchmarks.turns.N_ROUNDS", 1)
+    monkeypatch.setattr("benchmarks.harness.N_ROUNDS", 1)
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     skip_checks_at_load(monkeypatch)

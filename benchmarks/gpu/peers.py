@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from benchmarks.memory_peers import CachedStep, RingLoop
-from benchmarks.peers import TransformersBackbone
-from benchmarks.trimmed import Trimmed, window_inputs
+from benchmarks.peers.gtrxl import CachedStep, RingLoop
+from benchmarks.peers.runtimes import TransformersBackbone
+from benchmarks.peers.trimmed import Trimmed, window_inputs
 from fastdt.checkpoint import Checkpoint
 from fastdt.engines.cuda.gpu import Gpu
 

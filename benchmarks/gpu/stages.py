@@ -43,7 +43,7 @@ def benchmarks(rehearsal: bool) -> list[Job]:
 
 
 def tests(rehearsal: bool) -> list[Job]:
-    listed = _collect("tests/kernels", "-k", "not test_compile")
+    listed = _collect("benchmarks/gpu/test_peers.py", "tests/kernels", "-k", "not test_compile")
     if rehearsal:  # `make test` runs them all in the interpreter
         listed = listed[-_N_SHARDS:]
     return [Job(f"tests {i + 1}", listed[i::_N_SHARDS]) for i in range(_N_SHARDS)]

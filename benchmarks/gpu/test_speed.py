@@ -8,19 +8,17 @@ from statistics import median
 import numpy as np
 import pytest
 
-from benchmarks import planning_peers
 from benchmarks.cases import Case, checkpoint_of
 from benchmarks.gpu.peers import ResidentRings, gpu_peers
 from benchmarks.gpu.rehearsal import REHEARSAL, TORCH_DEVICE, at_most, sized
-from benchmarks.memory_peers import PAPER_GTRXL, Reprojecting
-from benchmarks.test_act import check_same_actions
-from benchmarks.turns import take_turns, wait_for_quiet
+from benchmarks.harness import take_turns, wait_for_quiet
+from benchmarks.peers import planning
+from benchmarks.peers.gtrxl import Reprojecting
+from benchmarks.peers.trimmed import check_same_actions
 from fastdt import Policy
 from fastdt.engines import EngineOptions
 from fastdt.engines.cuda.gpu import Gpu
 from fastdt.latency import Stopwatch, synthetic_inputs
-from fastdt.models.untrained import untrained
-from fastdt.spec import ActingSpec
 
 CASES = [  # the targets are for an H100
     Case("gym_paced", "gym", 3, pause=0.002),
@@ -39,7 +37,9 @@ def test_act(benchmark, conclude, case):
     inputs, watches = synthetic_inputs(checkpoint, case.num_envs), {}
     for name, peer in gpu_peers(checkpoint, case.num_envs):
         watches[name] = Stopwatch(peer.act)
-        check_same_actions(checkpoint, case, watches[name], device="cpu" if REHEARSAL else "cuda")
+        check_same_actions(
+            checkpoint, case.num_envs, watches[name], device="cpu" if REHEARSAL else "cuda"
+        )
     policy = Policy(checkpoint, device="cuda", num_envs=case.num_envs)
     watches["fastdt"] = Stopwatch(policy.act)
     for arguments in islice(inputs, checkpoint.model.context):
@@ -68,7 +68,7 @@ def compare(conclude, medians, targets):
 
 
 def test_gtrxl(benchmark, conclude):
-    checkpoint = sized(untrained(PAPER_GTRXL, ActingSpec()))
+    checkpoint = sized(checkpoint_of("gtrxl"))
     contenders = {
         "fastdt": Policy(checkpoint, device="cuda"),
         "re-projecting": Reprojecting(checkpoint, 1, TORCH_DEVICE),
@@ -85,12 +85,12 @@ def test_gtrxl(benchmark, conclude):
     compare(conclude, medians, {"re-projecting": 10, "compiled graph with a KV cache": 2})
 
 
-@pytest.mark.parametrize("case", planning_peers.CASES)
+@pytest.mark.parametrize("case", planning.CASES)
 def test_plan(benchmark, conclude, case):
-    checkpoint, options = sized(planning_peers.checkpoint_of(case)), EngineOptions("cuda")
-    ours = planning_peers.timed_plans(checkpoint, options)
-    theirs = planning_peers.timed_plans(
-        checkpoint, options, partial(planning_peers.KVCache, device=TORCH_DEVICE)
+    checkpoint, options = sized(planning.checkpoint_of(case)), EngineOptions("cuda")
+    ours = planning.timed_plans(checkpoint, options)
+    theirs = planning.timed_plans(
+        checkpoint, options, partial(planning.KVCache, device=TORCH_DEVICE)
     )
     both = zip(ours, theirs, strict=True)
     next(both)  # which loads them
@@ -101,7 +101,7 @@ def test_plan(benchmark, conclude, case):
     seconds = {
         "fastdt": median(one[0] for one, _ in rounds),
         "kv_cache": median(other[0] for _, other in rounds),
-        "uncached": planning_peers.uncached_seconds(checkpoint, EngineOptions(TORCH_DEVICE)),
+        "uncached": planning.uncached_seconds(checkpoint, EngineOptions(TORCH_DEVICE)),
     }
     benchmark.pedantic(next, (ours,))
-    compare(conclude, {name: 1e6 * each for name, each in seconds.items()}, planning_peers.TARGETS)
+    compare(conclude, {name: 1e6 * each for name, each in seconds.items()}, planning.TARGETS)

@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.gpu.rehearsal import TORCH_DEVICE, at_most
-from benchmarks.test_training import TARGET, learner_for
+from benchmarks.harness import wait_for_quiet
+from benchmarks.peers.training import transformers_update
+from benchmarks.speed.test_training import TARGET, learner_for
 from benchmarks.training_cases import RECIPES, seconds_an_update
-from benchmarks.training_peers import transformers_update
-from benchmarks.turns import wait_for_quiet
 from fastdt import TrajectoryBuffer
 
 

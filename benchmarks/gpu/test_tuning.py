@@ -15,13 +15,10 @@ from triton.runtime.jit import KernelInterface
 
 from benchmarks.cases import checkpoint_of
 from benchmarks.gpu.rehearsal import at_most, sized
-from benchmarks.memory_peers import PAPER_GTRXL
-from benchmarks.turns import wait_for_quiet
+from benchmarks.harness import wait_for_quiet
 from fastdt.compiler import compile_policy
 from fastdt.engines.cuda.gpu import Gpu
 from fastdt.engines.cuda.network import Network
-from fastdt.models.untrained import untrained
-from fastdt.spec import ActingSpec
 from fastdt_kernels import attention, decode_attention, gates, linear, mlp
 
 CASES = ["gym:1", "gym:64", "gym:4096", "online_dt:1", "atari:1", "gtrxl:1"]  # with environments
@@ -39,9 +36,7 @@ class Passes:
 
     def __init__(self, case):
         model, n = case.split(":")
-        checkpoint = sized(
-            untrained(PAPER_GTRXL, ActingSpec()) if model == "gtrxl" else checkpoint_of(model)
-        )
+        checkpoint = sized(checkpoint_of(model))
         spec, n = checkpoint.model, at_most(int(n), 2)
         program, self.gpu = compile_policy(spec, checkpoint.weights, fewest_ops=True), Gpu("cuda")
         with self.gpu.working(), self.gpu.device:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks import d3rlpy_peer
 from benchmarks.learning.common import NUM_ENVS, collect, trained
+from benchmarks.peers import d3rlpy
 from fastdt import Policy, TrajectoryBuffer
 from fastdt.data.arrays import Array
 from fastdt.envs.rollout import Agent
@@ -70,5 +70,5 @@ def _cql(data: TrajectoryBuffer, seed: int) -> Agent | None:
             rewards=np.concatenate([episode.rewards for episode in episodes]),
             terminals=np.isin(np.arange(data.n_steps), data.episodes.lengths.cumsum() - 1),
         )
-        found = d3rlpy_peer.call("train_cql", str(arrays), str(policy), CQL_STEPS, seed)
+        found = d3rlpy.call("train_cql", str(arrays), str(policy), CQL_STEPS, seed)
         return _Scripted(policy) if found else None

@@ -9,10 +9,10 @@ from d3rlpy import preprocessing as scalers
 
 from fastdt import accelerate
 from fastdt.interop.accelerate.stand_in import SETTLING_CALLS
-from tests.accelerate import loops, packages
+from support import loops, packages
+from support.loops import Sizes
+from support.twins import Twins
 from tests.accelerate.examples import assert_same_action_before_and_after
-from tests.accelerate.loops import Sizes
-from tests.accelerate.twins import Twins
 
 SIZES = Sizes()
 IMAGE = (2, 20, 20)

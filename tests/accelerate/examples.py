@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from tests.accelerate.twins import assert_same
+from support.twins import assert_same
 
 PAGE = Path(__file__).parents[2] / "docs/other-codebases.md"
 

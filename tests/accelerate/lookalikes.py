@@ -1,13 +1,13 @@
 """Models with the layer names and calls of the codebases that cannot be installed.
 
-benchmarks/accelerate.py makes the same comparison on clones of the real ones.
+benchmarks/speed/accelerate.py makes the same comparison on clones of the real ones.
 """
 
 import torch
 from torch import distributions, nn
 from torch.nn import functional
 
-from tests.accelerate.loops import padded_to
+from support.loops import padded_to
 
 N_TIMESTEPS = 100
 

@@ -10,9 +10,9 @@ import torch
 
 from fastdt.interop.accelerate.network import MAX_STEPS, Network
 from fastdt.models import DecisionTransformer
-from tests.accelerate import loops, packages
-from tests.accelerate.loops import Sizes
-from tests.accelerate.twins import Twins, assert_same
+from support import loops, packages
+from support.loops import Sizes
+from support.twins import Twins, assert_same
 from tests.episodes import VARIANTS, assert_close, random_checkpoint
 
 SIZES = Sizes()

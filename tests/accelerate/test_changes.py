@@ -10,11 +10,12 @@ from torch import nn
 from fastdt import accelerate
 from fastdt._engine import Fingerprint
 from fastdt.interop.accelerate.stand_in import SETTLING_CALLS
-from tests.accelerate import lookalikes, loops, packages
+from support import loops, packages
+from support.loops import Sizes
+from support.twins import Twins, assert_same
+from tests.accelerate import lookalikes
 from tests.accelerate.lookalikes import MinDt
-from tests.accelerate.loops import Sizes
 from tests.accelerate.test_live_model import WINDOW, layer
-from tests.accelerate.twins import Twins, assert_same
 
 SIZES = Sizes()
 

@@ -16,10 +16,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastdt import accelerate
-from tests.accelerate import lookalikes, loops
+from support import loops
+from support.loops import Sizes
+from support.twins import Twins, assert_same, built
+from tests.accelerate import lookalikes
 from tests.accelerate.lookalikes import MinDt
-from tests.accelerate.loops import Sizes
-from tests.accelerate.twins import Twins, assert_same, built
 
 SIZES = Sizes()
 WINDOW = torch.arange(6)[None], *(torch.linspace(-1, 1, 6 * n).view(1, 6, n) for n in (5, 3, 1))

@@ -8,10 +8,11 @@ import pytest
 import torch
 
 from fastdt.interop.accelerate.stand_in import SETTLING_CALLS
-from tests.accelerate import lookalikes, loops, packages
+from support import loops, packages
+from support.loops import History, Sizes
+from support.twins import Twins
+from tests.accelerate import lookalikes
 from tests.accelerate.examples import assert_same_action_before_and_after
-from tests.accelerate.loops import History, Sizes
-from tests.accelerate.twins import Twins
 
 SMALL = Sizes()
 ONE_HEAD = Sizes(state=7, actions=2, context=9, width=24, layers=3, heads=1)

@@ -18,7 +18,6 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from benchmarks.cases import SPECS
 from fastdt.compiler import compile_policy
 from fastdt.engines.cuda.network import Network
 from fastdt.engines.cuda.tokens import TokenNetwork
@@ -28,6 +27,7 @@ from fastdt_kernels import append_to_cache, causal_attention
 from fastdt_kernels.beams import Pool
 from fastdt_kernels.elementwise import elementwise
 from fastdt_kernels.upload import upload
+from support.models import SPECS
 from tests.episodes import GTRXL, MEMORY_VARIANTS, VARIANTS
 from tests.kernels.hazards import overwritten_operands
 from tests.planning.models import tiny

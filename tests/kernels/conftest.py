@@ -16,7 +16,7 @@ def _kernels(monkeypatch):
     if ON_GPU:
         yield
         return
-    from tests.kernels.watch import patched_once, watch_launches
+    from support.watch import patched_once, watch_launches
 
     watch_launches(monkeypatch)
     with patched_once(monkeypatch), np.errstate(all="ignore"):  # masked lanes overflow harmlessly
@@ -29,7 +29,7 @@ def full_cuda(monkeypatch):
     if ON_GPU:
         yield None
         return
-    from tests.kernels.fake_gpu import FakeCuda
+    from support.fake_gpu import FakeCuda
 
     with closing(FakeCuda(monkeypatch)) as fake:
         yield fake
@@ -39,7 +39,7 @@ def full_cuda(monkeypatch):
 def cuda(full_cuda, monkeypatch):
     """The same, less the steps that a load takes, for which the interpreter is too slow."""
     if not ON_GPU:
-        from tests.kernels.fake_gpu import skip_checks_at_load
+        from support.fake_gpu import skip_checks_at_load
 
         skip_checks_at_load(monkeypatch)
     return full_cuda

@@ -7,10 +7,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks.cases import SPECS
 from fastdt import Policy
 from fastdt.checkpoint import Checkpoint
 from fastdt.engines.cuda import engine, gpu, network
+from support.models import SPECS
 from tests.episodes import SMALL, assert_close, play, random_checkpoint, random_episode
 from tests.kernels.twins import ON_GPU, needs_gpu, needs_stand_in
 

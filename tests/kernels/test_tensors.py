@@ -33,7 +33,7 @@ def never_waiting(cuda):
         finally:
             torch.cuda.set_sync_debug_mode("default")
         return
-    from tests.kernels.fake_gpu import NoWaiting
+    from support.fake_gpu import NoWaiting
 
     before = cuda.counts["host waits"]
     with NoWaiting():

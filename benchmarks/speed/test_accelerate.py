@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.accelerate import CASES
+from benchmarks.speed.accelerate import CASES
 
 
 @pytest.mark.parametrize("codebase", CASES)
@@ -17,8 +17,8 @@ def test_accelerate(benchmark, report, codebase):
     python = os.environ.get("FASTDT_D3RLPY_PYTHON") if codebase == "d3rlpy" else sys.executable
     if not python:
         pytest.skip("FASTDT_D3RLPY_PYTHON does not name a Python with d3rlpy; `make bench` sets it")
-    command = [python, "-m", "benchmarks.accelerate", codebase]
-    options = {"cwd": Path(__file__).parents[1], "text": True}
+    command = [python, "-m", "benchmarks.speed.accelerate", codebase]
+    options = {"cwd": Path(__file__).parents[2], "text": True}
     output = benchmark.pedantic(subprocess.check_output, (command,), options)
     figures = json.loads(output.splitlines()[-1])
     if "missing" in figures:

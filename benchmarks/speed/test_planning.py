@@ -5,7 +5,8 @@ from statistics import median
 import pytest
 import torch
 
-from benchmarks.planning_peers import (
+from benchmarks.harness import confined_to
+from benchmarks.peers.planning import (
     CASES,
     TARGETS,
     KVCache,
@@ -13,7 +14,6 @@ from benchmarks.planning_peers import (
     timed_plans,
     uncached_seconds,
 )
-from benchmarks.turns import confined_to
 from fastdt.engines import EngineOptions
 
 N_ROUNDS = {"narrow": 15, "wide": 3}

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from benchmarks import d3rlpy_peer
+from benchmarks.peers import d3rlpy
+from benchmarks.peers.training import transformers_update
 from benchmarks.training_cases import RECIPES, seconds_an_update
-from benchmarks.training_peers import transformers_update
 from fastdt import TrajectoryBuffer
 from fastdt.checkpoint import Checkpoint
 from fastdt.models import DecisionTransformer
@@ -38,7 +38,7 @@ def test_update(benchmark, report, name):
         learner.update, transformers_update(recipe, data, "cpu", False)
     )
     seconds = {"transformers": theirs}
-    if apart := d3rlpy_peer.call("time_update", name, "cpu"):
+    if apart := d3rlpy.call("time_update", name, "cpu"):
         seconds["d3rlpy"] = apart
     benchmark.pedantic(learner.update, (0,), rounds=1)
 

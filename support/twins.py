@@ -5,7 +5,6 @@ import torch
 
 from fastdt import accelerate
 from fastdt.interop.accelerate.stand_in import Method
-from tests.episodes import assert_close
 
 
 def assert_same(actual, expected, padded=0.0):
@@ -27,7 +26,8 @@ def assert_same(actual, expected, padded=0.0):
         )
         assert np.isfinite(actual).all()
         real = np.s_[:, round(padded * actual.shape[1]) :] if actual.ndim == 3 else ...
-        assert_close(actual[real], expected[real], 2e-5 * max(1, float(abs(expected[real]).max())))
+        tolerance = 2e-5 * max(1, float(abs(expected[real]).max()))
+        np.testing.assert_allclose(actual[real], expected[real], rtol=0, atol=tolerance)
     else:
         assert actual == expected
 

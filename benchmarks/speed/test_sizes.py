@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks import accelerate
-from benchmarks.peers import exported_graphs
-from benchmarks.trimmed import Trimmed, WindowLoop, window_inputs
-from benchmarks.turns import confined_to, fastest_setups, take_turns
+from benchmarks.harness import confined_to, fastest_setups, take_turns
+from benchmarks.peers.runtimes import exported_graphs
+from benchmarks.peers.trimmed import Trimmed, WindowLoop, window_inputs
+from benchmarks.speed import accelerate
 from fastdt import Policy
 from fastdt._engine import instruction_sets
 from fastdt.latency import Stopwatch, synthetic_inputs
 from fastdt.models.untrained import untrained
 from fastdt.spec import ATARI_CONVS, ActingSpec, ModelSpec, ObservationKey
-from tests.accelerate.loops import Sizes
+from support.loops import Sizes
 
 BASE = ModelSpec((17,), 6, width=96, n_layers=2, n_heads=3, context=10)
 SIZES = {

@@ -11,7 +11,7 @@ import pytest
 import torch
 from transformers import DecisionTransformerModel
 
-from benchmarks.peers import transformers_config
+from benchmarks.peers.runtimes import transformers_config
 from fastdt import TrajectoryBuffer
 from fastdt.envs import make_envs
 from fastdt.models import DecisionTransformer

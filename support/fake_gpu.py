@@ -16,7 +16,7 @@ from triton.runtime.interpreter import InterpretedFunction
 
 from fastdt import Policy
 from fastdt.engines.cuda import gpu
-from tests.kernels.watch import tensors_in
+from support.watch import tensors_in
 
 aten = torch.ops.aten
 _NOT_READY, _LAUNCH_FAILED = 600, 719

@@ -18,7 +18,7 @@ def call(function: str, *arguments: Any) -> Any:
     if not (python := os.environ.get("FASTDT_D3RLPY_PYTHON")):
         return None
     command = [python, "-m", __name__, function, json.dumps(arguments)]
-    output = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
+    output = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
     return json.loads(output.splitlines()[-1])
 
 

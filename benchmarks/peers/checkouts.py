@@ -15,7 +15,7 @@ from unittest import mock
 
 from torch import nn
 
-from tests.accelerate.loops import Sizes
+from support.loops import Sizes
 
 
 def _load(folder: str, name: str, absent: tuple[str, ...] = ()) -> ModuleType:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,26 +10,14 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from benchmarks.peers import exported_graphs, torch_graph
-from benchmarks.trimmed import Graph
+from benchmarks.peers.runtimes import exported_graphs, torch_graph
+from benchmarks.peers.trimmed import Graph
 from fastdt.checkpoint import Checkpoint
 from fastdt.latency import Act
 from fastdt.models import DecisionTransformer
 from fastdt.models.layers import Block
 from fastdt.models.long_memory import sinusoids
 from fastdt.spec import ModelSpec
-from tests.episodes import GTRXL
-
-PAPER_GTRXL = replace(
-    GTRXL,
-    state_shape=(64,),
-    n_actions=9,
-    width=256,
-    n_layers=12,
-    n_heads=4,
-    context=513,  # a memory of 512 steps
-    head="linear",
-)
 
 
 def _gated(block: Block, x: Tensor, mixed: Tensor) -> Tensor:

@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from benchmarks.peers.trimmed import Graph, Trimmed, window_inputs
 from benchmarks.training_cases import Recipe
-from benchmarks.trimmed import Graph, Trimmed, window_inputs
 from fastdt.checkpoint import Checkpoint
 from fastdt.spec import ModelSpec
 

@@ -7,16 +7,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks.cases import Case
-from benchmarks.limits import hardware_limit
-from benchmarks.memory_peers import PAPER_GTRXL, memory_peers
+from benchmarks.cases import PAPER_GTRXL, Case, checkpoint_of
+from benchmarks.harness import NEAR_LIMIT, confined_to, fastest_setups, table, take_turns
+from benchmarks.peers.gtrxl import memory_peers
 from benchmarks.soak import resident_bytes
-from benchmarks.turns import NEAR_LIMIT, confined_to, fastest_setups, table, take_turns
+from benchmarks.speed.limits import hardware_limit
 from fastdt import Policy
 from fastdt._util.plots import plot_lines
 from fastdt.latency import Stopwatch, measure, synthetic_inputs
-from fastdt.models.untrained import untrained
-from fastdt.spec import ActingSpec
 
 LENGTHS = (64, 128, 256, 512, 1024, 2048, 4096)
 
@@ -24,7 +22,7 @@ LENGTHS = (64, 128, 256, 512, 1024, 2048, 4096)
 def test_gtrxl_beside_its_peers(benchmark, report):
     for runtime in ("onnx", "onnxruntime", "openvino"):
         pytest.importorskip(runtime, reason="a peer is not installed: run `make bench`")
-    checkpoint, case = untrained(PAPER_GTRXL, ActingSpec()), Case("gtrxl", "gtrxl", 2, threads=2)
+    checkpoint, case = checkpoint_of("gtrxl"), Case("gtrxl", "gtrxl", 2, threads=2)
     inputs, us = synthetic_inputs(checkpoint), ("fastdt", "threads=2")
     with confined_to(case.cores):
         policy = Policy(checkpoint, threads=case.threads)
@@ -72,7 +70,7 @@ def cost_of(checkpoint):
 
 
 def test_cost_against_memory_length(benchmark, report):
-    paper = untrained(PAPER_GTRXL, ActingSpec())
+    paper = checkpoint_of("gtrxl")
     full = [replace(paper, model=replace(PAPER_GTRXL, context=n + 1)) for n in LENGTHS]
     models = {"whole memory": full, "short spans": list(map(with_short_spans, full))}
     costs = benchmark.pedantic(  # each [milliseconds or megabytes, length]

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 from transformers import DecisionTransformerModel
 
-from benchmarks.peers import TransformersBackbone, transformers_config
+from benchmarks.peers.runtimes import TransformersBackbone, transformers_config
 from benchmarks.training_cases import EPISODE_STEPS, Recipe
 from fastdt import TrajectoryBuffer
 from fastdt.checkpoint import Checkpoint

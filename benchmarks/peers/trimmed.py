@@ -1,6 +1,7 @@
 """The model as an expert would cut it down for a general runtime, and the loop round it."""
 
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fastdt import Policy
 from fastdt.checkpoint import Checkpoint
+from fastdt.latency import synthetic_inputs
 from fastdt.models import DecisionTransformer
 from fastdt.models.layers import ACTIVATIONS
 
@@ -123,3 +126,15 @@ class WindowLoop:
         else:
             actions[:, -2:-1] = action[:, None]
         return action[self.rows].copy()
+
+
+def check_same_actions(
+    checkpoint: Checkpoint, num_envs: int | None, peer: Any, device: str = "cpu"
+) -> None:
+    """Plays a peer until its window has slid far, and compares it with fastdt on that history."""
+    policy = Policy(checkpoint, num_envs=num_envs, device=device)
+    context, action = checkpoint.model.context, None
+    for step, inputs in enumerate(islice(synthetic_inputs(checkpoint, num_envs), context + 10)):
+        ours, action = policy.act(*inputs, executed=action), peer.act(*inputs)
+        if step >= context - 1:
+            np.testing.assert_allclose(action, ours, rtol=0, atol=1e-4)

@@ -6,31 +6,15 @@ from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from benchmarks.cases import CASES, checkpoint_of
-from benchmarks.limits import hardware_limit
-from benchmarks.peers import peer_graphs
-from benchmarks.trimmed import WindowLoop
-from benchmarks.turns import NEAR_LIMIT, confined_to, fastest_setups, table, take_turns
+from benchmarks.harness import NEAR_LIMIT, confined_to, fastest_setups, table, take_turns
+from benchmarks.peers.runtimes import peer_graphs
+from benchmarks.peers.trimmed import WindowLoop, check_same_actions
+from benchmarks.speed.limits import hardware_limit
 from fastdt import Policy
 from fastdt.latency import Stopwatch, synthetic_inputs
-
-
-def check_same_actions(checkpoint, case, peer, **options):
-    """Plays a peer until its window has slid far, and compares it with fastdt on that history."""
-    policy, context = (
-        Policy(checkpoint, num_envs=case.num_envs, **options),
-        checkpoint.model.context,
-    )
-    action = None
-    for step, inputs in enumerate(
-        islice(synthetic_inputs(checkpoint, case.num_envs), context + 10)
-    ):
-        ours, action = policy.act(*inputs, executed=action), peer.act(*inputs)
-        if step >= context - 1:
-            np.testing.assert_allclose(action, ours, rtol=0, atol=1e-4)
 
 
 def draw_chart(results, file):
@@ -60,7 +44,7 @@ def test_act(benchmark, report, case):
         watches = {}
         for runtime, setup, graph in peer_graphs(checkpoint, case.num_envs, case.cores):
             watches[runtime, setup] = Stopwatch(WindowLoop(checkpoint, case.num_envs, graph).act)
-            check_same_actions(checkpoint, case, watches[runtime, setup])
+            check_same_actions(checkpoint, case.num_envs, watches[runtime, setup])
         policy = Policy(ours, num_envs=case.num_envs, threads=case.threads)
         us = "fastdt", f"threads={case.threads}, {case.attention}"
         watches[us] = Stopwatch(policy.act)

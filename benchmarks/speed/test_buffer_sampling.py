@@ -5,7 +5,6 @@ from functools import partial
 import numpy as np
 import pytest
 
-from benchmarks import buffer_peers, d3rlpy_peer
 from benchmarks.buffer_cases import (
     BATCH,
     CONTEXT,
@@ -15,6 +14,7 @@ from benchmarks.buffer_cases import (
     median_seconds,
     table,
 )
+from benchmarks.peers import d3rlpy, samplers
 from fastdt.data import Hindsight, TrajectoryBuffer
 
 
@@ -22,14 +22,12 @@ def test_windows_beside_peers(benchmark, report):
     pytest.importorskip("torchrl", reason="the peer is not installed: run `make bench`")
     arrays = d4rl_arrays(MILLION)
     sample = partial(TrajectoryBuffer.load(arrays).sample, BATCH, CONTEXT)
-    peers = buffer_peers.torchrl_slices(arrays)
+    peers = samplers.torchrl_slices(arrays)
     ours = {"fastdt": sample, "fastdt, into the caller's arrays": partial(sample, out=sample())}
-    seconds = median_seconds(
-        ours | peers | {"bare NumPy gather": buffer_peers.numpy_gather(arrays)}
-    )
-    if d3rlpy := d3rlpy_peer.call("time_sampling", MILLION):
-        seconds["d3rlpy"] = d3rlpy
-    speedup = min(d3rlpy or np.inf, *(seconds[name] for name in peers)) / seconds["fastdt"]
+    seconds = median_seconds(ours | peers | {"bare NumPy gather": samplers.numpy_gather(arrays)})
+    if theirs := d3rlpy.call("time_sampling", MILLION):
+        seconds["d3rlpy"] = theirs
+    speedup = min(theirs or np.inf, *(seconds[name] for name in peers)) / seconds["fastdt"]
     benchmark(sample)
     benchmark.extra_info.update(seconds, speedup=speedup)
     report += table(f"64 windows of 20 from 1M steps: {speedup:.1f}x (target 15x)", seconds)
@@ -74,7 +72,7 @@ def test_goal_relabelling(benchmark, report, steps):
             {k: v[i] for k, v in observations.items()}, episode_actions, [-1] * length
         )
 
-    built_in, custom = Hindsight(tolerance=0.05), Hindsight(reward=buffer_peers.goal_reward)
+    built_in, custom = Hindsight(tolerance=0.05), Hindsight(reward=samplers.goal_reward)
     calls = {
         "fastdt": partial(buffer.sample_transitions, 256, hindsight=built_in),
         "fastdt, reward function in Python": partial(
@@ -82,7 +80,7 @@ def test_goal_relabelling(benchmark, report, steps):
         ),
         "fastdt, 64 windows of 20": partial(buffer.sample, BATCH, CONTEXT, hindsight=built_in),
         "  not relabelled": partial(buffer.sample, BATCH, CONTEXT),
-        "HerReplayBuffer": buffer_peers.stable_baselines_her(observations, actions, 256),
+        "HerReplayBuffer": samplers.stable_baselines_her(observations, actions, 256),
     }
     seconds = median_seconds(calls)
     speedup = seconds["HerReplayBuffer"] / seconds["fastdt"]

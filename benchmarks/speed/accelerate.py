@@ -1,7 +1,7 @@
 """Times the model call of one codebase's evaluation loop, before and after `fastdt.accelerate`.
 
-`python -m benchmarks.accelerate CODEBASE` prints JSON. Each codebase needs a process of its own:
-three share a package name, and d3rlpy has its own environment.
+`python -m benchmarks.speed.accelerate CODEBASE` prints JSON. Each codebase needs a process
+of its own: three share a package name, and d3rlpy has its own environment.
 """
 
 import json
@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks import checkouts
-from tests.accelerate import loops, packages
-from tests.accelerate.loops import Sizes
-from tests.accelerate.twins import Twins
+from benchmarks.peers import checkouts
+from support import loops, packages
+from support.loops import Sizes
+from support.twins import Twins
 
 PAUSES = {"back to back": 0.0, "paced": 0.002}
 N_ROUNDS = 3  # the models take turns, so that a noisy second falls on all

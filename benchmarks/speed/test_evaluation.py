@@ -2,7 +2,7 @@
 
 import time
 
-from benchmarks.training_peers import as_transformers, usual_evaluation
+from benchmarks.peers.training import as_transformers, usual_evaluation
 from fastdt import Policy
 from fastdt.cli.demo import ENV_ID, HOPPER
 from fastdt.cli.evaluate import DEFAULT_NUM_ENVS

@@ -1,0 +1,1 @@
+"""The speed targets on the CPU: `make bench`."""
