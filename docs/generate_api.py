@@ -35,6 +35,7 @@ SECTIONS = {
         "fastdt.checkpoint.Checkpoint",
         "fastdt.spec.ModelSpec",
         "fastdt.spec.ActingSpec",
+        "fastdt.spec.TrajectorySpec",
         "fastdt.models.DecisionTransformer",
     ],
     "Importing a fork": [
@@ -54,6 +55,7 @@ MEMBERS = {
     "fastdt.checkpoint.Checkpoint": ["save"],
     "fastdt.spec.ModelSpec": [],
     "fastdt.spec.ActingSpec": [],
+    "fastdt.spec.TrajectorySpec": [],
     "fastdt.models.DecisionTransformer": ["forward"],
     "fastdt.interop.state_dict.StateDict": ["take", "table", "layers", "finish"],
 }

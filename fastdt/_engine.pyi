@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike, NDArray
 from fastdt.compiler.program import Program, TokenProgram
 from fastdt.engines import Engine
 from fastdt.engines.tokens import Prefix
-from fastdt.spec import ActingSpec, ModelSpec
+from fastdt.spec import ActingSpec, PolicySpec
 
 def instruction_sets() -> list[str]:
     """Those that this processor can run, fastest first."""
@@ -62,7 +62,7 @@ class Actor:
 
     @staticmethod
     def create(
-        model: ModelSpec,
+        model: PolicySpec,
         acting: ActingSpec,
         num_envs: int | None,
         engine: CpuEngine | GraphEngine | Engine,

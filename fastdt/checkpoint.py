@@ -14,16 +14,12 @@ from safetensors import SafetensorError, safe_open
 
 from fastdt._util.files import atomic_write
 from fastdt._util.plain_data import convert
-from fastdt.spec import ActingSpec, ModelSpec
+from fastdt.spec import ActingSpec, ModelSpec, PolicySpec, TrajectorySpec
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FILE_NAME = "policy.safetensors"
 _HEADER_KEY = "fastdt"
-# With these values, a version 1 file acts as it always has.
-_ADDED_IN_VERSION_2: dict[str, dict[str, Any]] = {
-    "model": {"reward_head": False},
-    "acting": {"state_low": None, "state_high": None, "reward_scale": 1.0},
-}
+_KINDS: dict[str, type[PolicySpec]] = {"decision": ModelSpec, "trajectory": TrajectorySpec}
 
 Weights = dict[str, NDArray[np.float32]]
 
@@ -33,23 +29,48 @@ def is_safetensors(file: Path) -> bool:
         return file.suffix == ".safetensors" or stream.read(9)[8:] == b"{"
 
 
-def read_specs(header: dict[str, Any], version: int) -> tuple[ModelSpec, ActingSpec]:
-    """From a header that holds them as this version of the checkpoint format does."""
-    specs = []
-    for section, kind in (("model", ModelSpec), ("acting", ActingSpec)):
-        fields = {**(_ADDED_IN_VERSION_2[section] if version == 1 else {}), **header[section]}
+def _upgrade_version_1(model: dict[str, Any], acting: dict[str, Any]) -> None:
+    model["reward_head"] = False
+    acting.update(state_low=None, state_high=None, reward_scale=1.0)
+
+
+def _upgrade_version_2(model: dict[str, Any], acting: dict[str, Any]) -> None:
+    """There a Trajectory Transformer had all of a Decision Transformer's fields, and `bins`."""
+    if model["bins"]:
+        for name in model.keys() - TrajectorySpec.__dataclass_fields__.keys():
+            del model[name]
+        model["kind"] = "trajectory"
+    else:
+        del model["bins"]
+        model["kind"] = "decision"
+
+
+def read_specs(header: dict[str, Any]) -> tuple[PolicySpec, ActingSpec]:
+    """From the header of a checkpoint or of a training run, in any format version so far."""
+    if (version := header["format_version"]) not in range(1, FORMAT_VERSION + 1):
+        raise ValueError(
+            f"it has format version {version!r}, and this fastdt reads up to version "
+            f"{FORMAT_VERSION}: upgrade fastdt"
+        )
+    model, acting = {**header["model"]}, {**header["acting"]}
+    for upgrade in (_upgrade_version_1, _upgrade_version_2)[int(version) - 1 :]:
+        upgrade(model, acting)
+
+    def read(section: str, fields: dict[str, Any], kind: Any) -> Any:
         for field in dataclasses.fields(kind):  # a default would be a guess
             if field.name not in fields:
                 raise ValueError(f"its {section} lacks {field.name}")
-        specs.append(convert(section, fields, kind))
-    return specs[0], specs[1]
+        return convert(section, fields, kind)
+
+    kind = _KINDS[model.pop("kind")]
+    return read("model", model, kind), read("acting", acting, ActingSpec)
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     """All that acting needs. One that exists has been checked to be consistent."""
 
-    model: ModelSpec
+    model: PolicySpec
     acting: ActingSpec
     weights: Weights  # named as in the PyTorch model's state_dict
 
@@ -69,20 +90,35 @@ class Checkpoint:
             if not np.isfinite(weight).all():
                 raise ValueError(f"weight {name} holds NaN or infinite values")
 
+    def spec[Spec: PolicySpec](self, kind: type[Spec]) -> Spec:
+        """`model`, for code that works on only one kind of model."""
+        if not isinstance(self.model, kind):
+            raise ValueError(f"this needs a {kind.title}, and was given a {self.model.title}")
+        return self.model
+
+    @property
+    def plans(self) -> bool:
+        """Whether it is a Trajectory Transformer, which acts by a search."""
+        return isinstance(self.model, TrajectorySpec)
+
+    def header(self) -> dict[str, Any]:
+        """What `read_specs` reads."""
+        kind = next(name for name, kind in _KINDS.items() if isinstance(self.model, kind))
+        return {
+            "format_version": FORMAT_VERSION,
+            "model": {"kind": kind, **dataclasses.asdict(self.model)},
+            "acting": dataclasses.asdict(self.acting),
+        }
+
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Writes into the folder `path`, or to `path` itself if it ends in .safetensors."""
         file = Path(path).expanduser()
         if file.suffix != ".safetensors" or file.is_dir():
             file /= FILE_NAME
-        header = {
-            "format_version": FORMAT_VERSION,
-            "model": dataclasses.asdict(self.model),
-            "acting": dataclasses.asdict(self.acting),
-        }
         # safetensors stores an array's memory as it lies, whatever its strides.
         weights = {name: np.ascontiguousarray(weight) for name, weight in self.weights.items()}
         with atomic_write(file) as stream:
-            stream.write(safetensors.numpy.save(weights, {_HEADER_KEY: json.dumps(header)}))
+            stream.write(safetensors.numpy.save(weights, {_HEADER_KEY: json.dumps(self.header())}))
         return file
 
     @classmethod
@@ -93,14 +129,8 @@ class Checkpoint:
                 text = (stored.metadata() or {}).get(_HEADER_KEY)
                 if text is None:
                     return None
-                header = json.loads(text)
-                if (version := header["format_version"]) not in (1, FORMAT_VERSION):
-                    raise ValueError(
-                        f"it has format version {version!r}, and this fastdt reads up to version "
-                        f"{FORMAT_VERSION}: upgrade fastdt"
-                    )
                 return cls(
-                    *read_specs(header, version),
+                    *read_specs(json.loads(text)),
                     {name: stored.get_tensor(name) for name in stored.keys()},  # noqa: SIM118
                 )
         except (SafetensorError, KeyError, TypeError, RecursionError) as error:

@@ -39,7 +39,7 @@ def synthetic_inputs(
     rows = () if num_envs is None else (num_envs,)
 
     def observation() -> Any:
-        if model.convs:
+        if len(model.state_shape) == 3:
             return rng.integers(0, 256, rows + model.state_shape, np.uint8)
         flat = rng.normal(acting.state_mean, acting.state_std, rows + model.state_shape)
         flat = flat[..., :-1] if acting.horizon else flat
@@ -88,7 +88,7 @@ def largest_action_difference(checkpoint: Checkpoint, **options: Any) -> float:
 
     Discrete actions are compared by their logits, and so are a Trajectory Transformer's tokens.
     """
-    if checkpoint.model.bins:
+    if checkpoint.plans:
         from fastdt.planning.self_check import largest_logit_difference
 
         return largest_logit_difference(checkpoint, EngineOptions(**options))

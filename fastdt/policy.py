@@ -141,7 +141,7 @@ class Policy:
         if acting.horizon is None:
             chosen.pop("horizon", None)
         unchanged = attention == model.attention and chosen.items() <= vars(acting).items()
-        if unchanged or model.bins:
+        if unchanged or checkpoint.plans:
             return checkpoint
         return Checkpoint(
             dataclasses.replace(model, attention=attention),
@@ -157,13 +157,12 @@ class Policy:
             and refill_engine(engine, checkpoint, options)
         )
         if engine is None or not refilled:
-            plans = checkpoint.model.bins > 0
-            engine = (PlanningEngine if plans else create_engine)(checkpoint, options)
+            engine = (PlanningEngine if checkpoint.plans else create_engine)(checkpoint, options)
         self._engine, self._checkpoint = engine, checkpoint
         self._kernels = engine.kernels
         self._keys = checkpoint.acting.observation_keys
         self._actor: Actor | CudaActor
-        if options.on_gpu and not checkpoint.model.bins:
+        if options.on_gpu and not checkpoint.plans:
             from fastdt.engines.cuda import actor
 
             self._actor = actor.CudaActor(cast("CudaEngine", engine), self._num_envs)
@@ -256,7 +255,7 @@ class Policy:
         with self._turn():
             if horizon is not None and not self._countdown:
                 raise ValueError("this policy was not trained to read a horizon")
-            if target_return is not None and self._checkpoint.model.bins:
+            if target_return is not None and self._checkpoint.plans:
                 raise ValueError("target_return has no meaning for a Trajectory Transformer")
             horizons = self._countdown.checked(horizon, env_ids) if self._countdown else None
             self._actor.reset(target_return, env_ids)

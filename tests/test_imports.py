@@ -23,7 +23,7 @@ LAYERS = [
     {"engines"},
     {"compiler"},
     {"models"},
-    {"spec", "search_spec", "checkpoint", "bins", "countdown"},
+    {"spec", "checkpoint", "bins", "countdown"},
     {"_util"},  # Also the compiled extensions, whose names begin with an underscore.
 ]
 

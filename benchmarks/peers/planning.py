@@ -19,8 +19,7 @@ from fastdt.models.trajectory_transformer import TrajectoryTransformer
 from fastdt.models.untrained import untrained
 from fastdt.planning.engine import Plan, PlanningEngine
 from fastdt.planning.self_check import random_steps
-from fastdt.search_spec import SearchSpec
-from fastdt.spec import ActingSpec, ModelSpec
+from fastdt.spec import ActingSpec, ModelSpec, SearchSpec
 from fastdt.training.trajectory_config import PAPER_MODEL
 
 _HOPPER = {"state_shape": (11,), "n_actions": 3, "head": "linear", **PAPER_MODEL}

@@ -43,7 +43,7 @@ ActingRules read_rules(py::handle model, py::handle acting) {
           field<std::optional<Values>>(acting, "action_high").value_or(Values{kInfinity}),
       .feed_back_clipped = field<bool>(acting, "feed_back_clipped"),
       .sample = field<bool>(acting, "sample"),
-      .reads_rewards = field<int>(model, "bins") > 0,
+      .reads_rewards = !acting.attr("search").is_none(),
   };
 }
 

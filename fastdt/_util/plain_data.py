@@ -23,7 +23,8 @@ class PlainData:
 
     def __post_init__(self) -> None:
         for name, kind in _annotations(type(self)).items():  # type: ignore[arg-type]
-            object.__setattr__(self, name, convert(name, getattr(self, name), kind))
+            if typing.get_origin(kind) is not typing.ClassVar:
+                object.__setattr__(self, name, convert(name, getattr(self, name), kind))
 
 
 def convert(name: str, value: Any, kind: Any) -> Any:

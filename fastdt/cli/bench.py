@@ -39,8 +39,8 @@ def run(
     model = checkpoint.model
     compares = is_installed("torch")
     # Plans are slow, and without a cache each takes seconds or minutes.
-    default_steps = 30 if model.bins else 300
-    baseline = {"pytorch": ("reference", "float32")} if compares and not model.bins else {}
+    default_steps = 30 if checkpoint.plans else 300
+    baseline = {"pytorch": ("reference", "float32")} if compares and not checkpoint.plans else {}
     if model.return_token:
         target = checkpoint.acting.target_return or checkpoint.acting.return_scale
         checkpoint = replace(checkpoint, acting=replace(checkpoint.acting, target_return=target))
@@ -99,7 +99,7 @@ def run(
     print_latencies(
         {f"{name}, {labels[key]}": results[name][key] for key in labels for name in results}
     )
-    outputs = "logits" if model.bins or model.head == "categorical" else "actions"
+    outputs = "logits" if checkpoint.plans or model.head == "categorical" else "actions"
     for name, engine in engines.items():
         print(f"\n{name}: {engine['device']}, {engine['kernels']}, {engine['precision']}")
         if speedup := engine.get("speedup"):

@@ -20,6 +20,7 @@ from fastdt.cli.output import print_json
 from fastdt.engines import EngineOptions
 from fastdt.latency import measure, synthetic_inputs
 from fastdt.policy import Policy
+from fastdt.spec import ModelSpec, PolicySpec
 
 _PAUSES = {"back_to_back": 0.0, "paced": 0.002}  # seconds between calls
 
@@ -58,7 +59,7 @@ def run(
     checkpoint = options.open_checkpoint(
         source, facts_file, fact, target_return=target_return, sample=False
     )
-    if checkpoint.model.bins:
+    if checkpoint.plans:
         raise ValueError(
             "this compares Decision Transformers. For a Trajectory Transformer, "
             "`fastdt bench` compares the engine's logits with plain PyTorch's"
@@ -117,11 +118,15 @@ def run(
 def _variants(checkpoint: Checkpoint, on_gpu: bool) -> list[tuple[Checkpoint, str]]:
     """Checkpoints and precisions: first the exact engine, then what a user can opt in to."""
     variants, model = [(checkpoint, "float32")], checkpoint.model
-    if model.attention == "window" and not model.positions_follow_window:
+    if model.attention == "window" and _can_slide(model):
         sliding = replace(checkpoint, model=replace(model, attention="sliding"))
         variants.append((sliding, "float32"))
     lower = ("float16", "bfloat16") if on_gpu else ("bfloat16",)
     return variants + [(checkpoint, precision) for precision in lower]
+
+
+def _can_slide(model: PolicySpec) -> bool:
+    return isinstance(model, ModelSpec) and not model.positions_follow_window
 
 
 def _play(
@@ -204,5 +209,5 @@ def _print(report: Mapping[str, Any], checkpoint: Checkpoint) -> None:
             *(f"{speedup:.1f}x" for speedup in row["speedup"].values()),
         )
     Console().print(table)
-    if checkpoint.model.positions_follow_window:
+    if not _can_slide(checkpoint.model):
         print("\nsliding attention has no meaning here: positions are tied to the window")

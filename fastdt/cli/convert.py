@@ -13,6 +13,7 @@ from fastdt.checkpoint import FILE_NAME, Checkpoint
 from fastdt.cli import options
 from fastdt.cli.output import print_json
 from fastdt.interop import FILE_SUFFIXES
+from fastdt.spec import TransformerSpec
 
 
 class Format(StrEnum):
@@ -69,10 +70,9 @@ def run(
         return
     model, target = checkpoint.model, checkpoint.acting.target_return
     print(f"wrote {file}")
-    print(
-        f"layers {model.n_layers}, width {model.width}, heads {model.n_heads}, "
-        f"context {model.context}, default target {'none' if target is None else f'{target:g}'}"
-    )
+    if isinstance(model, TransformerSpec):
+        print(f"layers {model.n_layers}, width {model.width}, heads {model.n_heads}", end=", ")
+    print(f"context {model.context}, default target {'none' if target is None else f'{target:g}'}")
 
 
 def _with_env_options(checkpoint: Checkpoint, given: dict[str, Any]) -> Checkpoint:
@@ -83,7 +83,7 @@ def _with_env_options(checkpoint: Checkpoint, given: dict[str, Any]) -> Checkpoi
 
 
 def _export(checkpoint: Checkpoint, file: Path) -> None:
-    if checkpoint.model.bins:
+    if checkpoint.plans:
         raise ValueError("a Trajectory Transformer acts by a search, which ONNX cannot hold")
     require("torch", "onnxscript", extra="onnx")
     from fastdt.interop.onnx_export import export_onnx

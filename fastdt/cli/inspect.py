@@ -11,6 +11,7 @@ from fastdt.cli.output import print_json
 from fastdt.compiler import compile_policy, compile_tokens
 from fastdt.compiler.costs import stage_costs
 from fastdt.interop import is_checkpoint
+from fastdt.spec import ModelSpec, TrajectorySpec
 
 if TYPE_CHECKING:
     from fastdt.data import TrajectoryBuffer
@@ -50,7 +51,10 @@ def run(
 
 def describe_program(checkpoint: Checkpoint) -> dict[str, Any]:
     spec, weights = checkpoint.model, checkpoint.weights
-    program = compile_tokens(spec, weights).blocks if spec.bins else compile_policy(spec, weights)
+    if isinstance(spec, TrajectorySpec):
+        program = compile_tokens(spec, weights).blocks
+    else:
+        program = compile_policy(checkpoint.spec(ModelSpec), weights)
     stages = {
         name: {
             "bytes": cost.n_bytes,

@@ -17,7 +17,7 @@ from fastdt.compiler.passes.fusion import fuse_epilogues, stack_linears
 from fastdt.compiler.passes.newest import drop_unread_tokens
 from fastdt.compiler.passes.stages import Kept
 from fastdt.compiler.program import Program, TokenProgram
-from fastdt.spec import ModelSpec
+from fastdt.spec import ModelSpec, TrajectorySpec
 
 
 def optimise(graph: Graph, kept: Kept, fewest_ops: bool = False) -> Graph:
@@ -65,9 +65,9 @@ def compile_windows(
     return emit(optimise(graph, "projections"), "projections")
 
 
-def compile_tokens(spec: ModelSpec, weights: Mapping[str, Floats]) -> TokenProgram:
+def compile_tokens(spec: TrajectorySpec, weights: Mapping[str, Floats]) -> TokenProgram:
     """For a Trajectory Transformer, which computes each token once, whatever its attention."""
-    model, n_tokens = Translator(spec, weights), spec.context * spec.tokens_per_step
+    model, n_tokens = Translator(spec.backbone, weights), spec.context * spec.tokens_per_step
     head = model.head(model.blocks(Tokens((Input(spec.width),))), "head")
     graph = Graph(head, n_tokens, n_tokens, sliding=True, action_token=False)
     graph = optimise(graph, "caches", fewest_ops=True)

@@ -6,6 +6,7 @@ from fastdt.checkpoint import Checkpoint
 from fastdt.compiler import compile_policy
 from fastdt.engines import Engine, EngineOptions
 from fastdt.engines.tokens import Limits, TokenEngine
+from fastdt.spec import ModelSpec
 
 if TYPE_CHECKING:
     from fastdt._engine import CpuEngine
@@ -34,11 +35,13 @@ def refill_engine(
 
     Learned spans decide the sizes of the caches, so they may not fit.
     """
-    if options.device == "reference" or checkpoint.model.bins:
+    if options.device == "reference" or checkpoint.plans:
         return False
     if options.on_gpu:
         return cast("CudaEngine", engine).refill(checkpoint)
-    return cast("CpuEngine", engine).refill(compile_policy(checkpoint.model, checkpoint.weights))
+    return cast("CpuEngine", engine).refill(
+        compile_policy(checkpoint.spec(ModelSpec), checkpoint.weights)
+    )
 
 
 def create_token_engine(

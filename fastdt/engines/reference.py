@@ -11,6 +11,7 @@ from fastdt._util.memory import check_fits_in_memory
 from fastdt.checkpoint import Checkpoint
 from fastdt.engines import Engine, EngineOptions
 from fastdt.models import DecisionTransformer, Memory
+from fastdt.spec import ModelSpec
 
 
 class ReferenceEngine:
@@ -24,7 +25,7 @@ class ReferenceEngine:
         self._model = DecisionTransformer.from_checkpoint(checkpoint)
         if double:
             self._model.double()
-        spec = checkpoint.model
+        spec = checkpoint.spec(ModelSpec)
         # Each environment's recent inputs, as a ring indexed by timestep.
         shape = (options.num_envs, spec.context, spec.n_actions + 1 + spec.state_size)
         self._history = np.zeros(shape, np.float64 if double else np.float32)
@@ -68,7 +69,10 @@ class MemoryEngine:
     kernels = "pytorch"
 
     def __init__(self, checkpoint: Checkpoint, options: EngineOptions) -> None:
-        self._model, spec = DecisionTransformer.from_checkpoint(checkpoint), checkpoint.model
+        self._model, spec = (
+            DecisionTransformer.from_checkpoint(checkpoint),
+            checkpoint.spec(ModelSpec),
+        )
         shapes = (spec.n_layers, (spec.context - 1) * spec.tokens_per_step), (2,)
         check_fits_in_memory(
             "the reference's memory", 8 * options.num_envs * math.prod(shapes[0]) * spec.width
@@ -107,5 +111,5 @@ class MemoryEngine:
 
 
 def create_reference_engine(checkpoint: Checkpoint, options: EngineOptions) -> Engine:
-    sliding = checkpoint.model.attention == "sliding"
+    sliding = checkpoint.spec(ModelSpec).attention == "sliding"
     return (MemoryEngine if sliding else ReferenceEngine)(checkpoint, options)

@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fastdt import search_spec
 from fastdt._util.extras import require
 from fastdt.checkpoint import FILE_NAME, Checkpoint, is_safetensors
 from fastdt.interop.facts import NAMES, Facts
+from fastdt.spec import SEARCH_OPTIONS
 
 # What a folder is searched for, in order.
 _WEIGHT_FILES = (FILE_NAME, "model.safetensors", "pytorch_model.bin")
@@ -21,9 +21,9 @@ FILE_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".d3")
 
 def load_checkpoint(source: str | os.PathLike[str], **given: Any) -> Checkpoint:
     """Reads a folder, file or Hub id. Facts that are None count as not given."""
-    search = {name: given.pop(name) for name in search_spec.OPTIONS if name in given}
+    search = {name: given.pop(name) for name in SEARCH_OPTIONS if name in given}
     for name in given.keys() - NAMES:
-        for close in difflib.get_close_matches(name, search_spec.OPTIONS, 1, 0.8):
+        for close in difflib.get_close_matches(name, SEARCH_OPTIONS, 1, 0.8):
             raise TypeError(f"{name} is not an option or a fact; did you mean {close}?")
     facts = Facts(given)
     file = _locate(source)

@@ -9,7 +9,7 @@ import numpy as np
 
 from fastdt._util.plain_data import convert
 from fastdt.checkpoint import Checkpoint
-from fastdt.spec import UNBOUNDED, ActingSpec, Activation, ModelSpec
+from fastdt.spec import UNBOUNDED, ActingSpec, Activation, PolicySpec
 
 # Built into the weights or their training: these must agree with a file that states them.
 _FIXED = ("n_heads", "activation", "action_tanh", "return_token", "action_token", "padded_context")
@@ -112,17 +112,18 @@ class Facts(dict[str, Any]):
             raise ValueError(f"{', '.join(unused)} has no meaning for this checkpoint")
         model = checkpoint.model
         stored = vars(model) | {"action_tanh": model.head in ("tanh", "gaussian")}
+        for name in self.among(*_FIXED).keys() - stored.keys():
+            raise ValueError(f"{name} has no meaning for a {model.title}")
         for name in _FIXED:
-            self._check_agrees(name, stored[name])
-        model_changes, acting_changes = self._spec_fields()
+            self._check_agrees(name, stored.get(name))
+        model_changes, acting_changes = self._spec_fields(model)
         model_changes = self.among(*_MODEL_CHOICES) | model_changes
         acting_changes = self.among(*_ACTING_CHOICES) | self._bounds() | acting_changes
         stored_env = checkpoint.acting.env_id
         if stored_env and acting_changes.get("env_id", stored_env) != stored_env:
             acting_changes.setdefault("env_options", {})  # the stored ones are that other id's
         other_context = model_changes.get("context", model.context) != model.context
-        if other_context and model.weights_fix_context:
-            tied = "learned spans" if model.span_ramp else "positions"
+        if other_context and (tied := model.tied_to_context):
             raise ValueError(f"its {tied} belong to its context, so it stays {model.context}")
         if not model_changes and not acting_changes:
             return checkpoint
@@ -147,12 +148,12 @@ class Facts(dict[str, Any]):
             bounds[name] = convert(name, bound, tuple[float, ...])
         return bounds
 
-    def _spec_fields(self) -> list[dict[str, Any]]:
-        """The fact `spec`, split into the fields of `ModelSpec` and those of `ActingSpec`."""
+    def _spec_fields(self, spec: PolicySpec) -> list[dict[str, Any]]:
+        """The fact `spec`, split into the fields of `spec` and those of `ActingSpec`."""
         given = self.get("spec", {})
         if not isinstance(given, Mapping):
             raise ValueError("spec must map fields to values, such as {'norm_eps': 1e-6}")
-        model, acting = ([*kind.__dataclass_fields__] for kind in (ModelSpec, ActingSpec))
+        model, acting = ([x.name for x in dataclasses.fields(kind)] for kind in (spec, ActingSpec))
         for name in given.keys() - {*model, *acting}:
             raise ValueError(f"spec has no field {name}; {_hint(name, model + acting, 'fields')}")
         return [{name: given[name] for name in own if name in given} for own in (model, acting)]

@@ -15,7 +15,7 @@ from torch.nn import functional
 from fastdt._util.files import atomic_write
 from fastdt.checkpoint import Checkpoint
 from fastdt.models import DecisionTransformer
-from fastdt.spec import UNBOUNDED
+from fastdt.spec import UNBOUNDED, ModelSpec
 
 _OPSET = 18
 _CHATTY_LOGGERS = ("torch.onnx", "onnxscript")
@@ -27,7 +27,7 @@ class _Window(nn.Module):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__()
-        self.spec, self.acting = checkpoint.model, checkpoint.acting
+        self.spec, self.acting = checkpoint.spec(ModelSpec), checkpoint.acting
         self.model = DecisionTransformer.from_checkpoint(checkpoint)
 
     def forward(
@@ -71,7 +71,7 @@ def export_onnx(checkpoint: Checkpoint, file: Path) -> None:
     if sum(weight.nbytes for weight in checkpoint.weights.values()) > _MAX_BYTES:
         raise ValueError("the weights do not fit in an ONNX file, which holds 2 GiB")
 
-    spec = checkpoint.model
+    spec = checkpoint.spec(ModelSpec)
     if spec.lstm:
         raise ValueError("the ONNX graph reads a window of steps, but an LSTM remembers them all")
     window = (2, spec.history_steps)  # the exporter would take a batch of 1 for a constant

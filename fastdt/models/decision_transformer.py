@@ -36,8 +36,10 @@ class Memory(NamedTuple):
     lstm: Tensor  # [B, 2, D]: the output and the cell, or zeros
 
 
-class DecisionTransformer(Network):
+class DecisionTransformer(Network[ModelSpec]):
     """The specification of every engine. It works in model units: see `ActingSpec`."""
+
+    spec_type = ModelSpec
 
     def __init__(self, spec: ModelSpec, dropout: float = 0.0) -> None:
         super().__init__(spec, dropout)

@@ -8,14 +8,16 @@ from torch import Tensor, nn
 
 from fastdt.bins import EMPTY_LOGIT
 from fastdt.checkpoint import Checkpoint, Weights
-from fastdt.spec import ModelSpec
+from fastdt.spec import PolicySpec
 
 _TOLERANCE = 2e-5  # as a share of the largest output, or of 1: sums in another order stay within it
 _MOST_EXAMPLE_STEPS = 64
 
 
-class Network(nn.Module, ABC):
-    def __init__(self, spec: ModelSpec, dropout: float = 0.0) -> None:
+class Network[Spec: PolicySpec](nn.Module, ABC):
+    spec_type: type[Spec]
+
+    def __init__(self, spec: Spec, dropout: float = 0.0) -> None:
         super().__init__()
         self.spec, self.dropout = spec, dropout
 
@@ -23,7 +25,7 @@ class Network(nn.Module, ABC):
     def from_checkpoint(cls, checkpoint: Checkpoint, dropout: float = 0.0) -> Self:
         # Spares the global generator, as the meta device would after seconds of imports.
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-            model = cls(checkpoint.model, dropout)
+            model = cls(checkpoint.spec(cls.spec_type), dropout)
         weights = {name: torch.tensor(weight) for name, weight in checkpoint.weights.items()}
         model.load_state_dict(weights, assign=True)
         return model.eval()

@@ -11,12 +11,12 @@ from fastdt.bins import EMPTY_LOGIT
 from fastdt.models.dropout import dropped
 from fastdt.models.layers import EVERY_TOKEN, Block, masked_attention
 from fastdt.models.network import Network, initialize_as_gpt2
-from fastdt.spec import UNBOUNDED, ModelSpec
+from fastdt.spec import UNBOUNDED, TrajectorySpec
 
 _EMBEDDING_SIZE = 0.1
 
 
-class TrajectoryTransformer(Network):
+class TrajectoryTransformer(Network[TrajectorySpec]):
     """The specification of every token engine.
 
     A step's tokens are its state, its action, its reward and its value: the discounted rewards
@@ -24,10 +24,11 @@ class TrajectoryTransformer(Network):
     `context` steps, which lets sliding attention go on for ever.
     """
 
+    spec_type = TrajectorySpec
     bin_starts: Tensor
     bin_values: Tensor
 
-    def __init__(self, spec: ModelSpec, dropout: float = 0.0) -> None:
+    def __init__(self, spec: TrajectorySpec, dropout: float = 0.0) -> None:
         super().__init__(spec, dropout)
         per_step, width = spec.tokens_per_step, spec.width
         for name in ("bin_starts", "bin_values"):
@@ -35,7 +36,7 @@ class TrajectoryTransformer(Network):
         self.embeddings = nn.Parameter(_EMBEDDING_SIZE * _smooth(per_step, spec.bins, width))
         positions = torch.randn(spec.context, 1, width) + torch.randn(per_step, width)
         self.positions = nn.Parameter(_EMBEDDING_SIZE / 2 * positions.flatten(0, 1))
-        self.blocks = nn.ModuleList(Block(spec) for _ in range(spec.n_layers))
+        self.blocks = nn.ModuleList(Block(spec.backbone) for _ in range(spec.n_layers))
         self.final_norm = nn.LayerNorm(width, spec.norm_eps)
         self.head = nn.Linear(width, per_step * spec.bins)  # each dimension has its own part
         initialize_as_gpt2(self)

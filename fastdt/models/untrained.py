@@ -6,10 +6,10 @@ import numpy as np
 
 from fastdt.bins import Bins
 from fastdt.checkpoint import Checkpoint
-from fastdt.spec import ActingSpec, ModelSpec
+from fastdt.spec import ActingSpec, PolicySpec, TrajectorySpec
 
 
-def untrained(spec: ModelSpec, acting: ActingSpec, seed: int = 0) -> Checkpoint:
+def untrained(spec: PolicySpec, acting: ActingSpec, seed: int = 0) -> Checkpoint:
     """Dense weights that keep every layer's output near unit size, so that every input matters."""
     rng = np.random.default_rng(seed)
     weights = {}
@@ -25,7 +25,7 @@ def untrained(spec: ModelSpec, acting: ActingSpec, seed: int = 0) -> Checkpoint:
             weights[name] = rng.random(shape, np.float32)
         else:  # a table of embeddings
             weights[name] = 0.5 * noise
-    if spec.bins:
+    if isinstance(spec, TrajectorySpec):
         steps = rng.standard_normal((20 * spec.bins, spec.tokens_per_step), np.float32)
         if spec.head == "categorical":
             steps[:, spec.state_size] = np.arange(len(steps)) % spec.n_actions

@@ -14,6 +14,7 @@ from fastdt.engines import EngineOptions
 from fastdt.engines.create import create_token_engine
 from fastdt.engines.tokens import Limits, Prefix, TokenEngine
 from fastdt.planning.search import BeamSearch, Path
+from fastdt.spec import TrajectorySpec
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class PlanningEngine:
         options: EngineOptions,
         create: Callable[[Checkpoint, EngineOptions, Limits], TokenEngine] = create_token_engine,
     ) -> None:
-        model, spec = checkpoint.model, checkpoint.acting.search
+        model, spec = checkpoint.spec(TrajectorySpec), checkpoint.acting.search
         assert spec is not None  # a checkpoint with bins has one
         self._model, self._spec, self._bins = model, spec, Bins.of(checkpoint.weights)
         self._sliding = model.attention == "sliding"

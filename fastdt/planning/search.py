@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fastdt.bins import EMPTY_LOGIT, Bins, Floats, Tokens
 from fastdt.checkpoint import Checkpoint
 from fastdt.engines.tokens import GreedyTokenEngine, Prefix, TokenEngine
-from fastdt.search_spec import SearchSpec
+from fastdt.spec import SearchSpec, TrajectorySpec
 
 GOAL_KEY = "desired_goal"
 _BELOW_ONE = 1 - 1e-6  # so that rounding never adds a sample
@@ -48,7 +48,7 @@ def goal_dimensions(checkpoint: Checkpoint) -> range:
 
 class BeamSearch:
     def __init__(self, checkpoint: Checkpoint, spec: SearchSpec, engine: TokenEngine) -> None:
-        self._model, self._spec, self._engine = checkpoint.model, spec, engine
+        self._model, self._spec, self._engine = checkpoint.spec(TrajectorySpec), spec, engine
         self._values = Bins.of(checkpoint.weights).values.astype(float)
         self._goal = goal_dimensions(checkpoint)
         # Under a time budget, the clock is read at every token.

@@ -13,7 +13,7 @@ from fastdt.engines import EngineOptions
 from fastdt.engines.create import create_token_engine
 from fastdt.engines.tokens import Limits, Prefix
 from fastdt.planning.engine import PlanningEngine
-from fastdt.search_spec import SearchSpec
+from fastdt.spec import SearchSpec
 
 _N_PLANS = 3
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fastdt.data import Windows
-from fastdt.spec import UNBOUNDED, ActingSpec, ModelSpec
+from fastdt.spec import UNBOUNDED, ActingSpec, PolicySpec
 
 
 class Batch(NamedTuple):
@@ -23,7 +23,7 @@ class Batch(NamedTuple):
 class ToModelUnits:
     """What `Policy.act` does to a step, for whole windows and on the training device."""
 
-    def __init__(self, model: ModelSpec, acting: ActingSpec, device: torch.device) -> None:
+    def __init__(self, model: PolicySpec, acting: ActingSpec, device: torch.device) -> None:
         self._model, self._acting, self._device = model, acting, device
 
         def per_value(values: tuple[float, ...], shape: tuple[int, ...]) -> Tensor:
@@ -62,7 +62,8 @@ class ToModelUnits:
 
     def states(self, observations: Tensor, horizons: Tensor) -> Tensor:
         states = observations
-        if self._model.convs:  # the order that convolutions want, while a pixel is still a byte
+        if len(self._model.state_shape) == 3:
+            # Convolutions want channels last, which is cheapest while a pixel is still a byte.
             states = torch.stack(states.unbind(2), -1).movedim(-1, 2)
         states = states.to(torch.float32, copy=True)
         if self._acting.horizon:

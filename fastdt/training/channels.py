@@ -11,7 +11,7 @@ from fastdt.checkpoint import Checkpoint
 from fastdt.data import TrajectoryBuffer
 from fastdt.data.arrays import Array
 from fastdt.data.layout import Layout
-from fastdt.spec import UNBOUNDED
+from fastdt.spec import UNBOUNDED, ModelSpec
 from fastdt.training.config import TrainConfig
 from fastdt.training.goals import ACHIEVED, DESIRED
 from fastdt.training.online_configs import RoundsConfig
@@ -112,9 +112,9 @@ def survey_states(data: TrajectoryBuffer, config: TrainConfig) -> Channels:
 
 def with_channel_units(new: Checkpoint, data: TrajectoryBuffer, config: TrainConfig) -> Checkpoint:
     """An untrained policy that ignores constant channels, and whose units ignore outliers."""
-    if new.model.convs or data.layout.images:
+    if len(new.model.state_shape) > 1 or data.layout.images:
         return new
-    model, acting, channels = new.model, new.acting, survey_states(data, config)
+    model, acting, channels = new.spec(ModelSpec), new.acting, survey_states(data, config)
     mean, std = (np.resize(x, model.state_size) for x in (acting.state_mean, acting.state_std))
     size = len(channels.low)  # a horizon may follow
     mean[:size], std[:size] = _moments(channels, data, config)
@@ -157,7 +157,7 @@ def with_varying_channels(
 ) -> Checkpoint:
     """A trained policy that may now learn from the channels that are no longer constant."""
     acting = start.acting
-    if start.model.convs or not (acting.state_low and acting.state_high):
+    if len(start.model.state_shape) > 1 or not (acting.state_low and acting.state_high):
         return start
     channels = survey_states(data, config)
     names = "state_mean", "state_std", "state_low", "state_high"

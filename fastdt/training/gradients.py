@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fastdt._util.memory import check_fits_in_memory
-from fastdt.spec import ModelSpec
+from fastdt.spec import ModelSpec, TrajectorySpec
 from fastdt.training.config import TrainConfig
 
 # Runs the model on one part. Gives sums over its labels: the loss first, and their number last.
@@ -21,7 +21,11 @@ _CACHED_VALUES = 2**20
 
 
 def split_batch(
-    spec: ModelSpec, n_steps: int, config: TrainConfig, device: torch.device, n_processes: int
+    spec: ModelSpec | TrajectorySpec,
+    n_steps: int,
+    config: TrainConfig,
+    device: torch.device,
+    n_processes: int,
 ) -> list[int]:
     """Nearly equal sizes, at least one for each process. The thread count does not change them."""
     if config.batch_size < n_processes:

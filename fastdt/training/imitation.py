@@ -12,6 +12,7 @@ from fastdt.checkpoint import Checkpoint
 from fastdt.data import TrajectoryBuffer
 from fastdt.models import DecisionTransformer
 from fastdt.models.dropout import seed_dropout
+from fastdt.spec import ModelSpec
 from fastdt.training.batches import ToModelUnits
 from fastdt.training.config import TrainConfig
 from fastdt.training.cuda_graph import Graphed, PinnedSampler
@@ -38,8 +39,8 @@ class Imitation:
         device: torch.device,
         processes: Processes,
     ) -> None:
-        spec = start.model
-        if spec.lstm:
+        spec = start.spec(self._MODEL.spec_type)
+        if isinstance(spec, ModelSpec) and spec.lstm:
             raise ValueError("the model's LSTM reads whole episodes, so windows cannot train it")
         self._acting, self.data, self._config = start.acting, data, config
         self._hindsight = hindsight_of(config)

@@ -175,7 +175,7 @@ class ActorCritic(OffPolicy):
     def _worth(self, states: Tensor, outputs: Tensor) -> Tensor: ...
 
     def _starts(self, policy: Checkpoint) -> dict[str, Checkpoint]:
-        spec = critic_spec(policy.model, self._n_critic_outputs)
+        spec = critic_spec(policy.spec(ModelSpec), self._n_critic_outputs)
         return {
             "policy": policy,
             "critic": new_feedforward(spec, ActingSpec(), self._config.seed + 1),

@@ -82,7 +82,7 @@ def _kind_of(
     model: Model | None, start: Checkpoint | None, given: dict[str, Any]
 ) -> type[TrainConfig]:
     if start:
-        stored: Model = "trajectory" if start.model.bins else "decision"
+        stored: Model = "trajectory" if start.plans else "decision"
         if model not in (None, stored):
             raise ValueError(f"the checkpoint to go on from has model={stored!r}, not {model!r}")
         model = stored

@@ -16,7 +16,7 @@ from fastdt.data.loading import Source
 from fastdt.envs import Envs
 from fastdt.envs.evaluation import check_fits, environment_for
 from fastdt.policy import Policy
-from fastdt.spec import ModelSpec
+from fastdt.spec import PolicySpec
 from fastdt.training import channels, goals, loop, offline, specs
 from fastdt.training.imitation import Imitation
 from fastdt.training.launch import FilePath, Setup, launch
@@ -50,7 +50,7 @@ def finetune(
         config = replace(
             config, env_options=environment_for(start, config.env, config.env_options)[1]
         )
-        if start.model.bins:
+        if start.plans:
             raise ValueError("this fine-tunes Decision Transformers, not a Trajectory Transformer")
         if not start.model.return_token:
             raise ValueError("the checkpoint has no return token, so it cannot be asked for more")
@@ -166,7 +166,7 @@ class OnlineDT(Imitation):
         return max(self.data.episodes.returns.max(), self._acting.target_return)
 
 
-def _least_entropy(model: ModelSpec, given: float | None) -> float:
+def _least_entropy(model: PolicySpec, given: float | None) -> float:
     discrete = model.head == "categorical"
     uniform = math.log(model.n_actions) if discrete else model.n_actions * math.log(2)
     if given is None:

@@ -14,7 +14,7 @@ from fastdt.countdown import Countdown
 from fastdt.data import Hindsight
 from fastdt.data.arrays import Array, as_column, as_parts, check_rows
 from fastdt.models import DecisionTransformer
-from fastdt.spec import ActingSpec
+from fastdt.spec import ActingSpec, ModelSpec
 from fastdt.training.batches import ToModelUnits
 from fastdt.training.goals import ACHIEVED, DESIRED
 from fastdt.training.off_policy import critic_spec, judged
@@ -52,7 +52,7 @@ class Planner:
         state = RunFolder(run).load()
         if state is None or state.data_fingerprint != "tdm":
             raise ValueError(f"{run} holds no run of `fastdt learn tdm`")
-        model, acting = state.checkpoint.model, state.checkpoint.acting
+        model, acting = state.checkpoint.spec(ModelSpec), state.checkpoint.acting
         assert acting.horizon
         horizon = acting.horizon if horizon is None else horizon
         horizon = whole_number("horizon", horizon, 1, acting.horizon)

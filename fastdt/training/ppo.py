@@ -90,10 +90,10 @@ class PPO:
         self._units = ToModelUnits(start.model, start.acting, device)
         self._model = DecisionTransformer.from_checkpoint(start).train()
         torch.default_generator.manual_seed(config.seed + 1)
-        self._value = _Value(self._model.head.in_features, start.model.width)
+        self._value = _Value(self._model.head.in_features, self._model.spec.width)
         self._trainer = nn.ModuleDict({"value": self._value})  # what acting has no use for
         if config.contrastive_weight:
-            self._trainer["contrast"] = MaskedContrast(start.model.width)
+            self._trainer["contrast"] = MaskedContrast(self._model.spec.width)
         everything = nn.ModuleDict({"policy": self._model, **self._trainer}).to(device)
         self._optimizer = Optimizer(everything, config)
         self._played = Played(data, self._units, device)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from fastdt.checkpoint import Checkpoint
 from fastdt.data import TrajectoryBuffer
+from fastdt.spec import ModelSpec
 from fastdt.training.config import TrainConfig
 from fastdt.training.goals import hindsight_of
 
@@ -17,6 +18,8 @@ _LEAST_SPREAD = 0.01  # as a share of the mean reward
 
 def with_reward_head(start: Checkpoint, data: TrajectoryBuffer, config: TrainConfig) -> Checkpoint:
     """With such a head if the policy counts rewards, or else without. A new one gives the mean."""
+    if not isinstance(start.model, ModelSpec):
+        return start
     counts_rewards = start.model.return_token and not start.acting.delayed_rewards
     model = replace(start.model, reward_head=counts_rewards and config.reward_weight > 0)
     if model == start.model:

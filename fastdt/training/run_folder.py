@@ -20,7 +20,6 @@ from fastdt._util.files import atomic_write, remove_abandoned_drafts
 from fastdt._util.plain_data import PlainData, convert
 from fastdt.checkpoint import FILE_NAME, Checkpoint, read_specs
 
-FORMAT_VERSION = 2
 STATE, BEST, LATEST = "state.safetensors", "best.safetensors", "latest.safetensors"
 CONFIG, METRICS, CURVE, EVENTS = "config.toml", "metrics.jsonl", "curve.png", "tensorboard"
 _RECORDS = (BEST, METRICS, CURVE, EVENTS)
@@ -112,13 +111,10 @@ class RunFolder:
     def save(self, state: State) -> None:
         """The state goes first: resuming from it writes the policy again."""
         checkpoint = state.checkpoint
-        header = {
-            "format_version": FORMAT_VERSION,
+        header = checkpoint.header() | {
             "settings": state.settings,
             "data_fingerprint": state.data_fingerprint,
             "position": dataclasses.asdict(state.position),
-            "model": dataclasses.asdict(checkpoint.model),
-            "acting": dataclasses.asdict(checkpoint.acting),
         }
         tensors = {_WEIGHT + name: from_numpy(x) for name, x in checkpoint.weights.items()}
         tensors |= {_LEARNER + name: x.cpu() for name, x in state.tensors.items()}
@@ -138,8 +134,7 @@ class RunFolder:
         try:
             with safe_open(file, "pt") as stored:
                 header = json.loads(stored.metadata()[_HEADER_KEY])
-                if (version := header["format_version"]) not in (1, FORMAT_VERSION):
-                    raise ValueError(f"it has format version {version!r}: upgrade fastdt")
+                specs = read_specs(header)
                 weights, tensors = (
                     {
                         name.removeprefix(prefix): stored.get_tensor(name).clone()
@@ -153,11 +148,11 @@ class RunFolder:
                 convert("data_fingerprint", header["data_fingerprint"], str),
                 convert("position", header["position"], Position),
                 Checkpoint(
-                    *read_specs(header, version),  # so far the two formats' versions agree
+                    *specs,
                     {name: weight.numpy() for name, weight in weights.items()},
                 ),
                 tensors,
-                sampled_fingerprint=version == 1,
+                sampled_fingerprint=header["format_version"] == 1,
             )
         except (SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:
             raise ValueError(f"cannot resume from {file}: {error}") from None

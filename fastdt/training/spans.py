@@ -28,4 +28,4 @@ def clamp_spans(parameters: Mapping[str, Tensor]) -> None:
 
 
 def _shares(model: DecisionTransformer) -> list[Tensor]:
-    return [cast(Tensor, block.spans) for block in model.blocks if model.spec.span_ramp]
+    return [cast(Tensor, block.spans) for block in model.blocks if block.spans is not None]

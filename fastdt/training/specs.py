@@ -13,7 +13,7 @@ from fastdt.data import TrajectoryBuffer
 from fastdt.data.arrays import Array
 from fastdt.data.layout import Layout
 from fastdt.models import DecisionTransformer
-from fastdt.spec import ATARI_CONVS, ATARI_EMBEDDING, ActingSpec, ConvLayer, ModelSpec
+from fastdt.spec import ATARI_CONVS, ATARI_EMBEDDING, ActingSpec, ConvLayer, ModelSpec, PolicySpec
 from fastdt.training import channels, environment
 from fastdt.training.config import ACTING_SETTINGS, MODEL_SETTINGS, TrainConfig
 
@@ -115,19 +115,19 @@ def adapt(start: Checkpoint, data: TrajectoryBuffer, config: TrainConfig) -> Che
         model["return_token"] = not config.behavior_cloning
     if config.architecture:
         model["shared_timestep"] = config.architecture == "atari"
-    tied = start.model.positions_follow_window or start.model.weights_fix_context
+    tied = start.model.tied_to_context or start.spec(ModelSpec).positions_follow_window
     free = ("attention",) if tied else ("attention", "context")
     for name in model.keys() - free:
-        if model[name] != (stored := getattr(start.model, name)):
+        if model[name] != (stored := getattr(start.model, name, None)):
             raise ValueError(f"{name} is {stored} in the starting checkpoint, not {model[name]}")
     return Checkpoint(
-        dataclasses.replace(start.model, **model),
+        dataclasses.replace(start.model, **{name: model[name] for name in free if name in model}),
         dataclasses.replace(start.acting, **acting),
         start.weights,
     )
 
 
-def check_data_fits(data: TrajectoryBuffer, model: ModelSpec, acting: ActingSpec) -> None:
+def check_data_fits(data: TrajectoryBuffer, model: PolicySpec, acting: ActingSpec) -> None:
     layout = data.layout
     held, read = (
         {key.name: key.shape for key in keys} if keys else shape
@@ -179,7 +179,7 @@ def check_actions_fit(data: TrajectoryBuffer, start: Checkpoint, envs: "Envs | N
         )
 
 
-def check_can_train(model: ModelSpec) -> None:
+def check_can_train(model: PolicySpec) -> None:
     # Each weight comes with a gradient, two moments, and copies of those while saving.
     n_weights = sum(map(math.prod, model.weight_shapes().values()))
     check_fits_in_memory("training this model", 8 * 4 * n_weights)

@@ -1,6 +1,6 @@
 """The Trajectory Transformer's update: predict every token of the data from those before it."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any, cast
 
 import numpy as np
@@ -15,8 +15,7 @@ from fastdt.data.arrays import Array
 from fastdt.models.dropout import seed_dropout
 from fastdt.models.trajectory_transformer import TrajectoryTransformer
 from fastdt.planning.search import goal_dimensions
-from fastdt.search_spec import SearchSpec
-from fastdt.spec import ActingSpec, ModelSpec
+from fastdt.spec import ActingSpec, ModelSpec, SearchSpec, TrajectorySpec, TransformerSpec
 from fastdt.training import channels
 from fastdt.training.goals import ACHIEVED, DESIRED, hindsight_of
 from fastdt.training.imitation import Imitation
@@ -29,19 +28,17 @@ _DRAWS_A_STEP = 16  # so that a small dataset's rarest value is still seen
 
 
 def initialized(
-    model: ModelSpec, acting: ActingSpec, data: TrajectoryBuffer, config: TrajectoryConfig
+    decision: ModelSpec, acting: ActingSpec, data: TrajectoryBuffer, config: TrajectoryConfig
 ) -> Checkpoint:
     """New weights and bins, from the specs that a Decision Transformer would get."""
-    if model.convs:
-        raise ValueError("a Trajectory Transformer needs vectors or dicts, not images")
-    discrete = model.head == "categorical"
+    discrete = decision.head == "categorical"
     sizes = {
         name: default if (given := getattr(config, name)) is None else given
         for name, default in PAPER_MODEL.items()
     }
-    model = replace(
-        model, **sizes, n_timesteps=0, embed_norm=False, head=model.head if discrete else "linear"
-    )
+    shared = {x.name: getattr(decision, x.name) for x in fields(TransformerSpec)}
+    shared["head"] = "categorical" if discrete else "linear"
+    model = TrajectorySpec(**shared | sizes)
     acting = ActingSpec(
         observation_keys=acting.observation_keys,
         action_low=acting.action_low,
@@ -64,7 +61,7 @@ def initialized(
 def adapt(start: Checkpoint, config: TrajectoryConfig) -> Checkpoint:
     """A trained checkpoint under this config's search. It keeps its bins."""
     search = cast(SearchSpec, start.acting.search)
-    for name, stored in (("bins", start.model.bins), ("discount", search.discount)):
+    for name, stored in (("bins", start.spec(TrajectorySpec).bins), ("discount", search.discount)):
         if (given := getattr(config, name)) not in (None, stored):
             raise ValueError(f"{name} is {stored} in the starting checkpoint, not {given}")
     search = replace(search, **config.search_settings)
@@ -82,7 +79,7 @@ class TokenPrediction(Imitation):
         device: torch.device,
         processes: Processes,
     ) -> None:
-        spec = start.model
+        spec = start.spec(TrajectorySpec)
         data = _as_learned(data, spec, start.acting, config)
         super().__init__(start, data, config, device, processes)
         self._bins = Bins.of(start.weights)
@@ -130,7 +127,7 @@ def _steps(windows: Windows, acting: ActingSpec) -> Array:
 
 
 def _fit_bins(
-    data: TrajectoryBuffer, model: ModelSpec, acting: ActingSpec, config: TrajectoryConfig
+    data: TrajectoryBuffer, model: TrajectorySpec, acting: ActingSpec, config: TrajectoryConfig
 ) -> Bins:
     windows = data.sample(
         min(_DRAWS_A_STEP * data.n_steps, _MOST_FITTED_STEPS),
@@ -151,7 +148,7 @@ def _fit_bins(
 
 
 def _as_learned(
-    data: TrajectoryBuffer, model: ModelSpec, acting: ActingSpec, config: TrajectoryConfig
+    data: TrajectoryBuffer, model: TrajectorySpec, acting: ActingSpec, config: TrajectoryConfig
 ) -> TrajectoryBuffer:
     """A copy with discounted returns, in which a terminated episode stays put and earns nothing.
 

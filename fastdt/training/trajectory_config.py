@@ -5,7 +5,7 @@ from typing import Annotated as Help
 from typing import Any, Literal
 
 from fastdt.bins import Spacing
-from fastdt.search_spec import Objective, SearchSpec
+from fastdt.spec import Objective, SearchSpec
 from fastdt.training.config import TrainConfig
 
 Model = Literal["decision", "trajectory"]

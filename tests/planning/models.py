@@ -5,12 +5,10 @@ import torch
 
 from fastdt.models.trajectory_transformer import TrajectoryTransformer
 from fastdt.models.untrained import untrained
-from fastdt.search_spec import SearchSpec
-from fastdt.spec import ActingSpec, ModelSpec, ObservationKey
+from fastdt.spec import ActingSpec, ObservationKey, SearchSpec, TrajectorySpec
 
 TINY = {"state_shape": (2,), "n_actions": 2, "width": 24, "n_layers": 2, "n_heads": 4}
 TINY |= {"context": 3, "bins": 7, "activation": "gelu", "head": "linear"}
-TINY |= {"return_token": False, "n_timesteps": 0, "embed_norm": False}
 GOAL_KEYS = (ObservationKey("achieved_goal", (1,)), ObservationKey("desired_goal", (1,)))
 
 
@@ -19,7 +17,7 @@ def tiny(keys=(), **changes):
     search = {"beam_width": 4, "horizon": 3}
     search |= {name: changes.pop(name) for name in changes.keys() & vars(SearchSpec()).keys()}
     acting = ActingSpec(observation_keys=keys, search=SearchSpec(**search))
-    return untrained(ModelSpec(**TINY | changes), acting)
+    return untrained(TrajectorySpec(**TINY | changes), acting)
 
 
 class Uncached:

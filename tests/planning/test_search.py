@@ -226,7 +226,7 @@ def test_options_replace_the_stored_search_and_are_saved(tmp_path):
         ({"attention": "sliding"}, "trained with window attention"),
         ({"target_return": 3}, "target_return has no meaning"),
         ({"state_mean": 3}, "state_mean has no meaning"),
-        ({"spec": {"gated": True}}, "needs gated=False"),
+        ({"spec": {"gated": True}}, "no field gated"),
         ({"precision": "float16"}, "needs device='cuda'"),
         ({"precision": "bfloat16", "device": "reference"}, "float32 only"),
         ({"device": "tpu"}, "device must be"),

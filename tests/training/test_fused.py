@@ -14,7 +14,7 @@ from fastdt.models import DecisionTransformer, fused
 from fastdt.models.dropout import seed_dropout
 from fastdt.models.layers import Block, StateEncoder, masked_attention
 from fastdt.models.trajectory_transformer import TrajectoryTransformer
-from fastdt.spec import ModelSpec
+from fastdt.spec import ModelSpec, TrajectorySpec
 from fastdt.training.contrastive import bidirectional
 from fastdt.training.processes import use_threads
 
@@ -133,8 +133,10 @@ def test_episodes_longer_than_the_context(way):
 
 
 def test_a_trajectory_transformer_whose_values_are_never_seen():
-    fixed = {"head": "linear", "return_token": False, "n_timesteps": 0, "embed_norm": False}
-    spec = replace(SPEC, bins=5, n_heads=2, context=3, **fixed)
+    sizes = {
+        name: getattr(SPEC, name) for name in ("state_shape", "n_actions", "width", "n_layers")
+    }
+    spec = TrajectorySpec(**sizes, bins=5, n_heads=2, context=3)
     tokens = torch.randint(spec.bins, (3, spec.context, spec.tokens_per_step))
     model = TrajectoryTransformer(spec, dropout=0.2)
     assert_as_in_pytorch(lambda model: model(tokens), model, [], Attention=2)

@@ -14,6 +14,7 @@ from fastdt.checkpoint import Checkpoint
 from fastdt.engines import EngineOptions
 from fastdt.engines.cuda.gpu import Gpu
 from fastdt.engines.cuda.network import Network
+from fastdt.spec import ModelSpec
 
 _LARGEST_INPUT = 1e12
 _PROBLEMS = (
@@ -36,7 +37,7 @@ class DeviceEpisodes:
         self, checkpoint: Checkpoint, options: EngineOptions, gpu: Gpu, network: Network
     ) -> None:
         self._gpu, self._network = gpu, network
-        self._model = model = checkpoint.model
+        self._model = model = checkpoint.spec(ModelSpec)
         self._acting = acting = checkpoint.acting
         self._discrete = model.head == "categorical"
         n, device = options.num_envs, gpu.device

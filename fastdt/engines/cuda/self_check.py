@@ -13,6 +13,7 @@ from fastdt.engines.reference import ReferenceEngine
 from fastdt.engines.tokens import Prefix
 from fastdt.models import DecisionTransformer
 from fastdt.models.trajectory_transformer import TrajectoryTransformer
+from fastdt.spec import ModelSpec, TrajectorySpec
 
 # As a share of the largest output, or of 1. Float32's is far above rounding, and below what a stale
 # cache or a TF32 product does to a trained model.
@@ -45,7 +46,11 @@ def check_against_reference(engine: CudaEngine) -> None:
 
 def check_beams(engine: CudaTokenEngine) -> None:
     """Grows a random tree at each captured batch size, ends it greedily, and checks two leaves."""
-    spec, limits, rng = engine.checkpoint.model, engine.limits, np.random.default_rng(0)
+    spec, limits, rng = (
+        engine.checkpoint.spec(TrajectorySpec),
+        engine.limits,
+        np.random.default_rng(0),
+    )
     per_step, n_beams = spec.tokens_per_step, engine.group_size * limits.n_beams
     n_steps = min((limits.prefix_tokens - spec.state_size) // per_step, spec.context - 1)
     prefix = rng.integers(spec.bins, size=n_steps * per_step + spec.state_size)
@@ -107,7 +112,10 @@ def _sliding_outputs(
     checkpoint: Checkpoint, inputs: NDArray[np.float32], steps: list[int]
 ) -> NDArray[np.floating]:
     """The same, from one pass over the episodes, rather than one for each step."""
-    spec, model = checkpoint.model, DecisionTransformer.from_checkpoint(checkpoint).double()
+    spec, model = (
+        checkpoint.spec(ModelSpec),
+        DecisionTransformer.from_checkpoint(checkpoint).double(),
+    )
     given = torch.from_numpy(inputs).double().transpose(0, 1)
     last_actions, returns, states = given.split([spec.n_actions, 1, spec.state_size], -1)
     timesteps = torch.arange(len(inputs)).expand(len(given), -1)

@@ -19,7 +19,7 @@ from fastdt.engines.cuda.gpu import Gpu, batch_sizes
 from fastdt.engines.cuda.launches import Launcher
 from fastdt.engines.cuda.stage_run import StageRun
 from fastdt.engines.tokens import Limits, Prefix
-from fastdt.spec import ModelSpec
+from fastdt.spec import TrajectorySpec
 from fastdt_kernels.beams import Pool, branch
 from fastdt_kernels.embed import Timeline
 from fastdt_kernels.linear import linear
@@ -34,7 +34,10 @@ class TokenNetwork:
     def __init__(
         self, checkpoint: Checkpoint, pool: Pool, device: torch.device, dtype: torch.dtype
     ) -> None:
-        spec, program = checkpoint.model, compile_tokens(checkpoint.model, checkpoint.weights)
+        spec, program = (
+            checkpoint.spec(TrajectorySpec),
+            compile_tokens(checkpoint.spec(TrajectorySpec), checkpoint.weights),
+        )
         *blocks, norm = program.blocks.token.ops + program.blocks.final.ops
         assert isinstance(norm, ops.Norm) and norm.gain is None  # the heads' product takes it in
         self._pool, self._norm = pool, norm
@@ -63,13 +66,13 @@ class TokenNetwork:
         )  # fmt: skip
 
 
-def _pool_for(spec: ModelSpec, limits: Limits, num_envs: int, group_size: int) -> Pool:
+def _pool_for(spec: TrajectorySpec, limits: Limits, num_envs: int, group_size: int) -> Pool:
     window = spec.context * spec.tokens_per_step
     n_levels = min(limits.beam_tokens, window)
     return Pool(num_envs, window + limits.prefix_tokens, n_levels, group_size * limits.n_beams)
 
 
-def _group_size(spec: ModelSpec, options: EngineOptions, limits: Limits, gpu: Gpu) -> int:
+def _group_size(spec: TrajectorySpec, options: EngineOptions, limits: Limits, gpu: Gpu) -> int:
     """As many environments as help, and as fit in half of the free memory, but at least one."""
     slot_bytes = 2 * spec.n_layers * spec.width * getattr(torch, options.precision).itemsize
     # A pass's scratch, generously, and the beams' lists.
@@ -107,7 +110,7 @@ class CudaTokenEngine:
         self, checkpoint: Checkpoint, options: EngineOptions, limits: Limits, gpu: Gpu
     ) -> None:
         self.checkpoint, self.options, self.limits, self._gpu = checkpoint, options, limits, gpu
-        spec = checkpoint.model
+        spec = checkpoint.spec(TrajectorySpec)
         self.group_size = _group_size(spec, options, limits, gpu)
         pool = _pool_for(spec, limits, options.num_envs, self.group_size)
         n_rows = max(pool.n_beams, limits.prefix_tokens)
@@ -140,14 +143,14 @@ class CudaTokenEngine:
             or counts.max() > self.limits.prefix_tokens
             or n_kept.min() < 0
             or _any_outside(envs, self.options.num_envs)
-            or _any_outside(tokens, self.checkpoint.model.bins)
+            or _any_outside(tokens, self.checkpoint.spec(TrajectorySpec).bins)
         ):
             raise ValueError("the GPU engine got bad prefixes")
         self._beams, self._depth = np.column_stack([envs, n_kept + counts]), 0
         if not len(tokens):
             return np.zeros_like(self._logits[: len(prefixes)])
 
-        ends, per_step = counts.cumsum(), self.checkpoint.model.tokens_per_step
+        ends, per_step = counts.cumsum(), self.checkpoint.spec(TrajectorySpec).tokens_per_step
         rows = np.full((len(tokens), 5), -1)
         rows[:, 0], rows[:, 2] = envs.repeat(counts), tokens
         rows[:, 1] = np.arange(len(tokens)) + (n_kept + counts - ends).repeat(counts)
@@ -168,7 +171,7 @@ class CudaTokenEngine:
     def extend_greedily(
         self, parents: NDArray[np.int64], tokens: NDArray[np.int64], count: int
     ) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
-        per_step, n = self.checkpoint.model.tokens_per_step, len(parents)
+        per_step, n = self.checkpoint.spec(TrajectorySpec).tokens_per_step, len(parents)
         if not 0 <= count < per_step:
             raise ValueError("the GPU engine got bad greedy tokens")
         graphs = self._stage(self._branch(parents, tokens, 1 + count))
@@ -184,7 +187,7 @@ class CudaTokenEngine:
             not 0 < len(parents) == len(tokens) <= self.group_size * self.limits.n_beams
             or self._depth + n_passes > self.limits.beam_tokens
             or _any_outside(parents, len(self._beams))
-            or _any_outside(tokens, self.checkpoint.model.bins)
+            or _any_outside(tokens, self.checkpoint.spec(TrajectorySpec).bins)
         ):
             raise ValueError("the GPU engine got bad beams")
         self._beams, depth = self._beams[parents], self._depth

@@ -11,7 +11,7 @@ from fastdt.checkpoint import Checkpoint, Weights
 from fastdt.compiler import compile_tokens
 from fastdt.engines import EngineOptions
 from fastdt.engines.tokens import Limits
-from fastdt.spec import ModelSpec
+from fastdt.spec import TrajectorySpec
 
 _GROUP_BYTES = 64 << 20  # of beams. More environments at once would share nothing more.
 _SEARCH_BYTES = 48  # that the search's own arrays take for each bin of each beam
@@ -20,7 +20,7 @@ _SEARCH_BYTES = 48  # that the search's own arrays take for each bin of each bea
 def create_cpu_token_engine(
     checkpoint: Checkpoint, options: EngineOptions, limits: Limits
 ) -> BeamEngine:
-    spec = checkpoint.model
+    spec = checkpoint.spec(TrajectorySpec)
     window = spec.context * spec.tokens_per_step
     token_bytes = 2 * 4 * spec.n_layers * math.ceil(spec.width / 16) * 16
     beam_bytes = limits.beam_tokens * token_bytes + 2 * 4 * window + _SEARCH_BYTES * spec.bins
@@ -42,7 +42,7 @@ def create_cpu_token_engine(
     )
 
 
-def _interleaved(spec: ModelSpec, weights: Weights) -> Weights:
+def _interleaved(spec: TrajectorySpec, weights: Weights) -> Weights:
     """The same model, with its heads' columns in the order of `PathQueries` in csrc/simd."""
     together = math.gcd(spec.n_heads, 4)
     order = (

@@ -10,6 +10,7 @@ from fastdt._util.memory import check_fits_in_memory
 from fastdt.checkpoint import Checkpoint
 from fastdt.engines.tokens import Limits, Prefix
 from fastdt.models.trajectory_transformer import TrajectoryTransformer
+from fastdt.spec import TrajectorySpec
 
 
 class ReferenceTokenEngine:
@@ -17,7 +18,7 @@ class ReferenceTokenEngine:
     group_size = 1
 
     def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:
-        spec = checkpoint.model
+        spec = checkpoint.spec(TrajectorySpec)
         n_tokens = (spec.history_steps + spec.context) * spec.tokens_per_step
         n_floats = limits.n_beams * n_tokens * (3 * spec.hidden_width + spec.n_heads * n_tokens)
         check_fits_in_memory("the beams", 4 * n_floats, ": lower beam_width")

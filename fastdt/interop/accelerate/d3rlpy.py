@@ -12,6 +12,7 @@ from fastdt.checkpoint import Checkpoint
 from fastdt.interop.accelerate.adapter import Adapter, Probe, Sample, one_hot
 from fastdt.interop.accelerate.network import Array, DeclinedError, Network
 from fastdt.interop.foreign import import_state_dict
+from fastdt.spec import ModelSpec
 
 
 class D3rlpy(Adapter):
@@ -31,7 +32,7 @@ class D3rlpy(Adapter):
             for layer in self.module(model).get_submodule("_position_encoding").modules()
             if isinstance(layer, nn.Embedding)
         )
-        spec = replace(checkpoint.model, n_timesteps=len(table))
+        spec = replace(checkpoint.spec(ModelSpec), n_timesteps=len(table))
         self._units = units = checkpoint.acting
         checkpoint = Checkpoint(spec, units, checkpoint.weights | {"timesteps": table})
         self.network = Network(checkpoint, longest=spec.context, units=units)

@@ -14,7 +14,7 @@ from fastdt.checkpoint import Checkpoint
 from fastdt.compiler import compile_windows
 from fastdt.compiler.ops import Floats
 from fastdt.compiler.program import Program
-from fastdt.spec import ActingSpec
+from fastdt.spec import ActingSpec, ModelSpec
 
 MAX_STEPS = 4096  # in one call, over all rows. The caches for more would take gigabytes.
 _MAX_THREADS = 4  # one window has too little work for more
@@ -43,7 +43,7 @@ class Network:
         more_heads: Sequence[nn.Linear] = (),
         units: ActingSpec | None = None,  # of the inputs, if they are not the model's
     ) -> None:
-        self.spec = checkpoint.model
+        self.spec = checkpoint.spec(ModelSpec)
         self.timesteps = 0, 0  # the range of them that the last call read
         self._longest, self._units = longest, units or ActingSpec()
         self._program = _compile_with_heads(checkpoint, features, more_heads)
@@ -119,4 +119,4 @@ def _compile_with_heads(
     weights = dict(checkpoint.weights)
     for name, head in zip(names[1:], more_heads, strict=True):
         weights |= {f"{name}.{part}": x.numpy() for part, x in head.state_dict().items()}
-    return compile_windows(checkpoint.model, weights, names, features)
+    return compile_windows(checkpoint.spec(ModelSpec), weights, names, features)

@@ -41,7 +41,7 @@ class OnlineDt(Adapter):
         self.network = Network(checkpoint, more_heads=heads)
         if model.stochastic_policy:
             self._log_std_bounds = model.predict_action.log_std_bounds
-            features = torch.zeros(checkpoint.model.width)
+            features = torch.zeros(self.network.spec.width)
             self._distribution_type = type(model.predict_action(features))
 
     @classmethod

@@ -18,6 +18,7 @@ from fastdt.interop.facts import Facts, activation
 from fastdt.interop.state_dict import Names, StateDict, spec_for
 from fastdt.models import DecisionTransformer
 from fastdt.models.layers import ACTIVATIONS
+from fastdt.spec import ModelSpec
 
 CONFIG_FILE = ConfigFile("params.json", marks=("observation_shape", "action_size"), settings=())
 _BLOCK = "_gpt2._transformer.{}."
@@ -145,7 +146,7 @@ def _attending_to_padding(
     checkpoint: Checkpoint, facts: Facts, first_row: NDArray[np.float32]
 ) -> Checkpoint:
     """Short windows are filled with raw zeros at timestep 0, which pass through the scalers."""
-    spec = checkpoint.model
+    spec = checkpoint.spec(ModelSpec)
     units = replace(checkpoint.acting, **facts.among("state_mean", "state_std", "return_scale"))
     units.check_fits(spec)
     model = DecisionTransformer.from_checkpoint(checkpoint)
