@@ -16,6 +16,7 @@ from torch.nn import functional
 
 from fastdt.cli import collecting, inspect
 from fastdt.data.arrays import Array
+from fastdt.data.summary import summarize_dataset
 from fastdt.envs import make_envs
 
 ENV_IDS = {
@@ -98,7 +99,7 @@ def main(name: str, folder: Path, out: Path, steps: int = 1_000_000, seed: int =
             error = returns.std(ddof=1) / np.sqrt(len(returns))
             print(f"{file.stem}: {returns.mean():,.1f} ± {error:.1f} in {len(returns)} episodes")
     buffer.save(out, trim=True)
-    inspect.print_report(inspect.describe(buffer))
+    inspect.print_dataset(summarize_dataset(buffer))
 
 
 if __name__ == "__main__":

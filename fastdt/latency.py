@@ -2,15 +2,13 @@
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from itertools import cycle, islice
+from dataclasses import dataclass
+from itertools import cycle
 from typing import Any, Self
 
 import numpy as np
 
 from fastdt.checkpoint import Checkpoint
-from fastdt.engines import EngineOptions
-from fastdt.policy import Policy
 
 Act = Callable[..., Any]  # (observation, reward) -> action
 
@@ -81,25 +79,3 @@ def measure(
         watch.pause = 0 if 0 < step < history else pause
         watch.act(*next(inputs))
     return Latency.of(watch.samples[-n_steps:], watch.samples[0])
-
-
-def largest_action_difference(checkpoint: Checkpoint, **options: Any) -> float:
-    """Between a policy with these options and plain PyTorch, over three windows of one episode.
-
-    Discrete actions are compared by their logits, and so are a Trajectory Transformer's tokens.
-    """
-    if checkpoint.plans:
-        from fastdt.planning.self_check import largest_logit_difference
-
-        return largest_logit_difference(checkpoint, EngineOptions(**options))
-    model, acting = checkpoint.model, replace(checkpoint.acting, sample=False)
-    if discrete := model.head == "categorical":
-        model = replace(model, head="linear")
-    checkpoint = Checkpoint(model, acting, checkpoint.weights)
-    policies = Policy(checkpoint, **options), Policy(checkpoint, device="reference")
-    largest, executed = 0.0, None
-    for observation, reward in islice(synthetic_inputs(checkpoint), 3 * model.context + 5):
-        ours, plain = (policy.act(observation, reward, executed=executed) for policy in policies)
-        largest = max(largest, float(np.abs(ours - plain).max()))
-        executed = np.eye(model.n_actions)[plain.argmax()] if discrete else plain
-    return largest

@@ -17,7 +17,7 @@ LAYERS = [
     {"cli", "__main__"},
     {"__init__"},
     {"training"},
-    {"envs", "data", "latency"},
+    {"envs", "data", "latency", "comparison"},
     {"policy"},
     {"interop", "planning"},
     {"engines"},

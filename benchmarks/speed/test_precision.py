@@ -4,7 +4,8 @@ import pytest
 
 from benchmarks.cases import checkpoint_of
 from fastdt import Policy
-from fastdt.latency import largest_action_difference, measure, synthetic_inputs
+from fastdt.comparison import largest_action_difference
+from fastdt.latency import measure, synthetic_inputs
 
 
 @pytest.mark.parametrize("model", ["gym", "humanoid", "online_dt", "atari"])

@@ -1,19 +1,17 @@
 """`fastdt bench`"""
 
 import sys
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Annotated, Any
 
 import typer
 
 from fastdt._util.extras import is_installed
 from fastdt.cli import options
-from fastdt.cli.output import print_json, print_latencies
+from fastdt.cli.output import HOW_TO_COMPARE, print_json, print_latencies
+from fastdt.comparison import largest_action_difference, time_policy, with_any_target
 from fastdt.engines import EngineOptions
-from fastdt.latency import largest_action_difference, measure, synthetic_inputs
 from fastdt.policy import Policy
-
-HOW_TO_COMPARE = "To compare with plain PyTorch, install it: pip install 'fastdt[torch]'"
 
 
 def run(
@@ -35,57 +33,36 @@ def run(
     as_json: options.AsJson = False,
 ) -> None:
     """Time a checkpoint's steps on this machine, beside plain PyTorch if that is installed."""
-    checkpoint = options.open_checkpoint(source, facts_file, fact)
-    model = checkpoint.model
+    checkpoint = with_any_target(options.open_checkpoint(source, facts_file, fact))
     compares = is_installed("torch")
-    # Plans are slow, and without a cache each takes seconds or minutes.
-    default_steps = 30 if checkpoint.plans else 300
-    baseline = {"pytorch": ("reference", "float32")} if compares and not checkpoint.plans else {}
-    if model.return_token:
-        target = checkpoint.acting.target_return or checkpoint.acting.return_scale
-        checkpoint = replace(checkpoint, acting=replace(checkpoint.acting, target_return=target))
-
     if gpu is not None and not EngineOptions(gpu).on_gpu:
         raise ValueError(f"--gpu must be cuda or cuda:<index>, not {gpu!r}")
     if gpu is None and compares:
         gpu = _default_gpu()
-    # A device and a precision for each row. Only a GPU has float16.
-    setups = {"fastdt": ("cpu", "float32" if gpu and precision == "float16" else precision)}
+    # Each row has a device and a precision. Only a GPU has float16.
+    cpu_precision = "float32" if gpu and precision == "float16" else precision
+    setups: dict[str, dict[str, Any]] = {"fastdt": {"device": "cpu", "precision": cpu_precision}}
     if gpu:
-        setups["fastdt_gpu"] = gpu, precision
-    setups |= baseline
+        setups["fastdt_gpu"] = {"device": gpu, "precision": precision}
+    engines = {}
+    for name, setup in setups.items():
+        kernels = Policy(checkpoint, num_envs=num_envs, threads=threads, **setup).kernels
+        difference = largest_action_difference(checkpoint, **setup) if compares else None
+        engines[name] = setup | {"kernels": kernels, "largest_difference": difference}
 
-    def settings(name: str) -> dict[str, Any]:
-        return dict(zip(("device", "precision"), setups[name], strict=True))
-
-    def load(name: str) -> Policy:
-        return Policy(checkpoint, num_envs=num_envs, threads=threads, **settings(name))
-
-    engines: dict[str, dict[str, Any]] = {
-        name: settings(name)
-        | {
-            "kernels": load(name).kernels,
-            "largest_difference": (
-                largest_action_difference(checkpoint, **settings(name)) if compares else None
-            ),
-        }
-        for name in setups
-        if name not in baseline
-    }
-
-    pacings = {"paced": pause_ms / 1000, "back_to_back": 0.0}
-    inputs = synthetic_inputs(checkpoint, num_envs)
+    # Planning is slow, and in plain PyTorch, which has no cache, one plan can take minutes.
+    steps = steps or (30 if checkpoint.plans else 300)
+    if compares and not checkpoint.plans:
+        setups["pytorch"] = {"device": "reference"}
     results = {
-        name: {
-            pacing: measure(load(name).act, inputs, model.context, steps or default_steps, pause)
-            for pacing, pause in pacings.items()
-        }
-        for name in setups
+        name: time_policy(checkpoint, steps, pause_ms / 1000, num_envs, threads=threads, **setup)
+        for name, setup in setups.items()
     }
-    for name, engine in engines.items() if baseline else ():
-        engine["speedup"] = {
-            key: results["pytorch"][key].p50 / results[name][key].p50 for key in pacings
-        }
+    if baseline := results.get("pytorch"):
+        for name, engine in engines.items():
+            engine["speedup"] = {
+                key: baseline[key].p50 / results[name][key].p50 for key in baseline
+            }
 
     if as_json:
         latencies = {name: {key: asdict(row[key]) for key in row} for name, row in results.items()}
@@ -99,7 +76,7 @@ def run(
     print_latencies(
         {f"{name}, {labels[key]}": results[name][key] for key in labels for name in results}
     )
-    outputs = "logits" if checkpoint.plans or model.head == "categorical" else "actions"
+    outputs = "logits" if checkpoint.plans or checkpoint.model.head == "categorical" else "actions"
     for name, engine in engines.items():
         print(f"\n{name}: {engine['device']}, {engine['kernels']}, {engine['precision']}")
         if speedup := engine.get("speedup"):
@@ -111,7 +88,7 @@ def run(
 
 
 def _default_gpu() -> str | None:
-    """A GPU that the engine cannot use must not cost the user the CPU's figures."""
+    """Leaves out a GPU that the engine cannot use, so that the CPU is still timed."""
     import torch
 
     from fastdt.engines.cuda.gpu import find_device

@@ -49,6 +49,7 @@ def run(
     """Play whole episodes and save them as a dataset."""
     require("gymnasium", extra="envs")
     from fastdt.cli import collecting
+    from fastdt.data.summary import summarize_dataset
     from fastdt.envs import make_envs
     from fastdt.envs.evaluation import check_fits, environment_for
 
@@ -94,11 +95,11 @@ def run(
             buffer.save(out, trim=True)
     seconds = time.perf_counter() - start
 
-    report = inspect.describe(buffer)
+    report = summarize_dataset(buffer)
     if as_json:
         print_json(report | {"dataset": str(out), "env": env, "seed": seed, "seconds": seconds})
     else:
-        inspect.print_report(report)
+        inspect.print_dataset(report)
         print(f"\nwrote {out}, a fastdt buffer, in {seconds:.1f} s")
 
 

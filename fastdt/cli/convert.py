@@ -3,7 +3,7 @@
 from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -41,29 +41,21 @@ def run(
     as_json: options.AsJson = False,
 ) -> None:
     """Rewrite any codebase's checkpoint, with the facts it lacks, as fastdt's or as ONNX."""
-    destination = destination.expanduser()
-    named = next(
-        (key for key, name in _FILE_NAMES.items() if name.suffix == destination.suffix), None
-    )
-    to = to or named or Format.fastdt
-    if named and not destination.is_dir():
-        if named != to:
-            raise ValueError(f"--to {to} cannot write a {destination.suffix} file")
-        file = destination
-    elif destination.is_file() or (
-        destination.suffix in FILE_SUFFIXES and not destination.is_dir()
-    ):
-        raise ValueError(f"{destination} is neither a folder nor a {_FILE_NAMES[to].suffix} file")
-    else:
-        file = destination / _FILE_NAMES[to]
-
+    file, to = _output_file(destination.expanduser(), to)
     with reserve(file, overwrite):
         checkpoint = options.open_checkpoint(
             source, facts_file, fact, target_return=target_return, env_id=env
         )
         if given := options.parse_assignments(env_option):
-            checkpoint = _with_env_options(checkpoint, given)
-        _export(checkpoint, file) if to == Format.onnx else checkpoint.save(file)
+            acting = checkpoint.acting
+            if acting.env_id is None:
+                raise ValueError("--env-option needs the environment (--env) that it is for")
+            acting = replace(acting, env_options=acting.env_options | given)
+            checkpoint = replace(checkpoint, acting=acting)
+        if to == Format.onnx:
+            _export_onnx(checkpoint, file)
+        else:
+            checkpoint.save(file)
 
     if as_json:
         print_json({"checkpoint": str(file), "format": to})
@@ -75,14 +67,23 @@ def run(
     print(f"context {model.context}, default target {'none' if target is None else f'{target:g}'}")
 
 
-def _with_env_options(checkpoint: Checkpoint, given: dict[str, Any]) -> Checkpoint:
-    acting = checkpoint.acting
-    if acting.env_id is None:
-        raise ValueError("--env-option needs the environment (--env) that it is for")
-    return replace(checkpoint, acting=replace(acting, env_options=acting.env_options | given))
+def _output_file(destination: Path, to: Format | None) -> tuple[Path, Format]:
+    """The file to write and its format, from DEST and --to."""
+    suffix = destination.suffix
+    implied = next((key for key, name in _FILE_NAMES.items() if name.suffix == suffix), None)
+    to = to or implied or Format.fastdt
+    if not destination.is_dir():
+        if implied == to:
+            return destination, to
+        if implied:
+            raise ValueError(f"--to {to} cannot write a {suffix} file")
+        if destination.is_file() or suffix in FILE_SUFFIXES:
+            wanted = _FILE_NAMES[to].suffix
+            raise ValueError(f"{destination} is neither a folder nor a {wanted} file")
+    return destination / _FILE_NAMES[to], to
 
 
-def _export(checkpoint: Checkpoint, file: Path) -> None:
+def _export_onnx(checkpoint: Checkpoint, file: Path) -> None:
     if checkpoint.plans:
         raise ValueError("a Trajectory Transformer acts by a search, which ONNX cannot hold")
     require("torch", "onnxscript", extra="onnx")

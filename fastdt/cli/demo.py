@@ -14,8 +14,7 @@ from fastdt._util.extras import is_installed
 from fastdt._util.progress import progress_bar
 from fastdt.checkpoint import Checkpoint
 from fastdt.cli import options
-from fastdt.cli.bench import HOW_TO_COMPARE
-from fastdt.cli.output import print_json, print_latencies
+from fastdt.cli.output import HOW_TO_COMPARE, print_json, print_latencies
 from fastdt.latency import Latency, Stopwatch
 from fastdt.policy import Policy
 

@@ -1,0 +1,26 @@
+"""What `fastdt inspect` reports about a checkpoint's program."""
+
+from typing import Any
+
+from fastdt.checkpoint import Checkpoint
+from fastdt.compiler import compile_policy, compile_tokens
+from fastdt.compiler.costs import stage_costs
+from fastdt.spec import ModelSpec, TrajectorySpec
+
+
+def summarize_program(checkpoint: Checkpoint) -> dict[str, Any]:
+    spec, weights = checkpoint.model, checkpoint.weights
+    if isinstance(spec, TrajectorySpec):
+        program = compile_tokens(spec, weights).blocks
+    else:
+        program = compile_policy(checkpoint.spec(ModelSpec), weights)
+    stages = {
+        name: {
+            "bytes": cost.n_bytes,
+            "rows": cost.rows,
+            "multiply_adds": cost.multiply_adds,
+            "ops": [str(op) for op in program.stages[name].ops],
+        }
+        for name, cost in stage_costs(program).items()
+    }
+    return {"parameters": sum(x.size for x in weights.values()), "stages": stages}
