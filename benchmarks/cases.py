@@ -1,7 +1,7 @@
 """The models and the conditions under which `act` is timed, with the speed-up each must reach."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -57,9 +57,6 @@ class Case:
     threads: int = 1  # fastdt's; each peer gets the best of 1 to `cores`
     attention: Attention = "window"  # fastdt's; peers always recompute the window
     tail_below_peer: bool = False  # fastdt's p99 must also be under the peer's median
-
-    def our_checkpoint(self, checkpoint: Checkpoint) -> Checkpoint:
-        return replace(checkpoint, model=replace(checkpoint.model, attention=self.attention))
 
 
 CASES = [

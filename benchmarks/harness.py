@@ -1,84 +1,110 @@
-"""Times contenders in turns, on the same cores."""
+"""The one way in which the benchmarks time things, built on the timer of `fastdt bench`.
 
-import fcntl
-import os
+Contenders take turns for several rounds, so that a noisy second slows all of them alike.
+"""
+
+import json
+import subprocess
 import time
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import astuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from itertools import count, repeat
 from pathlib import Path
-from typing import Any
-
-import pytest
+from statistics import median
+from typing import Any, NamedTuple
 
 from fastdt.latency import Latency, Stopwatch
 
-Contender = tuple[str, str]  # a runtime and its set-up
-Results = dict[Contender, Latency]
+Inputs = Iterator[tuple[Any, Any]]  # of (observation, reward)
 
-N_ROUNDS = 5  # contenders take turns, so that a noisy second falls on all of them
-TURN_SECONDS = 0.5
-NEAR_LIMIT = 1.25
+SETTLE = 0.05  # seconds in which the previous contender's threads stop spinning
 
 
-@contextmanager
-def confined_to(n_cores: int) -> Iterator[None]:
-    def confine(cores: Collection[int]) -> None:
-        for thread in Path("/proc/self/task").iterdir():
-            with suppress(ProcessLookupError):
-                os.sched_setaffinity(int(thread.name), cores)
-
-    allowed = os.sched_getaffinity(0)
-    if len(allowed) < n_cores:
-        pytest.skip(f"this case needs {n_cores} cores")
-    confine(sorted(allowed)[:n_cores])
-    try:
-        yield
-    finally:
-        confine(allowed)
+class Schedule(NamedTuple):
+    rounds: int
+    seconds: float = 0  # A turn lasts at least this long,
+    calls: int = 1  # and makes at least this many calls.
+    settle: float = 0  # seconds of sleep before each turn
+    # The other contenders have evicted the CPU's caches. Either of these lets them refill.
+    warm_up: bool = False  # one untimed call before each turn
+    discard: int = 0  # samples at the start of each turn, but at most half of them
 
 
-def wait_for_quiet() -> None:
-    """`make gpu-check` prepares its cases together, each under a shared lock, and times one."""
-    if lock := os.environ.get("FASTDT_TURN_LOCK"):
-        fcntl.flock(int(lock), fcntl.LOCK_UN)
-        fcntl.flock(int(lock), fcntl.LOCK_EX)
+ACTING = Schedule(5, 0.5, calls=15, settle=SETTLE, discard=5)
+BRIEF_ACTING = ACTING._replace(seconds=0.05, calls=2)
+BUFFER = Schedule(7, 0.1, warm_up=True)
+BRIEF_BUFFER = BUFFER._replace(seconds=0.05)
+TRAINING = Schedule(5, 1, settle=SETTLE)
 
 
-def take_turns(
-    watches: dict[Contender, Stopwatch],
-    inputs: Iterator[tuple[Any, Any]],
-    pause: float,
-    brief: bool = False,
-) -> Results:
-    """`brief` suits a survey of many cases."""
-    wait_for_quiet()
-    seconds, fewest = (TURN_SECONDS / 10, 2) if brief else (TURN_SECONDS, 15)
+def timed(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[float, Any]:
+    """The seconds that one call takes, and its result."""
+    watch = Stopwatch(lambda *_: call(*args, **kwargs))
+    result = watch.act(None, None)
+    return watch.samples[0] / 1e6, result
+
+
+def take_turns[Name, Sample](
+    turns: Mapping[Name, Callable[[], Iterable[Sample]]], rounds: int, settle: float = 0
+) -> dict[Name, list[Sample]]:
+    """Runs each contender's turn once a round, and pools the samples that its turns give."""
+    samples: dict[Name, list[Sample]] = {name: [] for name in turns}
+    for _ in range(rounds):
+        for name, turn in turns.items():
+            if settle:
+                time.sleep(settle)
+            samples[name] += turn()
+    return samples
+
+
+def _microseconds[Name](
+    watches: Mapping[Name, Stopwatch], inputs: Inputs, pause: float, schedule: Schedule
+) -> dict[Name, list[float]]:
+    def turn(watch: Stopwatch) -> list[float]:
+        if schedule.warm_up:
+            watch.act(*next(inputs))
+        watch.pause, watch.samples = pause, []
+        deadline = time.perf_counter() + schedule.seconds
+        while time.perf_counter() < deadline or len(watch.samples) < schedule.calls:
+            watch.act(*next(inputs))
+        return watch.samples[min(schedule.discard, len(watch.samples) // 2) :]
+
+    turns = {name: partial(turn, watch) for name, watch in watches.items()}
+    return take_turns(turns, schedule.rounds, schedule.settle)
+
+
+def latencies[Name](
+    watches: Mapping[Name, Stopwatch], inputs: Inputs, pause: float, schedule: Schedule
+) -> dict[Name, Latency]:
+    """Times each `act`, with `pause` seconds between calls. Each watch holds its first call."""
     first_calls = {name: watch.samples[0] for name, watch in watches.items()}
-    samples: dict[Contender, list[float]] = {name: [] for name in watches}
-    for _ in range(N_ROUNDS):
-        for name, watch in watches.items():
-            time.sleep(0.05)  # the last contender's threads stop spinning
-            watch.pause, watch.samples = pause, []
-            deadline = time.perf_counter() + seconds
-            while time.perf_counter() < deadline or len(watch.samples) < fewest:
-                watch.act(*next(inputs))
-            # The first few only take the caches back.
-            samples[name] += watch.samples[min(5, len(watch.samples) // 2) :]
+    samples = _microseconds(watches, inputs, pause, schedule)
     return {name: Latency.of(samples[name], first_calls[name]) for name in watches}
 
 
-def fastest_setups(results: Results) -> Results:
-    """Each runtime's fastest set-up. The fastest runtime is first."""
-    best: dict[str, Contender] = {}
-    for name in sorted(results, key=lambda name: results[name].p50):
-        best.setdefault(name[0], name)
-    return {name: results[name] for name in best.values()}
+def median_seconds(calls: Mapping[str, Callable[[], Any]], schedule: Schedule) -> dict[str, float]:
+    """Freeing a call's result is not timed."""
+    watches = {name: Stopwatch(lambda *_, call=call: call()) for name, call in calls.items()}
+    samples = _microseconds(watches, repeat((None, None)), 0, schedule)
+    return {name: median(each) / 1e6 for name, each in samples.items()}
 
 
-def table(results: Results, limit_name: str, limit: float) -> Iterator[str]:
-    yield f"  {'µs':<44}{'p50':>10}{'p99':>10}{'max':>10}{'first call':>12}"
-    for name, latency in results.items():
-        p50, p99, worst, first = astuple(latency)
-        yield f"  {', '.join(name):<44}{p50:10,.0f}{p99:10,.0f}{worst:10,.0f}{first:12,.0f}"
-    yield f"  {'limit: ' + limit_name:<44}{limit:10,.0f}"
+def median_update_seconds(
+    updates: Mapping[str, Callable[[int], Any]], schedule: Schedule = TRAINING
+) -> dict[str, float]:
+    """Each update function takes the step's number. Step 0 is not timed."""
+    calls = {name: map(update, count()).__next__ for name, update in updates.items()}
+    for call in calls.values():
+        call()
+    return median_seconds(calls, schedule)
+
+
+def in_subprocess(python: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls a module's function under that Python. The arguments and the result pass as JSON."""
+    script = (
+        f"import json, sys; from {function.__module__} import {function.__name__} as function; "
+        "print(json.dumps(function(*json.loads(sys.argv[1]))))"
+    )
+    command = [python, "-c", script, json.dumps(arguments)]
+    output = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
+    return json.loads(output.splitlines()[-1])

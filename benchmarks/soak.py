@@ -8,7 +8,6 @@ The default, 10 million steps of a small model back to back, tests memory and dr
 of a control loop, give `--model hopper --steps 40000 --pause-ms 2`.
 """
 
-import argparse
 import json
 import mmap
 import os
@@ -20,9 +19,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import cycle
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+import typer
 
 from fastdt import Policy
 from fastdt.checkpoint import Checkpoint
@@ -33,15 +33,15 @@ from fastdt.interop import load_checkpoint
 from fastdt.models.untrained import untrained
 from fastdt.spec import ActingSpec, ModelSpec
 
-# A leak or a drift comes with the number of steps, whatever their size.
+# Leaks and drift grow with the number of steps, so a small model shows them soonest.
 SMALL = ModelSpec((11,), 3, width=32, n_layers=2, context=8)
 N_COMPARED = 2000
-MOST_DIFFERENCE = 1e-4
-MOST_GROWTH = 2**20  # bytes
+MAX_DIFFERENCE = 1e-4
+MAX_GROWTH = 2**20  # bytes
 
 
 class Soak:
-    """Keeps its own account of the episode, from which PyTorch later recomputes some actions."""
+    """Records some windows of the episodes, from which PyTorch later recomputes their actions."""
 
     def __init__(self, checkpoint: Checkpoint, n_steps: int, pause: float, seed: int) -> None:
         self._checkpoint, self._pause = checkpoint, pause
@@ -50,7 +50,7 @@ class Soak:
         self._inputs = self._episodes(np.random.default_rng(seed))
         spec = checkpoint.model
         self._recent: deque[tuple[Any, float, Any]] = deque(maxlen=spec.context)
-        # All that is recorded has its memory from the start.
+        # Recording must not add memory, so it uses these arrays and not the harness's lists.
         self.microseconds = np.full(n_steps, np.nan, np.float32)
         self._period = max(1, n_steps // N_COMPARED)
         n_windows, width = n_steps // self._period, spec.n_actions + 1 + spec.state_size
@@ -72,7 +72,7 @@ class Soak:
                 self._windows[index, -len(recent) :] = [np.hstack(each) for each in recent]
 
     def differences(self) -> np.ndarray:
-        """Of each recorded action from the float64 model's, oldest first."""
+        """The distance of each recorded action from the float64 model's, oldest first."""
         spec, acting = self._checkpoint.model, self._checkpoint.acting
         model, env = ReferenceEngine(self._checkpoint, EngineOptions(), double=True), np.array([0])
         largest = []
@@ -115,18 +115,17 @@ def latency(microseconds: np.ndarray) -> dict[str, float]:
     return dict(zip(("p50", "p99", "p99.9", "max"), values, strict=True))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--model", choices=["small", "hopper"], default="small")
-    parser.add_argument("--steps", type=int, default=10_000_000)
-    parser.add_argument("--pause-ms", type=float, default=0, help="between two steps")
-    parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
-    small = options.model == "small"
-    checkpoint = untrained(SMALL, ActingSpec(), options.seed) if small else load_checkpoint(HOPPER)
-    soak = Soak(checkpoint, options.steps, options.pause_ms / 1000, options.seed)
+def main(
+    model: Literal["small", "hopper"] = "small",
+    steps: int = 10_000_000,
+    pause_ms: float = 0,
+    seed: int = 0,
+) -> None:
+    small = model == "small"
+    checkpoint = untrained(SMALL, ActingSpec(), seed) if small else load_checkpoint(HOPPER)
+    soak = Soak(checkpoint, steps, pause_ms / 1000, seed)
 
-    settled, half = options.steps // 100, options.steps // 2
+    settled, half = steps // 100, steps // 2
     soak.run(range(settled))
     before = resident_bytes()
     soak.run(range(settled, half))
@@ -134,16 +133,16 @@ def main() -> None:
         spin = [sys.executable, "-c", f"import os\nwhile os.getppid() == {os.getpid()}: pass"]
         for _ in os.sched_getaffinity(0):
             stack.callback(stack.enter_context(subprocess.Popen(spin)).kill)
-        soak.run(range(half, options.steps))
+        soak.run(range(half, steps))
     growth = resident_bytes() - before
 
     by_tenth = [float(part.max()) for part in np.array_split(soak.differences(), 10)]
-    report = vars(options) | soak.counts
+    report = {"model": model, "steps": steps, "pause_ms": pause_ms, "seed": seed} | soak.counts
     report |= {"memory_growth_bytes": growth, "largest_difference_by_tenth": by_tenth}
     halves = {"alone": soak.microseconds[:half], "loaded": soak.microseconds[half:]}
     print(json.dumps(report | {"latency_us": {name: latency(x) for name, x in halves.items()}}))
-    sys.exit(not (growth <= MOST_GROWTH and np.max(by_tenth) <= MOST_DIFFERENCE))
+    sys.exit(not (growth <= MAX_GROWTH and np.max(by_tenth) <= MAX_DIFFERENCE))
 
 
 if __name__ == "__main__":
-    main()
+    typer.run(main)

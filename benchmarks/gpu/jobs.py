@@ -56,8 +56,15 @@ def run(job: Job, logs: Path, seconds: int) -> Row:
     return Row(job.name, verdict, time.monotonic() - start, "\n".join(detail))
 
 
+def wait_for_other_jobs() -> None:
+    """A benchmark calls this once it has compiled. It then runs alone, until its process ends."""
+    if lock := os.environ.get("FASTDT_TURN_LOCK"):
+        fcntl.flock(int(lock), fcntl.LOCK_UN)
+        fcntl.flock(int(lock), fcntl.LOCK_EX)
+
+
 def _execute(command: list[str], variables: dict[str, str], log: Path, seconds: int) -> int:
-    """The process holds a shared lock until it ends, or asks to be timed: see `wait_for_quiet`."""
+    """The process holds a shared lock, which `wait_for_other_jobs` makes exclusive."""
     with log.open("w") as file, log.with_name("turn.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_SH)
         # Many jobs run at once, so none gets a pool of threads.

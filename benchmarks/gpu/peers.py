@@ -20,13 +20,13 @@ from fastdt.checkpoint import Checkpoint
 from fastdt.engines.cuda.gpu import Gpu
 
 
-def replayed(gpu: Gpu, work: Callable[[], None]) -> Callable[[], None]:
-    """Straight through the driver, as fastdt's own graphs, which is quicker than PyTorch's way."""
+def capture_graph(gpu: Gpu, work: Callable[[], None]) -> Callable[[], None]:
+    """The graph is launched through the driver, as fastdt's are. PyTorch's replay is slower."""
     return partial(gpu.run, gpu.capture(work))
 
 
 class ResidentWindow:
-    """A peer's `act`. As `WindowLoop`, but only the newest step crosses the bus, in one copy."""
+    """A peer's `act`. As `WindowLoop`, but only the newest step is copied to the GPU."""
 
     def __init__(
         self,
@@ -40,26 +40,26 @@ class ResidentWindow:
         self.spec, self.acting, self.gpu = checkpoint.model, checkpoint.acting, gpu
         self.rows, n = slice(None) if num_envs else 0, num_envs or 1
         self.mean = np.array(self.acting.state_mean, np.float32)
-        self.gain = 1 / np.array(self.acting.state_std, np.float32)
-        self.left, self.timestep = self.acting.target_return, 0
+        self.inverse_std = 1 / np.array(self.acting.state_std, np.float32)
+        self.return_to_go, self.timestep = self.acting.target_return, 0
         self.slide = torch.compile(self._slide, dynamic=False) if compiled else self._slide
         with gpu.working():
             self.model = model.to(gpu.device)
             self.returns, self.past_states, _, self.actions, self.timesteps = (
                 torch.from_numpy(x).to(gpu.device) for x in window_inputs(checkpoint, num_envs)
             )
-            self.given = gpu.pinned((n, 2 + self.spec.state_size), torch.float32)
+            self.inputs = gpu.pinned((n, 2 + self.spec.state_size), torch.float32)
             self.result = gpu.pinned((n, self.spec.n_actions), torch.float32)
-            self.step = replayed(gpu, self._step) if captured else self._step_and_wait
-        self.host_given, self.host_result = self.given.numpy(), self.result.numpy()
+            self.step = capture_graph(gpu, self._step) if captured else self._step_and_wait
+        self.host_inputs, self.host_result = self.inputs.numpy(), self.result.numpy()
 
     def act(self, obs: NDArray[Any], reward: Any) -> Any:
         if self.timestep:
-            self.left = self.left - reward
-        given = self.host_given
-        given[:, 0] = self.left / self.acting.return_scale
-        given[:, 1] = min(self.timestep, self.spec.n_timesteps - 1)
-        given[:, 2:] = (obs.reshape(len(given), -1) - self.mean) * self.gain
+            self.return_to_go = self.return_to_go - reward
+        inputs = self.host_inputs
+        inputs[:, 0] = self.return_to_go / self.acting.return_scale
+        inputs[:, 1] = min(self.timestep, self.spec.n_timesteps - 1)
+        inputs[:, 2:] = (obs.reshape(len(inputs), -1) - self.mean) * self.inverse_std
         self.timestep += 1
         self.step()
         action = self.host_result[self.rows]
@@ -71,16 +71,16 @@ class ResidentWindow:
 
     @torch.no_grad()
     def _step(self) -> None:
-        action = self.slide(self.given.to(self.gpu.device, non_blocking=True))
+        action = self.slide(self.inputs.to(self.gpu.device, non_blocking=True))
         self.result.copy_(action, non_blocking=True)
 
-    def _slide(self, given: Tensor) -> Tensor:
+    def _slide(self, inputs: Tensor) -> Tensor:
         def push(window: Tensor, newest: Tensor) -> None:
             window.copy_(torch.cat([window[:, 1:], newest], 1))
 
-        push(self.returns, given[:, None, :1])
-        push(self.timesteps, given[:, 1:2].long())
-        state = given[:, None, 2:].unflatten(2, self.spec.state_shape)
+        push(self.returns, inputs[:, None, :1])
+        push(self.timesteps, inputs[:, 1:2].long())
+        state = inputs[:, None, 2:].unflatten(2, self.spec.state_shape)
         action, encoded = self.model(
             self.returns, self.past_states, state, self.actions, self.timesteps
         )
@@ -105,14 +105,14 @@ class ResidentRings:
             )
             self.slots = torch.arange(spec.context - 1, device=gpu.device)
             self.timestep = self.slots.new_zeros(1)
-            self.given = gpu.pinned((1, spec.state_size), torch.float32)
+            self.inputs = gpu.pinned((1, spec.state_size), torch.float32)
             self.result = gpu.pinned((spec.n_outputs,), torch.float32)
-            self.step = replayed(gpu, self._step)
+            self.step = capture_graph(gpu, self._step)
             self.timestep.zero_()  # the capture took a step
-        self.host_given, self.host_result = self.given.numpy(), self.result.numpy()
+        self.host_inputs, self.host_result = self.inputs.numpy(), self.result.numpy()
 
     def act(self, obs: NDArray[Any], reward: Any) -> NDArray[Any]:
-        self.host_given[0] = obs
+        self.host_inputs[0] = obs
         self.step()
         return self.host_result.copy()
 
@@ -121,7 +121,7 @@ class ResidentRings:
         distances = functional.pad((slot - 1 - self.slots) % len(self.slots) + 1, (0, 1))
         mask = (distances <= self.timestep).float().log()
         caches = (cache for pair in zip(self.keys, self.values, strict=True) for cache in pair)
-        state = self.given.to(self.gpu.device, non_blocking=True)
+        state = self.inputs.to(self.gpu.device, non_blocking=True)
         outputs, added = self.model(state, distances, mask, *caches)
         self.result.copy_(outputs, non_blocking=True)
         self.keys.index_copy_(3, slot, added[:, 0].mT)

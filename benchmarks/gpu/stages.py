@@ -64,15 +64,10 @@ def sanitizers(rehearsal: bool) -> list[Job]:
         wrapper += ["--kernel-name", "regex=^_[a-z_]+_kernel$"]  # fastdt's, and not PyTorch's
         if tool == "memcheck":  # CUDA's libraries probe the driver with calls that may fail
             wrapper += ["--report-api-errors", "no"]
+        wrapper = [] if rehearsal else wrapper
         arguments = [*tests, "-k", "not 32_bits"]
         advisory = tool == "racecheck"  # it flags Triton's own reductions
-        return Job(
-            f"{tool} {name}",
-            arguments,
-            [] if rehearsal else wrapper,
-            [*variables.items()],
-            advisory,
-        )
+        return Job(f"{tool} {name}", arguments, wrapper, [*variables.items()], advisory)
 
     return [
         # Without PyTorch's cache an overrun leaves its allocation, but graphs cannot be captured.

@@ -3,15 +3,15 @@
 from dataclasses import asdict, replace
 from functools import partial
 from itertools import islice
-from statistics import median
 
 import numpy as np
 import pytest
 
 from benchmarks.cases import Case, checkpoint_of
+from benchmarks.gpu.jobs import wait_for_other_jobs
 from benchmarks.gpu.peers import ResidentRings, gpu_peers
 from benchmarks.gpu.rehearsal import REHEARSAL, TORCH_DEVICE, at_most, sized
-from benchmarks.harness import take_turns, wait_for_quiet
+from benchmarks.harness import ACTING, latencies
 from benchmarks.peers import planning
 from benchmarks.peers.gtrxl import Reprojecting
 from benchmarks.peers.trimmed import check_same_actions
@@ -27,7 +27,10 @@ CASES = [  # the targets are for an H100
     Case("atari_paced", "atari", 3, pause=0.016),
     Case("gym_4096_envs", "gym", 2, num_envs=4096),
 ]
-MOST_MICROSECONDS = {"gym_paced": 40}
+MAX_MICROSECONDS = {"gym_paced": 40}
+SCHEDULE = ACTING._replace(seconds=0.25)  # steps are short here
+if REHEARSAL:
+    SCHEDULE = ACTING._replace(rounds=1, seconds=0.025, calls=2)
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
@@ -37,19 +40,18 @@ def test_act(benchmark, conclude, case):
     inputs, watches = synthetic_inputs(checkpoint, case.num_envs), {}
     for name, peer in gpu_peers(checkpoint, case.num_envs):
         watches[name] = Stopwatch(peer.act)
-        check_same_actions(
-            checkpoint, case.num_envs, watches[name], device="cpu" if REHEARSAL else "cuda"
-        )
+        check_same_actions(checkpoint, case.num_envs, watches[name], TORCH_DEVICE)
     policy = Policy(checkpoint, device="cuda", num_envs=case.num_envs)
     watches["fastdt"] = Stopwatch(policy.act)
     for arguments in islice(inputs, checkpoint.model.context):
         watches["fastdt"].act(*arguments)
 
-    results = take_turns(watches, inputs, case.pause, brief=REHEARSAL)
+    wait_for_other_jobs()
+    results = latencies(watches, inputs, case.pause, SCHEDULE)
     benchmark.pedantic(policy.act, setup=lambda: (next(inputs), {}), rounds=at_most(50, 1))
     ours = results["fastdt"]
     peer = min(results.keys() - {"fastdt"}, key=lambda name: results[name].p50)
-    speedup, most = results[peer].p50 / ours.p50, MOST_MICROSECONDS.get(case.name)
+    speedup, most = results[peer].p50 / ours.p50, MAX_MICROSECONDS.get(case.name)
     conclude(
         f"p50 {ours.p50:,.1f} µs, p99 {ours.p99:,.0f}, max {ours.max:,.0f}, "
         f"first {ours.first_call:,.0f}; {speedup:.2f}x {peer} ({results[peer].p50:,.0f} µs); "
@@ -59,15 +61,7 @@ def test_act(benchmark, conclude, case):
     )
 
 
-def compare(conclude, medians, targets):
-    """`medians` are in microseconds, of fastdt and of each peer that `targets` names."""
-    speedups = {peer: medians[peer] / medians["fastdt"] for peer in targets}
-    peers = (f"{speedups[peer]:.2f}x {peer} (target {target}x)" for peer, target in targets.items())
-    met = all(speedups[peer] >= target for peer, target in targets.items())
-    conclude("; ".join([f"p50 {medians['fastdt']:,.0f} µs", *peers]), met, **medians)
-
-
-def test_gtrxl(benchmark, conclude):
+def test_gtrxl(benchmark, compare):
     checkpoint = sized(checkpoint_of("gtrxl"))
     contenders = {
         "fastdt": Policy(checkpoint, device="cuda"),
@@ -79,29 +73,25 @@ def test_gtrxl(benchmark, conclude):
     for arguments in islice(inputs, checkpoint.model.context + at_most(10, 1)):  # until it slides
         ours, *theirs = (watch.act(*arguments) for watch in watches.values())
         np.testing.assert_allclose(theirs, [ours] * len(theirs), rtol=0, atol=1e-4)
-    results = take_turns(watches, inputs, 0, brief=REHEARSAL)
+    wait_for_other_jobs()
+    results = latencies(watches, inputs, 0, SCHEDULE)
     benchmark.pedantic(contenders["fastdt"].act, next(inputs), rounds=at_most(50, 1))
-    medians = {name: result.p50 for name, result in results.items()}
-    compare(conclude, medians, {"re-projecting": 10, "compiled graph with a KV cache": 2})
+    medians = {name: result.p50 / 1e6 for name, result in results.items()}
+    compare("one step", medians, {"re-projecting": 10, "compiled graph with a KV cache": 2})
 
 
 @pytest.mark.parametrize("case", planning.CASES)
-def test_plan(benchmark, conclude, case):
+def test_plan(benchmark, compare, case):
     checkpoint, options = sized(planning.checkpoint_of(case)), EngineOptions("cuda")
-    ours = planning.timed_plans(checkpoint, options)
-    theirs = planning.timed_plans(
-        checkpoint, options, partial(planning.KVCache, device=TORCH_DEVICE)
-    )
-    both = zip(ours, theirs, strict=True)
-    next(both)  # which loads them
-    wait_for_quiet()
-    rounds = list(islice(both, at_most(5, 1)))  # each two (seconds, plan)
-    # Rounding can tip a draw or a rank, and a plan then goes its own way.
-    assert median(abs(one[1].score - other[1].score) for one, other in rounds) < 1e-4
-    seconds = {
-        "fastdt": median(one[0] for one, _ in rounds),
-        "kv_cache": median(other[0] for _, other in rounds),
-        "uncached": planning.uncached_seconds(checkpoint, EngineOptions(TORCH_DEVICE)),
+    kv_cache = partial(planning.KVCache, device=TORCH_DEVICE)
+    plans = {
+        "fastdt": planning.timed_plans(checkpoint, options),
+        "kv_cache": planning.timed_plans(checkpoint, options, kv_cache),
     }
-    benchmark.pedantic(next, (ours,))
-    compare(conclude, {name: 1e6 * each for name, each in seconds.items()}, planning.TARGETS)
+    for each in plans.values():  # the first plan loads the engine
+        next(each)
+    wait_for_other_jobs()
+    seconds = planning.median_plan_seconds(plans, at_most(5, 1))
+    seconds["uncached"] = planning.uncached_seconds(checkpoint, EngineOptions(TORCH_DEVICE))
+    benchmark.pedantic(next, (plans["fastdt"],))
+    compare("one plan", seconds, planning.TARGETS)

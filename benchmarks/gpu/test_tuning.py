@@ -3,7 +3,6 @@
 Each variant of a pass is captured as a graph and timed whole, since launches overlap.
 """
 
-import time
 from contextlib import suppress
 from itertools import count, pairwise
 from statistics import median
@@ -14,14 +13,15 @@ from triton.runtime.errors import TritonError
 from triton.runtime.jit import KernelInterface
 
 from benchmarks.cases import checkpoint_of
+from benchmarks.gpu.jobs import wait_for_other_jobs
 from benchmarks.gpu.rehearsal import at_most, sized
-from benchmarks.harness import wait_for_quiet
+from benchmarks.harness import timed
 from fastdt.compiler import compile_policy
 from fastdt.engines.cuda.gpu import Gpu
 from fastdt.engines.cuda.network import Network
 from fastdt_kernels import attention, decode_attention, gates, linear, mlp
 
-CASES = ["gym:1", "gym:64", "gym:4096", "online_dt:1", "atari:1", "gtrxl:1"]  # with environments
+CASES = ["gym:1", "gym:64", "gym:4096", "online_dt:1", "atari:1", "gtrxl:1"]  # model:num_envs
 TILE_CHOICES = [
     (linear, "product_tiles"),
     (mlp, "_choose_tiles"),
@@ -61,9 +61,7 @@ class Passes:
 
     def microseconds(self, graph):
         def sample(repeats):
-            start = time.perf_counter()
-            self.gpu.run(*[graph] * repeats)
-            return 1e6 * (time.perf_counter() - start) / repeats
+            return 1e6 * timed(self.gpu.run, *[graph] * repeats)[0] / repeats
 
         repeats = at_most(max(round(2000 / sample(1)), 2), 1)
         return median(sample(repeats) for _ in range(at_most(7, 1)))
@@ -82,7 +80,7 @@ def intercept(launch):
     return KernelInterface, "__getitem__", intercepted
 
 
-def growing_graphs(passes, name):
+def prefix_graphs(passes, name):
     """The names of a pass's launches, and graphs of its first launch, its first two, and so on."""
     names = []
     passes.capture(name, intercept(lambda kernel, _, run: (names.append(kernel), run())))
@@ -104,13 +102,13 @@ def test_launches(benchmark, conclude, case):
         "without split float16": [(linear, "MANY_ROWS", 2**62), (mlp, "MANY_ROWS", 2**62)],
     }
     passes, lines = Passes(case), []
-    growing = {name: growing_graphs(passes, name) for name in passes.work}
+    prefixes = {name: prefix_graphs(passes, name) for name in passes.work}
     switched = {
         name: {label: passes.capture(name, *patches) for label, patches in switches.items()}
         for name in passes.work
     }
-    wait_for_quiet()
-    for name, (kernels, graphs) in growing.items():
+    wait_for_other_jobs()
+    for name, (kernels, graphs) in prefixes.items():
         ends = [0, *map(passes.microseconds, graphs)]
         others = (f"{passes.microseconds(x):,.1f} {label}" for label, x in switched[name].items())
         lines.append(f"{name} {ends[-1]:,.1f} µs; {'; '.join(others)}")
@@ -129,7 +127,7 @@ def neighbours(tiles):
 
 
 def sweep(passes, name, module, function):
-    """Yields a label and graphs, the chosen tiles' first, for each shape that a pass launches."""
+    """For each shape that a pass launches: a label, and a graph for each tiling, fastdt's first."""
     choose, chosen = getattr(module, function), {}
     graph = passes.capture(name, (module, function, lambda *x: chosen.setdefault(x, choose(*x))))
     for shape, tiles in chosen.items():
@@ -149,7 +147,7 @@ def test_tiles(benchmark, conclude, case, name):
     if name not in passes.work:
         pytest.skip("sliding attention rebuilds nothing")
     sweeps = [each for choice in TILE_CHOICES for each in sweep(passes, name, *choice)]
-    wait_for_quiet()
+    wait_for_other_jobs()
     for label, graphs in sweeps:
         times = {tiles: passes.microseconds(graph) for tiles, graph in graphs.items()}
         chosen, *others = times

@@ -1,1 +1,1 @@
-"""Small learning tasks, each from nothing: `python -m benchmarks.learning NAME --seed S`."""
+"""Small tasks, each learned from scratch: `python -m benchmarks.learning NAME --seed S`."""

@@ -1,32 +1,21 @@
 import importlib
 import json
-import time
+from pathlib import Path
 from typing import Literal
 
 import typer
 
-Name = Literal[
-    "graph",
-    "key-to-door",
-    "online-dt",
-    "upside-down",
-    "her",
-    "goal-dt",
-    "tdm",
-    "gtrxl",
-    "adaptive-span",
-    "coberl",
-    "minigrid-memory",
-    "trajectory-transformer",
-    "trajectory-goal",
-]
+from benchmarks.harness import timed
+
+_MODULES = {file.stem for file in Path(__file__).parent.glob("[a-z]*.py")} - {"common", "memory"}
+Name = Literal[*sorted(module.replace("_", "-") for module in _MODULES)]
 
 
 def main(name: Name, seed: int = 0) -> None:
     """Prints one JSON object with `score` and `control`."""
-    start = time.perf_counter()
     task = importlib.import_module(f"benchmarks.learning.{name.replace('-', '_')}")
-    print(json.dumps(task.run(seed) | {"seconds": round(time.perf_counter() - start)}))
+    seconds, figures = timed(task.run, seed)
+    print(json.dumps(figures | {"seconds": round(seconds)}))
 
 
 typer.run(main)

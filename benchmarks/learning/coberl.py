@@ -8,10 +8,10 @@ from benchmarks.learning.memory import in_corridor
 from fastdt import Policy
 
 RECIPE: dict[str, Any] = {"distractors": 8, "lstm": True, "learning_rate": 5e-3}
-WEIGHT = 0.05  # at 1 it can drown the signal of the one step that matters
+WEIGHT = 0.05  # of the contrastive loss. At 1 it can swamp the gradient of the rewarded step.
 
 
-class Forgetful(NamedTuple):
+class WithoutMemory(NamedTuple):
     """Begins a new episode at every step, which empties the caches and the LSTM."""
 
     policy: Policy
@@ -26,7 +26,7 @@ def run(seed: int) -> dict[str, Any]:
     )
     return {
         "score": coberl.success(),
-        "control": coberl.success(Forgetful(coberl.policy())),
+        "control": coberl.success(WithoutMemory(coberl.policy())),
         "without_contrast": plain.success(),
         "retrieval": coberl.metrics[-1]["retrieval"],
         "steps_to_learn": {

@@ -29,7 +29,7 @@ def collect(
 
 
 def learned(method: Callable[..., Result], *inputs: Any, **settings: Any) -> Checkpoint:
-    """The last update's policy, never the best of several."""
+    """Runs a training method, and gives its final checkpoint rather than its best."""
     with tempfile.TemporaryDirectory() as folder:
         return load_checkpoint(method(*inputs, folder, **settings).checkpoint)
 

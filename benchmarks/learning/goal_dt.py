@@ -1,4 +1,4 @@
-"""A goal-conditioned DT in a U-shaped maze, from wanderings that never look at the goal."""
+"""A goal-conditioned DT in a U-shaped maze, from data whose policy ignores the goal."""
 
 from contextlib import closing
 from typing import Any

@@ -16,7 +16,7 @@ from fastdt.models import DecisionTransformer
 ENV = "fastdt/Graph-v0"
 N_GRAPHS, N_WALKS, CONTROL_TRIES = 8, 1000, 50
 TILT = 10
-NEVER_SEEN = 0.002  # below one in the 500 or so visits to a node, a probability is only smoothing
+MIN_PROBABILITY = 0.002  # a node has about 500 visits, so anything rarer was not in the data
 RECIPE: dict[str, Any] = {
     "width": 32,
     "n_layers": 2,
@@ -60,7 +60,8 @@ def tilted_policy(graph: Graph, walks: TrajectoryBuffer, seed: int) -> Callable[
     def act(obs: Array) -> int:
         chances = _probabilities(lengths, obs)[1:]
         steps_left = np.arange(1, len(chances) + 1)
-        weights = chances * (chances > NEVER_SEEN) * (graph.max_steps + 1.0 - steps_left) ** TILT
+        likely = chances > MIN_PROBABILITY
+        weights = chances * likely * (graph.max_steps + 1.0 - steps_left) ** TILT
         policy.reset(-steps_left[weights.argmax()])
         return policy.act(obs)
 
@@ -68,7 +69,7 @@ def tilted_policy(graph: Graph, walks: TrajectoryBuffer, seed: int) -> Callable[
 
 
 def takes_shortest_paths(graph: Graph, act: Callable[[Array], Any]) -> list[bool]:
-    """For each node from which breadth-first search reaches the goal."""
+    """Whether `act` takes a shortest path, for each node from which the goal can be reached."""
     results = []
     for start in np.flatnonzero(np.isfinite(graph.distances))[1:]:
         obs, _ = graph.reset(options={"start": int(start)})

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from benchmarks.harness import in_subprocess
 from benchmarks.learning.common import NUM_ENVS, collect, trained
 from benchmarks.peers import d3rlpy
 from fastdt import Policy, TrajectoryBuffer
@@ -41,7 +42,7 @@ def run(seed: int) -> dict[str, float | None]:
         return Policy(trained(data, seed=seed, **RECIPE | settings), num_envs=NUM_ENVS, seed=seed)
 
     cloning = {"behavior_cloning": True, "steps": CLONING_STEPS}
-    cql = _cql(data, seed)
+    cql = _cql(data, seed) if d3rlpy.PYTHON else None
     return {
         "score": success(policy(steps=STEPS)),
         "control": success(policy(**cloning)),
@@ -59,7 +60,7 @@ class _Scripted:
         return self._module(torch.from_numpy(obs)).numpy()
 
 
-def _cql(data: TrajectoryBuffer, seed: int) -> Agent | None:
+def _cql(data: TrajectoryBuffer, seed: int) -> Agent:
     episodes = [data.episode(i) for i in range(data.n_episodes)]
     with tempfile.TemporaryDirectory() as name:
         arrays, policy = Path(name, "data.npz"), Path(name, "policy.pt")
@@ -70,5 +71,5 @@ def _cql(data: TrajectoryBuffer, seed: int) -> Agent | None:
             rewards=np.concatenate([episode.rewards for episode in episodes]),
             terminals=np.isin(np.arange(data.n_steps), data.episodes.lengths.cumsum() - 1),
         )
-        found = d3rlpy.call("train_cql", str(arrays), str(policy), CQL_STEPS, seed)
-        return _Scripted(policy) if found else None
+        in_subprocess(d3rlpy.PYTHON, d3rlpy.train_cql, str(arrays), str(policy), CQL_STEPS, seed)
+        return _Scripted(policy)

@@ -22,7 +22,7 @@ RECIPE: dict[str, Any] = {
     "n_layers": 2,
     "context": 64,
     "learning_rate": 2e-3,  # at 5e-3, a solved task is now and then lost again
-    "trace_decay": 0.5,  # the turn's luck is then little noise on the steps before it
+    "trace_decay": 0.5,  # the final reward then adds little variance to earlier steps
 }
 
 

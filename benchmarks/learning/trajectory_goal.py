@@ -26,7 +26,7 @@ GOALS: dict[str, Any] = {
 }
 
 
-class Misled:
+class ShuffledGoals:
     """Gives each environment's policy the goal of the next."""
 
     def __init__(self, policy: Policy) -> None:
@@ -49,7 +49,7 @@ def run(seed: int) -> dict[str, Any]:
 
     return {
         "score": success(policy),
-        "control": success(Misled(policy)),
+        "control": success(ShuffledGoals(policy)),
         "random": success(None),
         "anywhere": success(policy, None),
     }

@@ -1,4 +1,4 @@
-"""The real models of the codebases that are only repositories, from the user's own clones.
+"""The real models of the codebases that cannot be installed, from the user's own clones.
 
 FASTDT_CHECKOUTS names a folder that holds them under their repositories' names.
 """
@@ -49,7 +49,7 @@ def _transformers_4() -> Iterator[None]:
         yield
 
 
-def _gpt2_descendant(folder: str, sizes: Sizes, **options: Any) -> nn.Module:
+def _kzl_model(folder: str, sizes: Sizes, **options: Any) -> nn.Module:
     with _transformers_4():
         module = _load(
             folder,
@@ -64,25 +64,25 @@ def _gpt2_descendant(folder: str, sizes: Sizes, **options: Any) -> nn.Module:
             n_layer=sizes.layers,
             n_head=sizes.heads,
             n_ctx=1024,
-            **{"activation_function": "relu", **options},
+            activation_function="relu",
+            **options,
         ).eval()
 
 
-def kzl_gym(sizes: Sizes, **options: Any) -> nn.Module:
-    return _gpt2_descendant("decision-transformer/gym", sizes, **options)
+def kzl_gym(sizes: Sizes) -> nn.Module:
+    return _kzl_model("decision-transformer/gym", sizes)
 
 
-def online_dt(sizes: Sizes, **options: Any) -> nn.Module:
-    usual = {"action_range": (-1, 1), "eval_context_length": 5, "stochastic_policy": True}
-    return _gpt2_descendant("online-dt", sizes, **usual | options)
+def online_dt(sizes: Sizes) -> nn.Module:
+    options = {"action_range": (-1, 1), "eval_context_length": 5, "stochastic_policy": True}
+    return _kzl_model("online-dt", sizes, **options)
 
 
-def kzl_atari(sizes: Sizes, model_type: str = "reward_conditioned") -> nn.Module:
+def kzl_atari(sizes: Sizes) -> nn.Module:
     module = _load("decision-transformer/atari", "mingpt.model_atari")
     shape = {"n_layer": sizes.layers, "n_head": sizes.heads, "n_embd": sizes.width}
-    config = module.GPTConfig(
-        sizes.actions, 3 * sizes.context, model_type=model_type, max_timestep=1000, **shape
-    )
+    options = {"model_type": "reward_conditioned", "max_timestep": 1000}
+    config = module.GPTConfig(sizes.actions, 3 * sizes.context, **shape, **options)
     return module.GPT(config).eval()
 
 
@@ -93,9 +93,7 @@ def min_dt(sizes: Sizes) -> nn.Module:
     ).eval()
 
 
-def corl(sizes: Sizes, **options: Any) -> nn.Module:
+def corl(sizes: Sizes) -> nn.Module:
     module = _load("CORL/algorithms/offline", "dt", absent=("d4rl", "gym", "pyrallis", "wandb"))
     shape = {"embedding_dim": sizes.width, "num_layers": sizes.layers, "num_heads": sizes.heads}
-    return module.DecisionTransformer(
-        sizes.state, sizes.actions, sizes.context, **shape, **options
-    ).eval()
+    return module.DecisionTransformer(sizes.state, sizes.actions, sizes.context, **shape).eval()

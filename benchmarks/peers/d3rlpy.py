@@ -1,35 +1,25 @@
 """d3rlpy pins an old Gymnasium, so it runs under the Python that FASTDT_D3RLPY_PYTHON names."""
 
-import json
 import os
-import subprocess
-import sys
-from pathlib import Path
-from typing import Any
+from functools import partial
 
 import numpy as np
 
-from benchmarks.buffer_cases import BATCH, CONTEXT, d4rl_arrays, median_seconds
-from benchmarks.training_cases import RECIPES, seconds_an_update
+from benchmarks.harness import BUFFER, median_seconds, median_update_seconds
+from benchmarks.workloads import BATCH, CONTEXT, RECIPES, d4rl_arrays
 
-
-def call(function: str, *arguments: Any) -> Any:
-    """The result of one of the functions below, or None if there is no such Python."""
-    if not (python := os.environ.get("FASTDT_D3RLPY_PYTHON")):
-        return None
-    command = [python, "-m", __name__, function, json.dumps(arguments)]
-    output = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
-    return json.loads(output.splitlines()[-1])
+PYTHON = os.environ.get("FASTDT_D3RLPY_PYTHON")
 
 
 def time_sampling(steps: int) -> float:
     from d3rlpy.dataset import MDPDataset
 
     dataset = MDPDataset(**d4rl_arrays(steps))
-    return median_seconds({"": lambda: dataset.sample_trajectory_batch(BATCH, CONTEXT)})[""]
+    calls = {"d3rlpy": lambda: dataset.sample_trajectory_batch(BATCH, CONTEXT)}
+    return median_seconds(calls, BUFFER)["d3rlpy"]
 
 
-def time_update(name: str, device: str) -> float:
+def time_update(name: str) -> float:
     from d3rlpy import algos, dataset, models, optimizers, preprocessing
 
     recipe = RECIPES[name]
@@ -55,15 +45,14 @@ def time_update(name: str, device: str) -> float:
             optim_factory=optimizers.AdamWFactory(weight_decay=1e-4, clip_grad_norm=0.25),
             **shared,
         )
-    algorithm = config.create(device)
+    algorithm = config.create("cpu")
     algorithm.build_with_dataset(data)
-    return seconds_an_update(
-        lambda _: algorithm.update(data.sample_trajectory_batch(recipe.batch_size, recipe.context))
-    )[0]
+    sample = partial(data.sample_trajectory_batch, recipe.batch_size, recipe.context)
+    return median_update_seconds({"d3rlpy": lambda _: algorithm.update(sample())})["d3rlpy"]
 
 
-def train_cql(arrays: str, policy: str, steps: int, seed: int) -> str:
-    """Discrete CQL with d3rlpy's defaults, but a rate and a target period for few steps."""
+def train_cql(arrays: str, policy: str, steps: int, seed: int) -> None:
+    """CQL with d3rlpy's defaults, but a learning rate and target updates for a short run."""
     import d3rlpy
 
     d3rlpy.seed(seed)
@@ -74,8 +63,3 @@ def train_cql(arrays: str, policy: str, steps: int, seed: int) -> str:
     for _ in range(steps):
         algorithm.update(data.sample_transition_batch(config.batch_size))
     algorithm.save_policy(policy)
-    return policy
-
-
-if __name__ == "__main__":
-    print(json.dumps(globals()[sys.argv[1]](*json.loads(sys.argv[2]))))

@@ -33,15 +33,11 @@ class Reprojecting:
     """
 
     def __init__(self, checkpoint: Checkpoint, threads: int, device: str = "cpu") -> None:
-        self.model, spec = (
-            DecisionTransformer.from_checkpoint(checkpoint).to(device),
-            checkpoint.model,
-        )
-        self.threads, self.device = threads, device
+        self.model = DecisionTransformer.from_checkpoint(checkpoint).to(device)
+        self.threads, self.device, spec = threads, device, checkpoint.model
         self.memories = [torch.zeros(0, spec.width, device=device)] * spec.n_layers
-        self.positions = (
-            sinusoids(torch.arange(spec.context).flip(0), spec.width).float().to(device)
-        )
+        distances = torch.arange(spec.context).flip(0)
+        self.positions = sinusoids(distances, spec.width).float().to(device)
 
     @torch.inference_mode()
     def act(self, obs: NDArray[Any], reward: Any) -> NDArray[Any]:
@@ -65,7 +61,7 @@ class Reprojecting:
 
 
 class CachedStep(nn.Module):
-    """One step on rings of keys and values that it only reads, so that no cache is ever copied."""
+    """One step. It only reads its ring buffers of keys and values, so they are never copied."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__()
@@ -131,7 +127,7 @@ class RingLoop:
         return outputs.copy()
 
 
-def memory_peers(checkpoint: Checkpoint, cores: int) -> Iterator[tuple[str, str, Act]]:
+def gtrxl_peers(checkpoint: Checkpoint, cores: int) -> Iterator[tuple[str, str, Act]]:
     """(runtime, set-up, act) for every set-up that might be a runtime's fastest."""
     spec, module = checkpoint.model, CachedStep(checkpoint)
     for threads in range(1, cores + 1):

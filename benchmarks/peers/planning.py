@@ -1,8 +1,10 @@
 """The planning cases, and PyTorch engines that the same search runs on. They need only torch."""
 
 import math
-import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import islice
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from benchmarks.harness import take_turns, timed
 from fastdt.bins import Floats, Tokens
 from fastdt.checkpoint import Checkpoint
 from fastdt.engines import EngineOptions
@@ -19,12 +22,10 @@ from fastdt.models.trajectory_transformer import TrajectoryTransformer
 from fastdt.models.untrained import untrained
 from fastdt.planning.engine import Plan, PlanningEngine
 from fastdt.planning.self_check import random_steps
-from fastdt.spec import ActingSpec, ModelSpec, SearchSpec
+from fastdt.spec import ActingSpec, SearchSpec, TrajectorySpec
 from fastdt.training.trajectory_config import PAPER_MODEL
 
-_HOPPER = {"state_shape": (11,), "n_actions": 3, "head": "linear", **PAPER_MODEL}
-_HOPPER |= {"return_token": False, "n_timesteps": 0, "embed_norm": False}
-# Following each plan to its end fills the history for free. Only the steps that plan are timed.
+# Each plan is followed to its end, which fills the history. Only the steps that plan are timed.
 CASES = {
     "narrow": ("window", SearchSpec(beam_width=32, horizon=5, history=5, replan_every=5)),
     "wide": ("sliding", SearchSpec(beam_width=128, horizon=15, replan_every=15)),
@@ -35,7 +36,8 @@ TARGETS = {"uncached": 20, "kv_cache": 2}
 def checkpoint_of(case: str) -> Checkpoint:
     """Random weights spread the actions widely, so few beams coincide: the most work."""
     attention, search = CASES[case]
-    return untrained(ModelSpec(**_HOPPER, attention=attention), ActingSpec(search=search))
+    hopper = TrajectorySpec((11,), 3, attention=attention, **PAPER_MODEL)
+    return untrained(hopper, ActingSpec(search=search))
 
 
 def timed_plans(
@@ -44,17 +46,26 @@ def timed_plans(
     """The seconds that each plan of one episode takes, once the history is full, and the plan."""
     planner = PlanningEngine(checkpoint, options, create)
     for timestep, step in enumerate(random_steps(checkpoint)):
-        start = time.perf_counter()
-        planner.step(*step)
-        seconds = time.perf_counter() - start
+        seconds, _ = timed(planner.step, *step)
         if planner.plan(0).timestep == timestep > 0:
             yield seconds, planner.plan(0)
 
 
-def uncached_seconds(checkpoint: Checkpoint, options: EngineOptions, stride: int = 1) -> float:
-    """Of the first timed plan's passes through the plain model, on the device of `options`.
+def median_plan_seconds(
+    plans: dict[str, Iterator[tuple[float, Plan]]], rounds: int
+) -> dict[str, float]:
+    """The `timed_plans` take turns, a plan each. "fastdt" and "kv_cache" must score alike."""
+    results = take_turns({name: partial(islice, each, 1) for name, each in plans.items()}, rounds)
+    # Rounding can change a draw or a rank, and so a whole plan. Hence the median.
+    pairs = zip(results["fastdt"], results["kv_cache"], strict=True)
+    assert median(abs(ours.score - theirs.score) for (_, ours), (_, theirs) in pairs) < 1e-4
+    return {name: median(seconds for seconds, _ in each) for name, each in results.items()}
 
-    One pass in `stride` is run, and stands for them all. The engine's logits steer the search.
+
+def uncached_seconds(checkpoint: Checkpoint, options: EngineOptions, stride: int = 1) -> float:
+    """The time of one plan's forward passes through the PyTorch model, with no KV cache.
+
+    The passes are recorded from fastdt's search. One in `stride` is run, and the time scaled up.
     """
     model = TrajectoryTransformer.from_checkpoint(checkpoint).to(options.device)
     passes = list[Tokens]()
@@ -74,13 +85,15 @@ def uncached_seconds(checkpoint: Checkpoint, options: EngineOptions, stride: int
             passes.append(np.column_stack([passes[-1][parents], tokens]))
             return self._engine.extend_beams(parents, tokens)
 
+    @torch.inference_mode()
+    def run(sample: list[Tokens]) -> None:
+        for beams in sample:
+            model.next_logits(torch.from_numpy(beams).to(options.device)).cpu()
+
     next(timed_plans(checkpoint, options, Recorder))
-    with torch.inference_mode():
-        for sample in passes[:1], passes[stride // 2 :: stride]:  # the first only warms up
-            start = time.perf_counter()
-            for beams in sample:
-                model.next_logits(torch.from_numpy(beams).to(options.device)).cpu()
-    return (time.perf_counter() - start) * len(passes) / len(sample)
+    run(passes[:1])  # to warm up
+    sample = passes[stride // 2 :: stride]
+    return timed(run, sample)[0] * len(passes) / len(sample)
 
 
 class KVCache:
@@ -193,9 +206,8 @@ class KVCache:
             weights = torch.cat([shared, own], 2).softmax(2)
             own = weights[:, :, None, n_prefix:]
             mixed = (own.mT * values).sum(2) if few else (own @ values)[:, :, 0]
-            return mixed + (weights[..., :n_prefix].transpose(0, 1) @ prefix[layer, 1]).transpose(
-                0, 1
-            )
+            from_prefix = weights[..., :n_prefix].transpose(0, 1) @ prefix[layer, 1]
+            return mixed + from_prefix.transpose(0, 1)
 
         by_row = torch.from_numpy(tokens[self._rows.argsort()]).to(self._device)
         return self._logits(self._pass(by_row, position, attend)).cpu().numpy()[self._rows]

@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from benchmarks.peers.trimmed import Graph, Trimmed, window_inputs
-from benchmarks.training_cases import Recipe
+from benchmarks.workloads import Recipe
 from fastdt.checkpoint import Checkpoint
 from fastdt.spec import ModelSpec
 
 
 def transformers_config(sizes: ModelSpec | Recipe, **options: Any) -> Any:
-    """It keeps no keys and values, which no caller would use."""
+    """The KV cache is off, since no caller would use it."""
     from transformers import DecisionTransformerConfig
 
     unused = {"use_cache": False, "bos_token_id": None, "eos_token_id": None}
@@ -25,7 +25,7 @@ def transformers_config(sizes: ModelSpec | Recipe, **options: Any) -> Any:
 
 
 class TransformersBackbone(Trimmed):
-    """transformers' Decision Transformer blocks, spared its padding mask and its unused heads."""
+    """transformers' Decision Transformer blocks, without its padding mask and its unused heads."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         from transformers import DecisionTransformerGPT2Model

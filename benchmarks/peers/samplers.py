@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.buffer_cases import BATCH, CONTEXT
+from benchmarks.workloads import BATCH, CONTEXT
 
 Sampler = Callable[[], Any]
 
@@ -35,7 +35,7 @@ def torchrl_slices(arrays: dict[str, Any]) -> dict[str, Sampler]:
 
 
 def numpy_gather(arrays: dict[str, Any]) -> Sampler:
-    """No library, but the least that NumPy can do: whole rows, with no episodes or masks."""
+    """A lower bound for NumPy: it only gathers rows, and ignores episodes and masks."""
     rng, offsets = np.random.default_rng(0), np.arange(CONTEXT)
     columns = [arrays[name] for name in ("observations", "actions", "rewards", "rewards")]
 

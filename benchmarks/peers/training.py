@@ -9,13 +9,13 @@ from torch.nn import functional
 from transformers import DecisionTransformerModel
 
 from benchmarks.peers.runtimes import TransformersBackbone, transformers_config
-from benchmarks.training_cases import EPISODE_STEPS, Recipe
+from benchmarks.workloads import EPISODE_STEPS, Recipe
 from fastdt import TrajectoryBuffer
 from fastdt.checkpoint import Checkpoint
 
 
 class _AtariEncoder(nn.Sequential):
-    """The paper's, which transformers lacks."""
+    """The paper's convolutional state encoder, which transformers lacks."""
 
     def __init__(self) -> None:
         shapes = ((4, 32, 8, 4), (32, 64, 4, 2), (64, 64, 3, 1))
@@ -29,7 +29,7 @@ class _AtariEncoder(nn.Sequential):
 def transformers_update(
     recipe: Recipe, data: TrajectoryBuffer, device: str, mixed: bool
 ) -> Callable[[int], float]:
-    """It is lent fastdt's sampler, which is quicker than its own collator, and a fused AdamW."""
+    """It uses a fused AdamW, and fastdt's sampler, which is quicker than its own collator."""
     config = transformers_config(
         recipe,
         state_dim=17,

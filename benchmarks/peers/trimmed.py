@@ -1,4 +1,4 @@
-"""The model as an expert would cut it down for a general runtime, and the loop round it."""
+"""The model as an expert would trim it for a general runtime, and the loop that feeds it."""
 
 from collections.abc import Callable, Sequence
 from itertools import islice
@@ -104,17 +104,17 @@ class WindowLoop:
         self.inputs = window_inputs(checkpoint, num_envs)
         self.rows = slice(None) if num_envs else 0
         self.mean = np.array(self.acting.state_mean, np.float32)
-        self.gain = 1 / np.array(self.acting.state_std, np.float32)
-        self.left, self.timestep = self.acting.target_return, 0
+        self.inverse_std = 1 / np.array(self.acting.state_std, np.float32)
+        self.return_to_go, self.timestep = self.acting.target_return, 0
 
     def act(self, obs: NDArray[Any], reward: Any) -> Any:
         returns, past_states, state, actions, timesteps = self.inputs
         if self.timestep:
-            self.left = self.left - reward
+            self.return_to_go = self.return_to_go - reward
         returns[:, :-1], timesteps[:, :-1] = returns[:, 1:], timesteps[:, 1:]
-        returns[:, -1, 0] = self.left / self.acting.return_scale
+        returns[:, -1, 0] = self.return_to_go / self.acting.return_scale
         timesteps[:, -1] = min(self.timestep, self.spec.n_timesteps - 1)
-        state[:, 0] = (obs - self.mean) * self.gain
+        state[:, 0] = (obs - self.mean) * self.inverse_std
         self.timestep += 1
 
         action, encoded = self.graph(self.inputs)

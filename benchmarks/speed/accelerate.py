@@ -1,25 +1,21 @@
-"""Times the model call of one codebase's evaluation loop, before and after `fastdt.accelerate`.
+"""Times the model call of a codebase's evaluation loop, before and after `fastdt.accelerate`."""
 
-`python -m benchmarks.speed.accelerate CODEBASE` prints JSON. Each codebase needs a process
-of its own: three share a package name, and d3rlpy has its own environment.
-"""
-
-import json
 import statistics
-import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
+from benchmarks.harness import SETTLE, take_turns, timed
 from benchmarks.peers import checkouts
 from support import loops, packages
 from support.loops import Sizes
 from support.twins import Twins
 
 PAUSES = {"back to back": 0.0, "paced": 0.002}
-N_ROUNDS = 3  # the models take turns, so that a noisy second falls on all
+N_ROUNDS = 3
 N_CALLS = 40  # timed in each turn, once the window slides
 
 GYM = Sizes(state=11, actions=3, context=20, width=128, layers=3, heads=1)
@@ -52,17 +48,15 @@ def _episode(case: Case, model: Any, pause: float) -> list[float]:
     """The microseconds of each call with a sliding window."""
     samples = []
 
-    def timed(method: str, *args: Any, padded: float = 0, **kwargs: Any) -> Any:
+    def call(method: str, *args: Any, padded: float = 0, **kwargs: Any) -> Any:
         bound = getattr(model, method)
         if pause:
             time.sleep(pause)
-        start = time.perf_counter_ns()
-        result = bound(*args, **kwargs)
-        samples.append((time.perf_counter_ns() - start) / 1000)
+        seconds, result = timed(bound, *args, **kwargs)
+        samples.append(1e6 * seconds)
         return result
 
-    time.sleep(0.05)  # the others' threads stop spinning
-    case.loop(timed, case.sizes, case.sizes.context + 5 + N_CALLS)
+    case.loop(call, case.sizes, case.sizes.context + 5 + N_CALLS)
     return samples[-N_CALLS:]
 
 
@@ -72,7 +66,8 @@ def measure(case: Case) -> dict[str, dict[str, float]]:
     twins, frozen = (Twins(case.build, case.sizes, frozen=flag) for flag in (False, True))
     for pair in (twins, frozen):
         case.loop(pair, case.sizes, case.sizes.context + 10)
-        pair.n_declined = 0  # building a model from a clone patches a base class, which is a change
+        # Building a model from a clone patches a base class, which makes `accelerate` fall back.
+        pair.n_declined = 0
     models = {
         "original": twins.plain,
         "accelerated": twins.accelerated,
@@ -80,17 +75,16 @@ def measure(case: Case) -> dict[str, dict[str, float]]:
     }
     figures = {}
     for pace, pause in PAUSES.items():
-        samples: dict[str, list[float]] = {name: [] for name in models}
-        for _ in range(N_ROUNDS):
-            for name, model in models.items():
-                samples[name] += _episode(case, model, pause)
+        turns = {name: partial(_episode, case, model, pause) for name, model in models.items()}
+        samples = take_turns(turns, N_ROUNDS, SETTLE)
         figures[pace] = {name: statistics.median(samples[name]) for name in models}
     assert twins.n_declined == frozen.n_declined == 0
     return figures
 
 
-if __name__ == "__main__":
+def measure_codebase(name: str) -> dict[str, Any]:
+    """Call it in a new process: three codebases share a package name."""
     try:
-        print(json.dumps(measure(CASES[sys.argv[1]])))
+        return measure(CASES[name])
     except ModuleNotFoundError as error:
-        print(json.dumps({"missing": str(error)}))
+        return {"missing": str(error)}

@@ -1,7 +1,8 @@
-"""How soon a step could be on this machine: reading its weights once, or its bare arithmetic."""
+"""The least time that a step could take here: reading its weights once, or its multiply-adds."""
 
 import ctypes
 import functools
+import math
 import mmap
 import os
 import statistics
@@ -9,16 +10,16 @@ import subprocess
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.cases import Case
-from fastdt.checkpoint import Checkpoint
-from fastdt.compiler import compile_policy
-from fastdt.compiler.ops import Conv, Linear
-from fastdt.compiler.program import Stage
 from fastdt.latency import Stopwatch
+from fastdt.spec import ModelSpec
+
+NEAR_LIMIT = 1.25  # a step within this factor of its limit passes, whatever its speed-up
 
 
 @functools.cache
@@ -55,36 +56,48 @@ def _time(function: str, amount: int, n_bytes: int, case: Case) -> float:
         return max(pool.map(share, sorted(os.sched_getaffinity(0))[: case.threads]))
 
 
-def hardware_limit(
-    checkpoint: Checkpoint, case: Case, with_caches: bool = False
-) -> tuple[str, float]:
+def step_work(spec: ModelSpec, paced: bool) -> tuple[int, int]:
+    """The weights that one environment's step must read, and its multiply-adds.
+
+    Only dense matrices count, and attention itself does not. The counts follow from the sizes
+    alone, and assume every exact saving that is known, whether or not fastdt makes it.
+    """
+    square = spec.width**2
+    # With one head, the query and key matrices fold into one, as do the value and output matrices.
+    folded = spec.n_heads == 1 and not spec.scores_by_distance
+    qkv, attention_out = (2 * square, 0) if folded else (3 * square, square)
+    gates = 12 * square if spec.gated else 0
+    after_attention = attention_out + 2 * spec.width * spec.hidden_width + gates
+
+    # Older tokens cost nothing if a pause hides their prefill, or if attention slides.
+    new = spec.tokens_per_step
+    window = new if paced or spec.attention == "sliding" else new * spec.context - 1
+    # A token's first projection is reused, unless its embedding changes as the window moves.
+    first_layer = window if spec.positions_follow_window else new
+    tokens = [window] * (spec.n_layers - 1) + [1]  # the last layer serves only the newest token
+
+    # Pairs of a matrix's size and the number of rows that it multiplies.
+    n_inputs = spec.action_token * spec.n_actions + spec.return_token
+    n_features = math.prod(spec.feature_shapes[-1])
+    matrices = [((n_inputs + spec.n_outputs) * spec.width, 1)]
+    widths = [n_features, *(layer.width for layer in spec.dense), spec.width]
+    matrices += [(before * after, 1) for before, after in pairwise(widths)]
+    for conv, (before, after) in zip(spec.convs, pairwise(spec.feature_shapes), strict=True):
+        matrices.append((conv.channels * before[0] * conv.kernel**2, math.prod(after[1:])))
+    for layer, n in enumerate(tokens):
+        matrices += [(qkv, n if layer else min(n, first_layer)), (after_attention, n)]
+    return sum(size for size, _ in matrices), sum(size * rows for size, rows in matrices)
+
+
+def hardware_limit(spec: ModelSpec, case: Case, with_caches: bool = False) -> tuple[str, float]:
     """The slower of the two limits, and its microseconds.
 
-    Both count the matrices that are left after fastdt's folding, as dense, and no attention.
     `with_caches` also counts reading one environment's keys and values.
     """
-    spec = checkpoint.model
-    program = compile_policy(spec, checkpoint.weights)
-
-    def weights(stage: Stage) -> int:
-        return sum(op.weight.size for op in stage.ops if isinstance(op, Linear | Conv))
-
-    def per_row(stage: Stage) -> int:
-        convs = (op for op in stage.ops if isinstance(op, Conv))
-        return weights(stage) + sum(op.weight.size * (len(op.origins) - 1) for op in convs)
-
-    # A pause hides the rebuild of all but the step's own tokens.
-    window_rows = spec.tokens_per_step if case.pause else spec.tokens_per_step * spec.context - 1
-    rows = [
-        (program.encode, 1),
-        (program.token, spec.tokens_per_step),
-        (program.window, window_rows),
-        (program.final, 1),
-    ]
-    n_bytes = 4 * sum(weights(stage) for stage, _ in rows)
+    n_floats, n_products = step_work(spec, paced=case.pause > 0)
     if with_caches:
-        n_bytes += 4 * 2 * spec.n_layers * spec.context * spec.tokens_per_step * spec.width
-    n_products = (case.num_envs or 1) * sum(per_row(stage) * count for stage, count in rows)
+        n_floats += 2 * spec.n_layers * spec.context * spec.tokens_per_step * spec.width
+    n_bytes, n_products = 4 * n_floats, n_products * (case.num_envs or 1)
     limits = {
         f"reading {n_bytes / 1e6:.1f} MB": _time("read_once", n_bytes, n_bytes, case),
         f"{n_products / 1e6:.1f} M multiply-adds": _time("multiply_add", n_products, 0, case),

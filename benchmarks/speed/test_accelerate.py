@@ -1,26 +1,21 @@
 """`fastdt.accelerate` in each codebase's evaluation loop, beside the original in the same run."""
 
-import json
-import os
-import subprocess
 import sys
 from itertools import product
-from pathlib import Path
 
 import pytest
 
-from benchmarks.speed.accelerate import CASES
+from benchmarks.harness import in_subprocess
+from benchmarks.peers import d3rlpy
+from benchmarks.speed.accelerate import CASES, measure_codebase
 
 
 @pytest.mark.parametrize("codebase", CASES)
 def test_accelerate(benchmark, report, codebase):
-    python = os.environ.get("FASTDT_D3RLPY_PYTHON") if codebase == "d3rlpy" else sys.executable
+    python = d3rlpy.PYTHON if codebase == "d3rlpy" else sys.executable
     if not python:
         pytest.skip("FASTDT_D3RLPY_PYTHON does not name a Python with d3rlpy; `make bench` sets it")
-    command = [python, "-m", "benchmarks.speed.accelerate", codebase]
-    options = {"cwd": Path(__file__).parents[2], "text": True}
-    output = benchmark.pedantic(subprocess.check_output, (command,), options)
-    figures = json.loads(output.splitlines()[-1])
+    figures = benchmark.pedantic(in_subprocess, (python, measure_codebase, codebase))
     if "missing" in figures:
         pytest.skip(figures["missing"])
     benchmark.extra_info.update(figures)

@@ -1,24 +1,24 @@
 """The whole step, observation in to action out, beside every peer in the same run."""
 
 import time
-from dataclasses import asdict
-from importlib.util import find_spec
+from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
 
 import pytest
 
 from benchmarks.cases import CASES, checkpoint_of
-from benchmarks.harness import NEAR_LIMIT, confined_to, fastest_setups, table, take_turns
+from benchmarks.harness import ACTING, latencies
 from benchmarks.peers.runtimes import peer_graphs
 from benchmarks.peers.trimmed import WindowLoop, check_same_actions
-from benchmarks.speed.limits import hardware_limit
+from benchmarks.speed.common import RUNTIMES, confined_to, fastest_setups, require, table
+from benchmarks.speed.limits import NEAR_LIMIT, hardware_limit
 from fastdt import Policy
 from fastdt.latency import Stopwatch, synthetic_inputs
 
 
 def draw_chart(results, file):
-    """The README's."""
+    """The README shows the chart of gym_paced."""
     from matplotlib.figure import Figure
 
     figure = Figure((6.4, 1.9), dpi=130, layout="constrained")
@@ -35,11 +35,10 @@ def draw_chart(results, file):
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_act(benchmark, report, case):
-    for runtime in ("transformers", "onnx", "onnxruntime", "openvino"):
-        if not find_spec(runtime):
-            pytest.skip(f"the peer {runtime} is not installed: run `make bench`")
+    require("transformers", *RUNTIMES)
     checkpoint = checkpoint_of(case.model)
-    ours, inputs = case.our_checkpoint(checkpoint), synthetic_inputs(checkpoint, case.num_envs)
+    ours = replace(checkpoint, model=replace(checkpoint.model, attention=case.attention))
+    inputs = synthetic_inputs(checkpoint, case.num_envs)
     with confined_to(case.cores):
         watches = {}
         for runtime, setup, graph in peer_graphs(checkpoint, case.num_envs, case.cores):
@@ -51,8 +50,8 @@ def test_act(benchmark, report, case):
         for arguments in islice(inputs, ours.model.history_steps):
             watches[us].act(*arguments)
 
-        results = take_turns(watches, inputs, case.pause)
-        limit_name, limit = hardware_limit(ours, case)
+        results = latencies(watches, inputs, case.pause, ACTING)
+        limit_name, limit = hardware_limit(ours.model, case)
 
         def setup():
             if case.pause:

@@ -10,7 +10,9 @@ import h5py
 import numpy as np
 import pytest
 
-from benchmarks.buffer_cases import MILLION, atari_episode, d4rl_arrays, median_seconds, table
+from benchmarks.harness import BRIEF_BUFFER, BUFFER, median_seconds
+from benchmarks.speed.common import run_script
+from benchmarks.workloads import MILLION, atari_episode, d4rl_arrays
 from fastdt import TrajectoryBuffer
 
 NEEDED = ("observations", "actions", "rewards", "terminals", "timeouts")
@@ -34,30 +36,27 @@ def read_arrays(path, names):
 @pytest.mark.parametrize(
     ("storage", "length"), [("plain", 1000), ("plain", 20), ("chunked", 1000), ("gzip", 1000)]
 )
-def test_loading_d4rl(benchmark, report, tmp_path, storage, length):
+def test_loading_d4rl(benchmark, compare, tmp_path, storage, length):
     path = write_d4rl(tmp_path / "data.hdf5", length=length, **STORAGE[storage])
     calls = {
         "fastdt": partial(TrajectoryBuffer.load, path),
         "h5py": partial(read_arrays, path, (*NEEDED, "next_observations")),
         "h5py, without next_observations": partial(read_arrays, path, NEEDED),
     }
-    seconds = median_seconds(calls)
+    seconds = median_seconds(calls, BUFFER)
     ratio = seconds["fastdt"] / seconds["h5py"]
     benchmark.pedantic(calls["fastdt"], rounds=3)
-    benchmark.extra_info.update(seconds, ratio=ratio)
     title = f"1M-step D4RL file, {storage}, episodes of {length}"
-    report += table(f"{title}: {ratio:.2f}x its arrays' time (target under 2x)", seconds)
+    compare(f"{title}: {ratio:.2f}x its arrays' time (target under 2x)", seconds)
     assert ratio < 2
 
 
 MEASURE_MEMORY = """
-import re, sys, h5py, fastdt.data
-def status(name):
-    return 1024 * int(re.search(name + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
-before = status("VmRSS")
+import h5py, fastdt.data
+figures.append(megabytes("VmRSS"))
 buffer = fastdt.data.TrajectoryBuffer.load(sys.argv[1])
 buffer.sample(64, 20)
-print(status("VmRSS") - before, status("VmHWM") - before)
+figures.append(megabytes("VmRSS"))
 """
 
 
@@ -65,16 +64,15 @@ print(status("VmRSS") - before, status("VmHWM") - before)
 def test_memory(benchmark, report, tmp_path, storage):
     path = write_d4rl(tmp_path / "data.hdf5", **STORAGE[storage])
     raw = sum(array.nbytes for array in read_arrays(path, NEEDED))
-    command = [sys.executable, "-c", MEASURE_MEMORY, path]
-    output = benchmark.pedantic(subprocess.check_output, (command,))
-    held, peak = (int(value) / raw for value in output.split())
+    _, before, *after = benchmark.pedantic(run_script, (MEASURE_MEMORY, path))
+    held, peak = (1e6 * (megabytes - before) / raw for megabytes in after)
     benchmark.extra_info.update(held=held, peak=peak)
     title = f"memory for {raw / 1e6:.0f} MB of steps from a {storage} file"
     report += ["", f"{title}: {held:.2f}x held (target 1.2x), {peak:.2f}x at the peak"]
     assert held <= 1.2
 
 
-def test_other_sizes(benchmark, report, tmp_path):
+def test_other_sizes(benchmark, compare, tmp_path):
     small = write_d4rl(tmp_path / "small.hdf5", 1000, 100)
     arrays = d4rl_arrays(MILLION, 50)
     parts = np.split(arrays.pop("observations"), [11, 14], axis=1)
@@ -95,13 +93,11 @@ def test_other_sizes(benchmark, report, tmp_path):
         "10k stacks of Atari frames": partial(TrajectoryBuffer.load, tmp_path / "atari"),
         "  h5py, Atari": partial(read_arrays, tmp_path / "atari", list(atari)),
     }
-    seconds = median_seconds(calls, turn=0.05)
+    compare("loading other HDF5 files", median_seconds(calls, BRIEF_BUFFER))
     benchmark(calls["1k steps"])
-    benchmark.extra_info.update(seconds)
-    report += table("loading other HDF5 files", seconds)
 
 
-def test_other_files(benchmark, report, tmp_path):
+def test_other_files(benchmark, compare, tmp_path):
     arrays = d4rl_arrays(MILLION)
     buffer, saved = TrajectoryBuffer.load(arrays), tmp_path / "saved"
     episodes = [{k: v[i : i + 1000] for k, v in arrays.items()} for i in range(0, MILLION, 1000)]
@@ -134,10 +130,8 @@ def test_other_files(benchmark, report, tmp_path):
         "best(0.1)": partial(buffer.best, 0.1),
         "relabel_returns": partial(buffer.relabel_returns, discount=0.99),
     }
-    seconds = median_seconds(calls, turn=0.05)
+    compare("1M steps in 1,000 episodes", median_seconds(calls, BRIEF_BUFFER))
     benchmark(calls["load, memory-mapped"])
-    benchmark.extra_info.update(seconds)
-    report += table("1M steps in 1,000 episodes", seconds)
 
 
 BARE_ENVPOOL = """
@@ -149,7 +143,7 @@ for _ in range(20_000 // 32):
 """
 
 
-def test_commands(benchmark, report, tmp_path):
+def test_commands(benchmark, compare, tmp_path):
     def python(*arguments):
         return partial(subprocess.check_output, [sys.executable, *map(str, arguments)])
 
@@ -161,7 +155,5 @@ def test_commands(benchmark, report, tmp_path):
         "collect 20k random Hopper steps": collect("random", "--env=Hopper-v4", "--steps=20000"),
         "  EnvPool alone": python("-Wignore", "-c", BARE_ENVPOOL),
     }
-    seconds = median_seconds(calls)
+    compare("commands, start-up included", median_seconds(calls, BUFFER))
     benchmark.pedantic(calls["inspect, 1M steps"])
-    benchmark.extra_info.update(seconds)
-    report += table("commands, start-up included", seconds)

@@ -5,61 +5,53 @@ from functools import partial
 import numpy as np
 import pytest
 
-from benchmarks.buffer_cases import (
-    BATCH,
-    CONTEXT,
-    MILLION,
-    atari_episode,
-    d4rl_arrays,
-    median_seconds,
-    table,
-)
+from benchmarks.harness import BUFFER, in_subprocess, median_seconds
 from benchmarks.peers import d3rlpy, samplers
+from benchmarks.speed.common import require
+from benchmarks.workloads import BATCH, CONTEXT, MILLION, atari_episode, d4rl_arrays
 from fastdt.data import Hindsight, TrajectoryBuffer
 
 
-def test_windows_beside_peers(benchmark, report):
-    pytest.importorskip("torchrl", reason="the peer is not installed: run `make bench`")
+def test_windows_beside_peers(benchmark, compare):
+    require("torchrl")
     arrays = d4rl_arrays(MILLION)
     sample = partial(TrajectoryBuffer.load(arrays).sample, BATCH, CONTEXT)
     peers = samplers.torchrl_slices(arrays)
     ours = {"fastdt": sample, "fastdt, into the caller's arrays": partial(sample, out=sample())}
-    seconds = median_seconds(ours | peers | {"bare NumPy gather": samplers.numpy_gather(arrays)})
-    if theirs := d3rlpy.call("time_sampling", MILLION):
-        seconds["d3rlpy"] = theirs
-    speedup = min(theirs or np.inf, *(seconds[name] for name in peers)) / seconds["fastdt"]
+    floor = {"bare NumPy gather": samplers.numpy_gather(arrays)}
+    seconds = median_seconds(ours | peers | floor, BUFFER)
+    if d3rlpy.PYTHON:
+        seconds["d3rlpy"] = in_subprocess(d3rlpy.PYTHON, d3rlpy.time_sampling, MILLION)
+    targets = dict.fromkeys(seconds.keys() - ours.keys() - floor.keys(), 15)
     benchmark(sample)
-    benchmark.extra_info.update(seconds, speedup=speedup)
-    report += table(f"64 windows of 20 from 1M steps: {speedup:.1f}x (target 15x)", seconds)
-    assert speedup >= 15
+    compare("64 windows of 20 from 1M steps", seconds, targets)
 
 
 @pytest.mark.parametrize("length", [1000, 50])
-def test_windows_at_any_size(benchmark, report, tmp_path, length):
+def test_windows_at_any_size(benchmark, compare, tmp_path, length):
     buffers = {
         f"{name} steps": TrajectoryBuffer.load(d4rl_arrays(steps, length))
         for name, steps in {"1k": 1000, "1M": MILLION, "10M": 10 * MILLION}.items()
     }
-    roomy = TrajectoryBuffer.load(d4rl_arrays(MILLION, length), capacity=1000 * MILLION)
+    oversized = TrajectoryBuffer.load(d4rl_arrays(MILLION, length), capacity=1000 * MILLION)
     buffers["10M steps"].save(tmp_path / "saved")
     mapped = TrajectoryBuffer.load(tmp_path / "saved", memory_map=True)
     (tmp_path / "saved").unlink()
-    mapped.sample(500_000, CONTEXT)  # as after the first minutes of training
-    buffers |= {"1M steps, room for 1,000M": roomy, "10M steps, memory-mapped": mapped}
+    mapped.sample(500_000, CONTEXT)  # maps the pages, as the first minutes of training do
+    buffers |= {"1M steps, room for 1,000M": oversized, "10M steps, memory-mapped": mapped}
     calls = {name: partial(buffer.sample, BATCH, CONTEXT) for name, buffer in buffers.items()}
-    seconds = median_seconds(calls)
+    seconds = median_seconds(calls, BUFFER)
     ratio = seconds["10M steps"] / seconds["1M steps"]
     benchmark(calls["10M steps"])
-    benchmark.extra_info.update(seconds, ratio=ratio)
     title = f"episodes of {length}: 10M steps take {ratio:.2f}x the time of 1M (target 2x at most)"
-    report += table(title, seconds)
+    compare(title, seconds)
     assert ratio <= 2
     assert seconds["1M steps, room for 1,000M"] <= 2 * seconds["1M steps"]
 
 
 @pytest.mark.parametrize("steps", [10_000, MILLION])
-def test_goal_relabelling(benchmark, report, steps):
-    pytest.importorskip("stable_baselines3", reason="the peer is not installed: run `make bench`")
+def test_goal_relabelling(benchmark, compare, steps):
+    require("stable_baselines3")
     rng, length = np.random.default_rng(0), 50  # the shapes of FetchPush
     sizes = {"observation": 25, "achieved_goal": 3, "desired_goal": 3}
     observations = {
@@ -82,15 +74,12 @@ def test_goal_relabelling(benchmark, report, steps):
         "  not relabelled": partial(buffer.sample, BATCH, CONTEXT),
         "HerReplayBuffer": samplers.stable_baselines_her(observations, actions, 256),
     }
-    seconds = median_seconds(calls)
-    speedup = seconds["HerReplayBuffer"] / seconds["fastdt"]
+    seconds = median_seconds(calls, BUFFER)
     benchmark(calls["fastdt"])
-    benchmark.extra_info.update(seconds, speedup=speedup)
-    report += table(f"256 relabelled steps from {steps:,}: {speedup:.1f}x (target 10x)", seconds)
-    assert speedup >= 10
+    compare(f"256 relabelled steps from {steps:,}", seconds, {"HerReplayBuffer": 10})
 
 
-def test_atari_windows(benchmark, report):
+def test_atari_windows(benchmark, compare):
     buffer, episode = TrajectoryBuffer(100_000), atari_episode(1000)
     for _ in range(100):
         buffer.add_episode(*episode)
@@ -105,13 +94,11 @@ def test_atari_windows(benchmark, report):
         "  np.copyto from uint8": partial(np.copyto, floats.observations, source),
         "adding an episode of 1,000 steps": partial(buffer.add_episode, *episode),
     }
-    seconds = median_seconds(calls)
+    compare("128 Atari windows of 30", median_seconds(calls, BUFFER))
     benchmark(calls["uint8"])
-    benchmark.extra_info.update(seconds)
-    report += table("128 Atari windows of 30", seconds)
 
 
-def test_adding(benchmark, report):
+def test_adding(benchmark, compare):
     arrays, buffer = d4rl_arrays(1000), TrajectoryBuffer(MILLION)
     columns = [arrays[name] for name in ("observations", "actions", "rewards")]
 
@@ -131,7 +118,5 @@ def test_adding(benchmark, report):
         "an episode of 10 steps": partial(buffer.add_episode, *(c[:10] for c in columns)),
         **{f"100 steps of {n:,} environments": stepping(n) for n in (1, 32, 1000)},
     }
-    seconds = median_seconds(calls)
+    compare("adding", median_seconds(calls, BUFFER))
     benchmark(calls["an episode of 1,000 steps"])
-    benchmark.extra_info.update(seconds)
-    report += table("adding", seconds)

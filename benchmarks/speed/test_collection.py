@@ -1,9 +1,8 @@
 """A round of Online DT's collection and relabelling, beside the same in eager PyTorch and NumPy."""
 
-import time
-from collections import defaultdict
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -11,6 +10,7 @@ import pytest
 import torch
 from transformers import DecisionTransformerModel
 
+from benchmarks.harness import take_turns, timed
 from benchmarks.peers.runtimes import transformers_config
 from fastdt import TrajectoryBuffer
 from fastdt.envs import make_envs
@@ -46,20 +46,20 @@ def eager_round(model, spec, envs, steps):
     n, ids, rng = envs.num_envs, np.arange(envs.num_envs), np.random.default_rng(0)
     states = np.zeros((n, steps + 1, spec.state_size), np.float32)
     actions = np.zeros((n, steps, spec.n_actions), np.float32)
-    rewards, asked = np.zeros((n, steps)), np.full((n, steps + 1), 7.2, np.float32)
-    inputs = asked, states, actions, np.tile(np.arange(steps), (n, 1))
+    rewards, to_go = np.zeros((n, steps)), np.full((n, steps + 1), 7.2, np.float32)
+    inputs = to_go, states, actions, np.tile(np.arange(steps), (n, 1))
     states[:, 0] = envs.reset(ids)
     for t in range(steps):
         window = (torch.from_numpy(x[:, max(t + 1 - spec.context, 0) : t + 1]) for x in inputs)
         mean, raw = np.split(model(*window)[:, -1].numpy(), 2, -1)
         actions[:, t] = np.tanh(rng.normal(mean, np.exp(-5 + 3.5 * (np.tanh(raw) + 1))))
         states[:, t + 1], rewards[:, t], *_ = envs.step(actions[:, t], ids)
-        asked[:, t + 1] = asked[:, t] - rewards[:, t] / 1000
+        to_go[:, t + 1] = to_go[:, t] - rewards[:, t] / 1000
     return states, actions, rewards[:, ::-1].cumsum(1)[:, ::-1]
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_round(benchmark, report, name):
+def test_round(benchmark, conclude, name):
     spec, episodes, steps = CASES[name]
     options = {"terminate_when_unhealthy": False, "max_episode_steps": steps}
     checkpoint = untrained(spec, ActingSpec(target_return=7200, return_scale=1000, sample=True))
@@ -67,7 +67,7 @@ def test_round(benchmark, report, name):
     for precision, threads in product(("float32", "bfloat16"), THREADS):
         with use_threads(threads):
             policies[precision, threads] = playing_policy(checkpoint, episodes, precision, 0)
-    data, still = TrajectoryBuffer(10**6), np.zeros((episodes, spec.n_actions))
+    data, zeros = TrajectoryBuffer(10**6), np.zeros((episodes, spec.n_actions))
     theirs, ours = transformers_model(spec), DecisionTransformer.from_checkpoint(checkpoint)
 
     def fastdt_round(precision="float32"):
@@ -78,7 +78,7 @@ def test_round(benchmark, report, name):
     def simulate():
         envs.reset(ids := np.arange(episodes))
         for _ in range(steps):
-            envs.step(still, ids)
+            envs.step(zeros, ids)
 
     rounds = {
         "fastdt": fastdt_round,
@@ -87,22 +87,19 @@ def test_round(benchmark, report, name):
         "fastdt's PyTorch model": lambda: eager_round(ours, spec, envs, steps),
         "the simulator alone": simulate,
     }
-    times = {contender: defaultdict(list) for contender in rounds}
+
+    def turn(threads, contender):
+        with use_threads(threads):
+            return [1e6 * timed(rounds[contender])[0] / steps / episodes]
+
     with closing(make_envs("Hopper-v4", episodes, 0, **options)) as envs:
-        for _, threads, contender in product(range(ROUNDS), THREADS, rounds):
-            with use_threads(threads):
-                start = time.perf_counter()
-                rounds[contender]()
-                seconds = time.perf_counter() - start
-            times[contender][threads].append(1e6 * seconds / steps / episodes)
+        times = take_turns({key: partial(turn, *key) for key in product(THREADS, rounds)}, ROUNDS)
         with use_threads(max(THREADS)):
             benchmark.pedantic(fastdt_round, rounds=1)
 
-    micros = {contender: [min(each[n]) for n in THREADS] for contender, each in times.items()}
+    micros = {contender: [min(times[n, contender]) for n in THREADS] for contender in rounds}
     peers = micros["transformers"] + micros["fastdt's PyTorch model"]
     speedup = min(peers) / min(micros["fastdt"])  # each at its better number of threads
     each = ", ".join(f"{who} {one:,.0f} and {two:,.0f}" for who, (one, two) in micros.items())
     summary = f"µs a step on 1 and 2 threads: {each}; {speedup:.2f}x, target {TARGET}x"
-    benchmark.extra_info.update(micros, speedup=speedup, summary=summary)
-    report.append(f"collection, {name}: {summary}")
-    assert speedup >= TARGET
+    conclude(summary, speedup >= TARGET, speedup=speedup, **micros)

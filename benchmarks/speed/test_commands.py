@@ -1,14 +1,13 @@
 """Each command in a new process: on the smallest job, and on ever larger datasets."""
 
-import subprocess
-import sys
-import time
 from statistics import median
 
 import h5py
 import pytest
 
-from benchmarks.buffer_cases import MILLION, d4rl_arrays
+from benchmarks.harness import take_turns
+from benchmarks.speed.common import run_script
+from benchmarks.workloads import MILLION, d4rl_arrays
 from fastdt.cli.demo import HOPPER
 
 ONE_UPDATE = "--out run --overwrite --steps 1"
@@ -33,28 +32,18 @@ COMMANDS = {
 }
 
 
-def run(folder, script, *arguments):
-    """Seconds, and megabytes at the peak."""
-    at_exit = "import atexit; atexit.register(lambda: print(open('/proc/self/status').read()))\n"
-    began = time.perf_counter()
-    line = [sys.executable, "-c", at_exit + script, *arguments]
-    status = subprocess.run(line, cwd=folder, stdout=subprocess.PIPE, check=True, text=True).stdout
-    return time.perf_counter() - began, int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6
-
-
 def command(folder, line):
-    return run(folder, "from fastdt.cli import main; main()", *line.split())
+    return run_script("from fastdt.cli import main; main()", *line.split(), cwd=folder)
 
 
 @pytest.mark.parametrize("line", COMMANDS, ids=lambda line: line.split()[0])
 def test_start_up(benchmark, report, tmp_path, line):
     command(tmp_path, f"collect {HOPPER} --env Hopper-v4 --episodes 2 --out data {SHORT_EPISODES}")
-
-    def three_turns():
-        imports = f"import {COMMANDS[line]}"
-        return [(command(tmp_path, line)[0], run(tmp_path, imports)[0]) for _ in range(3)]
-
-    seconds, floor = map(median, zip(*benchmark.pedantic(three_turns, rounds=1), strict=True))
+    turns = {
+        "command": lambda: command(tmp_path, line)[:1],
+        "imports": lambda: run_script(f"import {COMMANDS[line]}", cwd=tmp_path)[:1],
+    }
+    seconds, floor = map(median, benchmark.pedantic(take_turns, (turns, 3)).values())
     report.append(f"{line.split()[0]:<10}{seconds:6.2f} s; importing its libraries {floor:.2f} s")
     assert seconds < floor + 1.5
 
@@ -66,7 +55,7 @@ def test_dataset_sizes(benchmark, report, tmp_path):
         with h5py.File(tmp_path / "data.hdf5", "w") as file:
             file.update(d4rl_arrays(steps))
         return {
-            "h5py alone": run(tmp_path, read),
+            "h5py alone": run_script(read, cwd=tmp_path),
             "inspect": command(tmp_path, "inspect data.hdf5"),
             "train": command(tmp_path, f"train data.hdf5 {ONE_UPDATE}"),
         }

@@ -5,13 +5,13 @@ from itertools import islice
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 from benchmarks.cases import PAPER_GTRXL, Case, checkpoint_of
-from benchmarks.harness import NEAR_LIMIT, confined_to, fastest_setups, table, take_turns
-from benchmarks.peers.gtrxl import memory_peers
+from benchmarks.harness import ACTING, latencies
+from benchmarks.peers.gtrxl import gtrxl_peers
 from benchmarks.soak import resident_bytes
-from benchmarks.speed.limits import hardware_limit
+from benchmarks.speed.common import RUNTIMES, confined_to, fastest_setups, require, table
+from benchmarks.speed.limits import NEAR_LIMIT, hardware_limit
 from fastdt import Policy
 from fastdt._util.plots import plot_lines
 from fastdt.latency import Stopwatch, measure, synthetic_inputs
@@ -20,8 +20,7 @@ LENGTHS = (64, 128, 256, 512, 1024, 2048, 4096)
 
 
 def test_gtrxl_beside_its_peers(benchmark, report):
-    for runtime in ("onnx", "onnxruntime", "openvino"):
-        pytest.importorskip(runtime, reason="a peer is not installed: run `make bench`")
+    require(*RUNTIMES)
     checkpoint, case = checkpoint_of("gtrxl"), Case("gtrxl", "gtrxl", 2, threads=2)
     inputs, us = synthetic_inputs(checkpoint), ("fastdt", "threads=2")
     with confined_to(case.cores):
@@ -29,12 +28,12 @@ def test_gtrxl_beside_its_peers(benchmark, report):
         watches = {us: Stopwatch(policy.act)}
         history = list(islice(inputs, PAPER_GTRXL.context + 10))  # until the memory has slid
         ours = [watches[us].act(*arguments) for arguments in history]
-        for runtime, setup, act in memory_peers(checkpoint, case.cores):
+        for runtime, setup, act in gtrxl_peers(checkpoint, case.cores):
             watch = watches[runtime, setup] = Stopwatch(act)
             theirs = [watch.act(*arguments) for arguments in history]
             np.testing.assert_allclose(theirs, ours, rtol=0, atol=1e-4)
-        best = fastest_setups(take_turns(watches, inputs, pause=0))
-        limit_name, limit = hardware_limit(checkpoint, case, with_caches=True)
+        best = fastest_setups(latencies(watches, inputs, 0, ACTING))
+        limit_name, limit = hardware_limit(PAPER_GTRXL, case, with_caches=True)
         benchmark.pedantic(policy.act, next(inputs), rounds=50)
 
     p50 = {runtime: latency.p50 for (runtime, _), latency in best.items()}

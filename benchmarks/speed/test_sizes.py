@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.harness import confined_to, fastest_setups, take_turns
+from benchmarks.harness import BRIEF_ACTING, latencies
 from benchmarks.peers.runtimes import exported_graphs
 from benchmarks.peers.trimmed import Trimmed, WindowLoop, window_inputs
 from benchmarks.speed import accelerate
+from benchmarks.speed.common import RUNTIMES, confined_to, fastest_setups, require
 from fastdt import Policy
 from fastdt._engine import instruction_sets
 from fastdt.latency import Stopwatch, synthetic_inputs
@@ -39,7 +40,7 @@ KEYS = tuple(map(ObservationKey, ("observation", "achieved", "desired"), ((25,),
 
 
 def peer_act(checkpoint, num_envs, graph, history, actions):
-    """A peer that has seen the history. Its graph runs for the last steps, which must agree."""
+    """Fills a peer's window with fastdt's history, and checks its actions at the last two steps."""
     model, known = Trimmed(checkpoint).model, iter(actions)
 
     def replay(inputs):
@@ -59,9 +60,8 @@ def peer_act(checkpoint, num_envs, graph, history, actions):
 
 @pytest.mark.parametrize("name", SIZES)
 def test_size(benchmark, report, monkeypatch, name):
-    for runtime in ("onnx", "onnxruntime", "openvino"):
-        pytest.importorskip(runtime, reason="a peer is not installed: run `make bench`")
-    if name.startswith("avx2"):  # the peers keep the processor's best
+    require(*RUNTIMES)
+    if name.startswith("avx2"):  # the peers keep their widest instructions
         if "avx2" not in instruction_sets():
             pytest.skip("this processor has no AVX2")
         monkeypatch.setenv("FASTDT_ISA", "avx2")
@@ -85,7 +85,7 @@ def test_size(benchmark, report, monkeypatch, name):
                 watch = Stopwatch(peer_act(checkpoint, num_envs, graph, history, actions))
                 watch.act(*next(inputs))
                 watches[runtime, setup + ", fused attention" * fused] = watch
-        best = fastest_setups(take_turns(watches, inputs, pause=0, brief=True))
+        best = fastest_setups(latencies(watches, inputs, 0, BRIEF_ACTING))
         benchmark.pedantic(policy.act, next(inputs), rounds=5)
 
     ours, peer = sorted(best, key=lambda contender: contender[0] != "fastdt")[:2]

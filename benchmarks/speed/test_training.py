@@ -3,9 +3,10 @@
 import pytest
 import torch
 
+from benchmarks.harness import in_subprocess, median_update_seconds
 from benchmarks.peers import d3rlpy
 from benchmarks.peers.training import transformers_update
-from benchmarks.training_cases import RECIPES, seconds_an_update
+from benchmarks.workloads import RECIPES
 from fastdt import TrajectoryBuffer
 from fastdt.checkpoint import Checkpoint
 from fastdt.models import DecisionTransformer
@@ -30,21 +31,13 @@ def learner_for(name, recipe, data, device):
 
 
 @pytest.mark.parametrize("name", RECIPES, ids="{}_update".format)
-def test_update(benchmark, report, name):
+def test_update(benchmark, compare, name):
     recipe = RECIPES[name]
     data = TrajectoryBuffer.load(recipe.arrays())
     learner = learner_for(name, recipe, data, "cpu")
-    ours, theirs = seconds_an_update(
-        learner.update, transformers_update(recipe, data, "cpu", False)
-    )
-    seconds = {"transformers": theirs}
-    if apart := d3rlpy.call("time_update", name, "cpu"):
-        seconds["d3rlpy"] = apart
+    theirs = transformers_update(recipe, data, "cpu", mixed=False)
+    seconds = median_update_seconds({"fastdt": learner.update, "transformers": theirs})
+    if d3rlpy.PYTHON:
+        seconds["d3rlpy"] = in_subprocess(d3rlpy.PYTHON, d3rlpy.time_update, name)
     benchmark.pedantic(learner.update, (0,), rounds=1)
-
-    speedup = min(seconds.values()) / ours
-    peers = ", ".join(f"{peer} {1000 * value:,.1f} ms" for peer, value in seconds.items())
-    summary = f"{1000 * ours:,.1f} ms an update; {peers}; {speedup:.2f}x, target {TARGET}x"
-    benchmark.extra_info.update(seconds, fastdt=ours, speedup=speedup, summary=summary)
-    report.append(f"training, {name} recipe: {summary}")
-    assert speedup >= TARGET
+    compare("one update", seconds, dict.fromkeys(seconds.keys() - {"fastdt"}, TARGET))

@@ -1,14 +1,31 @@
-"""The paper's two recipes, as every trainer is timed on them. This imports only NumPy."""
+"""Random data for the benchmarks of the buffer and of training, and the paper's two recipes."""
 
-import statistics
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+BATCH, CONTEXT = 64, 20
+MILLION = 1_000_000
 EPISODE_STEPS = 1000
+
+
+def d4rl_arrays(steps: int, length: int = 1000) -> dict[str, Any]:
+    """Random numbers in the shapes and types of D4RL's HalfCheetah files."""
+    rng = np.random.default_rng(0)
+    return {
+        "observations": rng.random((steps, 17), np.float32),
+        "actions": rng.random((steps, 6), np.float32),
+        "rewards": rng.random(steps, np.float32),
+        "terminals": np.zeros(steps, bool),
+        "timeouts": np.arange(steps) % length == length - 1,
+    }
+
+
+def atari_episode(steps: int) -> tuple[Any, Any, Any]:
+    frames = np.random.default_rng(0).integers(256, size=(steps + 4, 84, 84), dtype=np.uint8)
+    stacks = np.lib.stride_tricks.sliding_window_view(frames, 4, axis=0)
+    return np.moveaxis(stacks, -1, 1).copy(), np.arange(steps) % 4, np.ones(steps)
 
 
 @dataclass(frozen=True)
@@ -38,18 +55,3 @@ class Recipe:
 
 
 RECIPES = {"gym": Recipe(False, 64, 20, 3, 1), "atari": Recipe(True, 128, 30, 6, 8)}
-
-
-def seconds_an_update(*updates: Callable[[int], Any], n_turns: int = 5) -> list[float]:
-    """Each one's median. They take turns of a second, or of one update, after a first."""
-    times: list[list[float]] = [[] for _ in updates]
-    for update in updates:
-        update(0)
-    for _ in range(n_turns):
-        for update, own in zip(updates, times, strict=True):
-            time.sleep(0.05)  # the last one's threads stop spinning
-            deadline = time.perf_counter() + 1
-            while (start := time.perf_counter()) < deadline:
-                update(len(own) + 1)
-                own.append(time.perf_counter() - start)
-    return [statistics.median(own) for own in times]
