@@ -14,10 +14,10 @@ import torch
 import typer
 from torch.nn import functional
 
-from fastdt.cli import collecting, inspect
+from fastdt.cli import inspect
 from fastdt.data.arrays import Array
 from fastdt.data.summary import summarize_dataset
-from fastdt.envs import make_envs
+from fastdt.envs import collection, make_envs
 
 ENV_IDS = {
     "hopper": "Hopper-v4",
@@ -90,10 +90,10 @@ def main(name: str, folder: Path, out: Path, steps: int = 1_000_000, seed: int =
     rng = np.random.default_rng(seed)
     # Evaluation takes small seeds, and must not meet the data's starting states.
     with closing(make_envs(ENV_IDS[name], NUM_ENVS, int(rng.integers(2**62)))) as envs:
-        buffer = collecting.buffer_for(envs, steps)
+        buffer = collection.buffer_for(envs, steps)
         for file in files:
             before = buffer.n_episodes
-            for _ in collecting.play(kind(file, rng), envs, buffer, None, steps // len(files)):
+            for _ in collection.collect(kind(file, rng), envs, buffer, None, steps // len(files)):
                 pass
             returns = buffer.episodes.returns[before:]
             error = returns.std(ddof=1) / np.sqrt(len(returns))

@@ -26,9 +26,9 @@ import typer
 
 from fastdt import Policy
 from fastdt.checkpoint import Checkpoint
-from fastdt.cli.demo import HOPPER
 from fastdt.engines import EngineOptions
 from fastdt.engines.reference import ReferenceEngine
+from fastdt.envs.demo import HOPPER
 from fastdt.interop import load_checkpoint
 from fastdt.models.untrained import untrained
 from fastdt.spec import ActingSpec, ModelSpec

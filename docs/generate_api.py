@@ -29,7 +29,7 @@ SECTIONS = {
         "fastdt.envs.Evaluation",
         "fastdt.envs.make_envs",
         "fastdt.envs.rollout",
-        "fastdt.envs.Transitions",
+        "fastdt.envs.RolloutStep",
     ],
     "Checkpoints and models": [
         "fastdt.checkpoint.Checkpoint",

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from fastdt.cli import demo
+from fastdt.envs import demo
 from tests.episodes import SMALL, VARIANTS, random_checkpoint
 
 HOPPER = replace(SMALL, state_shape=(11,))

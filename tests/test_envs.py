@@ -186,7 +186,7 @@ def test_a_wrong_environment_is_refused(spec, env, options, message):
 
 
 def test_options_that_hang_envpool_are_refused(monkeypatch):
-    monkeypatch.setattr(trial, "PATIENCE_SECONDS", 2)
+    monkeypatch.setattr(trial, "TIMEOUT_SECONDS", 2)
     with pytest.raises(ValueError, match="did not end within 2 s"):
         make_envs("MiniGrid-Empty-Random-5x5-v0", 1, 0, size=3)  # no cell is free for the agent
 

@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from fastdt.cli.demo import HOPPER
+from fastdt.envs.demo import HOPPER
 from tests.training.runs import random_data
 
 EXTRAS = {

@@ -37,7 +37,7 @@ def test_the_engine_keeps_to_the_same_limit():
 import os
 os.sysconf = lambda name: 10_000  # pages, and bytes a page
 from fastdt import Policy
-from fastdt.cli.demo import HOPPER
+from fastdt.envs.demo import HOPPER
 Policy.load(HOPPER, num_envs=4096)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

@@ -7,8 +7,8 @@ from typing import Any
 
 import fastdt
 from fastdt.checkpoint import Checkpoint
-from fastdt.cli import collecting
-from fastdt.envs import make_envs
+from fastdt.envs import collection, make_envs
+from fastdt.envs.agents import load_agent
 from fastdt.envs.rollout import Agent
 from fastdt.interop import load_checkpoint
 from fastdt.training.loop import Result
@@ -21,9 +21,9 @@ def collect(
 ) -> fastdt.TrajectoryBuffer:
     """Without an agent, the actions are uniformly random."""
     with closing(make_envs(env, NUM_ENVS, seed, **options)) as envs:
-        buffer = collecting.buffer_for(envs, None)
-        agent = agent or collecting.plain_agent("random", envs, seed)
-        for _ in collecting.play(agent, envs, buffer, episodes, None):
+        buffer = collection.buffer_for(envs, None)
+        agent = agent or load_agent("random", envs, seed)
+        for _ in collection.collect(agent, envs, buffer, episodes, None):
             pass
     return buffer
 

@@ -8,7 +8,7 @@ import pytest
 from benchmarks.harness import take_turns
 from benchmarks.speed.common import run_script
 from benchmarks.workloads import MILLION, d4rl_arrays
-from fastdt.cli.demo import HOPPER
+from fastdt.envs.demo import HOPPER
 
 ONE_UPDATE = "--out run --overwrite --steps 1"
 SHORT_EPISODES = "--env-option max_episode_steps=5"

@@ -3,9 +3,9 @@
 from benchmarks.harness import timed
 from benchmarks.peers.training import as_transformers, usual_evaluation
 from fastdt import Policy
-from fastdt.cli.demo import ENV_ID, HOPPER
 from fastdt.cli.evaluate import DEFAULT_NUM_ENVS
 from fastdt.envs import evaluate
+from fastdt.envs.demo import ENV_ID, HOPPER
 
 EPISODES, TARGET, CORES = 100, 10, 2
 PEER_EPISODES = 3  # it plays them one after another, so each step costs the same

@@ -1,4 +1,4 @@
-"""What every capture of a CUDA graph needs."""
+"""Pausing Python's garbage collector while a CUDA graph is captured."""
 
 import gc
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def no_garbage_collection() -> Iterator[None]:
-    """Freeing some old graph in the middle would spoil a capture."""
+    """If the collector freed an old graph during a capture, the capture would fail."""
     was_collecting = gc.isenabled()
     gc.disable()
     try:

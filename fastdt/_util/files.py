@@ -14,7 +14,7 @@ from typing import BinaryIO
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Yields a new file that takes `path`'s place only once it is complete and on disk."""
-    if path.exists() and not path.is_file():  # renaming would replace even a device
+    if path.exists() and not path.is_file():  # a rename would replace a device or a pipe
         raise FileExistsError(f"cannot write {path}: something other than a file is there")
     path.parent.mkdir(parents=True, exist_ok=True)
     remove_abandoned_drafts(path)
@@ -61,7 +61,7 @@ def check_free(path: Path, overwrite: bool) -> None:
 
 @contextmanager
 def _lock_beside(path: Path) -> Iterator[None]:
-    """The lock ends with its process, so a file that kill -9 leaves behind blocks nobody."""
+    """The lock is released when its process dies, so a leftover lock file blocks nobody."""
     lock = path.with_name(f".{path.name}.lock")
     while True:
         try:
@@ -75,7 +75,7 @@ def _lock_beside(path: Path) -> Iterator[None]:
                 raise FileExistsError(f"another command is writing {path}") from None
             except OSError:  # this file system has no locks
                 pass
-            if os.fstat(file.fileno()).st_nlink:  # or else its last holder has just removed it
+            if os.fstat(file.fileno()).st_nlink:  # 0 if its last holder has just removed it
                 try:
                     yield
                     return
@@ -84,7 +84,7 @@ def _lock_beside(path: Path) -> Iterator[None]:
 
 
 def remove_abandoned_drafts(path: Path) -> None:
-    """Those of writers that were killed. A living one holds a lock on its own."""
+    """Removes the drafts of killed writers. A running writer holds a lock on its draft."""
     for draft in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.partial"):
         with suppress(OSError), draft.open("r+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -97,9 +97,9 @@ def _draft_of(path: Path) -> Iterator[BinaryIO]:
         draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
         with draft.open("xb") as file:
             try:
-                with suppress(OSError):  # where there are no locks, no draft is removed either
+                with suppress(OSError):  # without locks, nobody removes drafts either
                     fcntl.flock(file, fcntl.LOCK_EX)
-                if draft.exists():  # until it was locked, it looked abandoned
+                if draft.exists():  # another writer may have removed it before we locked it
                     yield file
                     return
             finally:

@@ -1,21 +1,23 @@
-"""Refusing what cannot fit, before it is allocated."""
+"""How much memory this process may use, so that too large an input is refused in advance."""
 
 import os
+import resource
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-# By controller: version 2 of Linux's control groups names none.
+# The file that holds the limit, by controller. In cgroup v2 the controller's name is empty.
 _LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
 
 
 def _group_limits(membership: Path, root: Path) -> Iterator[int]:
-    """Those of a container or a cluster's job: of each control group that this process is in."""
+    """The limits of this process's control groups, which containers and cluster jobs set."""
     for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controller, group = line.split(":", 2)
         if controller in _LIMIT_FILES:
             for folder in (own := Path(group.lstrip("/")), *own.parents):
-                with suppress(OSError, ValueError):  # a container sees only its own; "max" is none
+                # A container sees only its own group, and the text "max" means no limit.
+                with suppress(OSError, ValueError):
                     yield int((root / controller / folder / _LIMIT_FILES[controller]).read_text())
 
 
@@ -37,3 +39,14 @@ def check_fits_in_memory(name: str, n_bytes: int, advice: str = "") -> None:
             f"{name} would take {n_bytes / 1e9:,.1f} GB, "
             f"but this process can have {PHYSICAL_MEMORY / 1e9:,.1f} GB of memory{advice}"
         )
+
+
+def free_address_space() -> int | None:
+    """The bytes left under `ulimit -v` or `ulimit -d`, or None without such a limit."""
+    columns = {resource.RLIMIT_AS: 0, resource.RLIMIT_DATA: 5}  # each limit's column in statm
+    free = [
+        limit - int(Path("/proc/self/statm").read_text().split()[column]) * resource.getpagesize()
+        for kind, column in columns.items()
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY
+    ]
+    return min(free, default=None)

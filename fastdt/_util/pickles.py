@@ -1,8 +1,8 @@
 """Unpickling that builds only arrays, numbers, text and plain containers.
 
 A pickle never reaches NumPy's own constructors either, since they trust their arguments (an
-object array can be made of raw pointers). Stand-ins record what it asks for, and arrays are then
-built from bytes.
+object array can be made of raw pointers). Substitutes record what it asks for, and arrays are
+then built from bytes.
 """
 
 import codecs
@@ -67,18 +67,14 @@ def _scalar(dtype: _Dtype, data: Any) -> Any:
     return _from_bytes(data, dtype, (), "C")[()] if data else ""
 
 
-def _dict(*_: Any) -> dict[Any, Any]:
-    return _Dict()
-
-
-_STAND_INS: dict[str, Any] = {
+_SUBSTITUTES: dict[str, Any] = {
     "numpy.dtype": _Dtype,
     "numpy.ndarray": None,  # only ever an argument
     "numpy.core.multiarray._reconstruct": _Array,
     "numpy.core.multiarray.scalar": _scalar,
     "numpy.core.numeric._frombuffer": _from_bytes,
-    "collections.OrderedDict": _dict,
-    "collections.defaultdict": _dict,
+    "collections.OrderedDict": lambda *_: _Dict(),
+    "collections.defaultdict": lambda *_: _Dict(),
     "collections.deque": lambda *_: [],
     "builtins.list": None,  # a defaultdict's factory
     "builtins.set": lambda items=(): set(items),
@@ -89,25 +85,25 @@ _STAND_INS: dict[str, Any] = {
 
 # The C unpickler would allocate gigabytes for one damaged memo index.
 class _Unpickler(pickle._Unpickler):
-    stand_ins: Mapping[str, Any]
+    substitutes: Mapping[str, Any]
 
     def find_class(self, module: str, name: str) -> Any:
         module = module.replace("numpy._core", "numpy.core").replace("__builtin__", "builtins")
-        if f"{module}.{name}" not in self.stand_ins:
+        if f"{module}.{name}" not in self.substitutes:
             if not self.read(1):  # type: ignore[attr-defined]
                 raise EOFError("its pickle ends within a name")
             raise NeedsCodeError(f"{module}.{name}")
-        return self.stand_ins[f"{module}.{name}"]
+        return self.substitutes[f"{module}.{name}"]
 
     def load_build(self: Any) -> None:
-        """Python's own would also set attributes on a function or a class, for every later load."""
+        """The standard version lets a pickle set lasting attributes on a function or a class."""
         state, target = self.stack.pop(), self.stack[-1]
         if not isinstance(target, TakesState):
             raise ValueError(f"its pickle sets the state of a {type(target).__name__}")
         target.__setstate__(state)
 
     def load_bytearray8(self: Any) -> None:
-        """Python's own fills as much memory as a damaged length asks for, and only then reads."""
+        """The standard version allocates the stated length, however damaged, before reading."""
         self.append(self.read(int.from_bytes(self.read(8), "little")))
 
     dispatch: ClassVar[dict[int, Any]] = pickle._Unpickler.dispatch | {
@@ -118,17 +114,17 @@ class _Unpickler(pickle._Unpickler):
 
 def load(
     file: IO[bytes],
-    stand_ins: Mapping[str, Any] | None = None,
+    substitutes: Mapping[str, Any] | None = None,
     persistent_load: Callable[[Any], Any] | None = None,
 ) -> Any:
-    """The file's next pickle. `stand_ins` answer further names that it may ask for."""
+    """Loads the file's next pickle. `substitutes` maps further allowed names to their values."""
 
     def read(size: int) -> bytes:  # a damaged length of a frame or a string can be anything
         check_fits_in_memory("its pickle", size)
         return file.read(size)
 
     unpickler = _Unpickler(SimpleNamespace(read=read, readline=file.readline), encoding="latin-1")
-    unpickler.stand_ins = {**_STAND_INS, **(stand_ins or {})}
+    unpickler.substitutes = {**_SUBSTITUTES, **(substitutes or {})}
     if persistent_load:
         unpickler.persistent_load = persistent_load  # type: ignore[method-assign,assignment]
     value, n_bytes = _build(unpickler.load(), {})
@@ -137,7 +133,7 @@ def load(
 
 
 def _build(value: Any, built: dict[int, tuple[Any, int]]) -> tuple[Any, int]:
-    """`value` with real arrays, and its size with each shared part counted every time it occurs."""
+    """Returns `value` with real arrays, and its bytes, counting a shared part at each use."""
     if isinstance(value, np.ndarray):
         return value, value.nbytes
     if not isinstance(value, _Array | dict | list | tuple):

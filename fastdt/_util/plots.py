@@ -1,4 +1,4 @@
-"""The figures that commands draw. Matplotlib is slow to import, so that waits until they do."""
+"""The figures that commands draw. Matplotlib is slow to import, so it is imported on use."""
 
 import math
 import os
@@ -14,7 +14,7 @@ FORMATS = (".png", ".svg", ".pdf")
 
 
 def plot_learning_curve(lines: Sequence[Mapping[str, float]], file: Path) -> None:
-    """lines: those of a run's metrics."""
+    """`lines` are the lines of a run's metrics file."""
     names = [name for name in ("loss", "mean_return") if any(name in line for line in lines)]
     with _panels(len(names), file) as panels:
         for name, panel in zip(names, panels, strict=True):
@@ -28,16 +28,13 @@ def plot_learning_curve(lines: Sequence[Mapping[str, float]], file: Path) -> Non
 def plot_returns(
     targets: Sequence[float],
     returns: Sequence[float],
-    errors: Sequence[float],
+    errors: Sequence[float | None],
     best_in_data: float | None,
     file: Path,
 ) -> None:
     with _panels(1, file) as (panel,):
-        panel.errorbar(
-            *zip(*sorted(zip(targets, returns, errors, strict=True)), strict=True),
-            marker="o",
-            label="achieved",
-        )
+        points = sorted(zip(targets, returns, (error or 0 for error in errors), strict=True))
+        panel.errorbar(*zip(*points, strict=True), marker="o", label="achieved")
         panel.axline((targets[0], targets[0]), slope=1, color="grey", ls="--", label="as requested")
         if best_in_data is not None:
             panel.axvline(best_in_data, color="darkorange", ls=":", label="the dataset's best")
@@ -48,7 +45,7 @@ def plot_returns(
 def plot_lines(
     panels: Mapping[str, Mapping[str, Mapping[int, float]]], x_label: str, file: Path
 ) -> None:
-    """panels: for each quantity, the points of each named line."""
+    """`panels` maps each quantity to its named lines, and each line maps x to y."""
     with _panels(len(panels), file) as axes:
         for panel, (y_label, lines) in zip(axes, panels.items(), strict=True):
             for name, points in lines.items():
@@ -61,7 +58,7 @@ def plot_lines(
 def plot_plan(
     curves: Mapping[str, tuple[Any, Any]], timestep: int, file: str | os.PathLike[str]
 ) -> None:
-    """curves: for each quantity, the planned and the real values from `timestep` on."""
+    """`curves` maps each quantity to its planned and its real values, from `timestep` on."""
     if (path := Path(file).expanduser()).suffix.lower() not in FORMATS:
         raise ValueError(f"the plot's name must end in one of {', '.join(FORMATS)}")
     with _panels(len(curves), path) as panels:

@@ -1,24 +1,17 @@
 """`fastdt collect`"""
 
-import itertools
 import sys
 import time
 from contextlib import closing, redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from fastdt._util.extras import require
-from fastdt._util.files import check_free, reserve
-from fastdt._util.progress import progress_bar
+from fastdt._util.files import reserve
 from fastdt.cli import inspect, options
 from fastdt.cli.output import print_json
-from fastdt.cli.stopping import StopSignals
 from fastdt.policy import Policy
-
-if TYPE_CHECKING:
-    from fastdt.data import TrajectoryBuffer
 
 
 def run(
@@ -47,10 +40,10 @@ def run(
     as_json: options.AsJson = False,
 ) -> None:
     """Play whole episodes and save them as a dataset."""
-    require("gymnasium", extra="envs")
-    from fastdt.cli import collecting
     from fastdt.data.summary import summarize_dataset
     from fastdt.envs import make_envs
+    from fastdt.envs.agents import load_agent
+    from fastdt.envs.collection import collect_to_file
     from fastdt.envs.evaluation import check_fits, environment_for
 
     if (episodes is None) == (steps is None):
@@ -58,7 +51,7 @@ def run(
     num_envs = min(num_envs, episodes or steps or 1)
     env_options = options.parse_assignments(env_option)
     checkpoint = None
-    if collecting.names_checkpoint(source):
+    if source != "random" and (":" not in source or Path(source).expanduser().exists()):
         checkpoint = options.open_checkpoint(source, facts_file, fact, target_return=target_return)
         options.require_target(checkpoint)
         env_options = environment_for(checkpoint, env, env_options)[1]
@@ -75,24 +68,11 @@ def run(
         closing(make_envs(env, num_envs, seed, **env_options)) as envs,
     ):
         if checkpoint is None:
-            agent = collecting.plain_agent(source, envs, seed)
+            agent = load_agent(source, envs, seed)
         else:
             check_fits(checkpoint, envs)
             agent = Policy(checkpoint, device=device, num_envs=num_envs, threads=threads, seed=seed)
-
-        buffer = collecting.buffer_for(envs, steps)
-        with StopSignals() as signals:
-            try:
-                with signals.interruptible(), progress_bar() as bar:
-                    task = bar.add_task("steps" if steps else "episodes", total=steps or episodes)
-                    for n_steps in collecting.play(agent, envs, buffer, episodes, steps):
-                        bar.update(task, completed=n_steps if steps else buffer.n_episodes)
-                        signals.raise_if_received()
-                check_free(out, overwrite)  # another program may have written it meanwhile
-            except BaseException:
-                _keep_finished(buffer, out)
-                raise
-            buffer.save(out, trim=True)
+        buffer = collect_to_file(agent, envs, out, overwrite, episodes, steps)
     seconds = time.perf_counter() - start
 
     report = summarize_dataset(buffer)
@@ -101,11 +81,3 @@ def run(
     else:
         inspect.print_dataset(report)
         print(f"\nwrote {out}, a fastdt buffer, in {seconds:.1f} s")
-
-
-def _keep_finished(buffer: "TrajectoryBuffer", out: Path) -> None:
-    """An earlier run's rescued episodes are not overwritten."""
-    if buffer.n_episodes:
-        names = (Path(f"{out}.partial{n if n > 1 else ''}") for n in itertools.count(1))
-        buffer.save(partial := next(name for name in names if not name.exists()), trim=True)
-        print(f"kept the {buffer.n_episodes:,} finished episodes in {partial}")

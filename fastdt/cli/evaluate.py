@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Annotated, cast
 import typer
 
 import fastdt
+from fastdt._util.extras import require
 from fastdt._util.files import reserve
-from fastdt._util.progress import progress_bar
-from fastdt.cli import options, targets, video
+from fastdt._util.plots import plot_returns
+from fastdt.cli import options, targets
 from fastdt.cli.output import print_json
 from fastdt.engines import Precision
 from fastdt.policy import Policy
@@ -40,9 +41,7 @@ def run(
     data: Annotated[
         str | None, typer.Option(help="For --targets, the dataset whose best return to mark.")
     ] = None,
-    film: Annotated[
-        Path | None, typer.Option("--video", help="Also record an episode (.mp4).")
-    ] = None,
+    video: Annotated[Path | None, typer.Option(help="Also record an episode (.mp4).")] = None,
     env_option: options.EnvOption = None,
     fact: options.Fact = None,
     facts_file: options.FactsFile = None,
@@ -54,8 +53,8 @@ def run(
     as_json: options.AsJson = False,
 ) -> None:
     """Play whole episodes and report the return."""
-    from fastdt.envs import evaluate
     from fastdt.envs.evaluation import environment_for
+    from fastdt.envs.sweep import summarize_sweep, sweep_targets
 
     for word in more_targets or ():
         if not targets.is_number_list(word):
@@ -67,13 +66,15 @@ def run(
         raise ValueError(f"give a target as --target {more_targets[0]}, or several with --targets")
     if not sweep and (plot or data):
         raise ValueError(f"{'--plot' if plot else '--data'} needs --targets")
-    if sweep and (target_return is not None or film):
+    if sweep and (target_return is not None or video):
         raise ValueError("--targets goes with neither --target nor --video")
     requested = targets.parse(sweep + (more_targets or [])) if sweep else []
     plot = targets.reserve_plot(plot, overwrite, context) if sweep else None
-    if film:
-        video.check_can_record(film)
-        film = context.with_resource(reserve(film, overwrite))
+    if video:
+        require("imageio_ffmpeg", extra="video")
+        if video.suffix.lower() != ".mp4":
+            raise ValueError(f"--video must name an .mp4 file, not {video}")
+        video = context.with_resource(reserve(video, overwrite))
     env_options = options.parse_assignments(env_option)
     target_return = requested[0] if requested else target_return
     checkpoint = options.open_checkpoint(source, facts_file, fact, target_return=target_return)
@@ -93,19 +94,11 @@ def run(
         seed=seed,
     )
 
-    start, results = time.perf_counter(), list["Evaluation"]()
-    with redirect_stdout(sys.stderr), progress_bar() as bar:  # environments may print
-        task = bar.add_task("episodes", total=episodes * max(len(requested), 1))
-
-        def show(n_finished: int, n_steps: int) -> None:
-            n_finished += episodes * len(results)
-            bar.update(task, completed=n_finished, description=f"episodes, {n_steps:,} steps")
-
-        for index in range(max(len(requested), 1)):
-            policy.reset(requested[index] if requested else target)
-            results.append(
-                evaluate(policy, env, episodes, seed=seed, env_options=env_options, progress=show)
-            )
+    start = time.perf_counter()
+    with redirect_stdout(sys.stderr):  # environments may print
+        results = sweep_targets(
+            policy, requested or [target], episodes, env=env, seed=seed, env_options=env_options
+        )
     result, seconds = results[0], time.perf_counter() - start
     setting = {
         "env": result.env_id,
@@ -116,7 +109,9 @@ def run(
     }
 
     if plot:
-        summary = targets.report(requested, results, best, plot)
+        summary = summarize_sweep(requested, results)
+        plot_returns(requested, summary["mean_returns"], summary["standard_errors"], best, plot)
+        summary |= {"dataset_best_return": best, "plot": str(plot)}
         print_json(summary | setting) if as_json else targets.print_report(summary)
     elif as_json:
         names = ("mean_return", "standard_error", "normalized_score", "returns", "lengths")
@@ -125,18 +120,18 @@ def run(
         )
     else:
         _print_result(result, target, seed, seconds)
-    if film:
-        total = video.record(checkpoint, cast(str, result.env_id), env_options, seed, film)
-        print(f"wrote {film}, an episode with return {total:,.1f}", file=sys.stderr)
+    if video:
+        from fastdt.envs.video import record_video
+
+        total = record_video(checkpoint, cast(str, result.env_id), env_options, seed, video)
+        print(f"wrote {video}, an episode with return {total:,.1f}", file=sys.stderr)
 
 
 def _print_result(result: "Evaluation", target: float | None, seed: int, seconds: float) -> None:
-    print(
-        f"{result.env_id}, {'no target' if target is None else f'target {target:g}'}, seed {seed}"
-    )
-    spread = (
-        "" if result.standard_error is None else f" ± {result.standard_error:,.1f} (standard error)"
-    )
+    error = result.standard_error
+    asked = "no target" if target is None else f"target {target:g}"
+    spread = "" if error is None else f" ± {error:,.1f} (standard error)"
+    print(f"{result.env_id}, {asked}, seed {seed}")
     print(f"mean return {result.mean_return:,.1f}{spread}")
     print(f"worst {min(result.returns):,.1f}, best {max(result.returns):,.1f}")
     if result.normalized_score is not None:

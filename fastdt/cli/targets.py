@@ -6,21 +6,17 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import numpy as np
 import typer
 
 from fastdt._util import plots
 from fastdt._util.extras import require
 from fastdt._util.files import reserve
 
-if TYPE_CHECKING:
-    from fastdt.envs import Evaluation
-
 
 def parse(texts: Sequence[str]) -> list[float]:
-    """Numbers apart by commas or spaces. A comma that seems to mark thousands is refused."""
+    """Reads numbers between commas or spaces. A thousands separator is refused."""
     parts = " ".join(texts).replace(",", " ").split()
     try:
         targets = [float(part) for part in parts if not re.match(r"0\d", part)]
@@ -39,7 +35,7 @@ def is_number_list(text: str) -> bool:
 
 def reserve_plot(given: Path | None, overwrite: bool, context: typer.Context) -> Path:
     """By default it is returns.png, or returns-2.png and so on, and never replaces a file."""
-    require("matplotlib", extra="plot")  # now, and not after the episodes
+    require("matplotlib", extra="plot")  # fail before the episodes are played
     names = itertools.chain(["returns.png"], (f"returns-{n}.png" for n in itertools.count(2)))
     while given is None:
         with suppress(FileExistsError, IsADirectoryError):
@@ -47,23 +43,6 @@ def reserve_plot(given: Path | None, overwrite: bool, context: typer.Context) ->
     if given.suffix.lower() not in plots.FORMATS:
         raise ValueError(f"--plot must end in one of {', '.join(plots.FORMATS)}")
     return context.with_resource(reserve(given, overwrite))
-
-
-def report(
-    targets: list[float], results: "list[Evaluation]", best_in_data: float | None, file: Path
-) -> dict[str, Any]:
-    means = [result.mean_return for result in results]
-    errors = [result.standard_error for result in results]
-    plots.plot_returns(targets, means, [error or 0 for error in errors], best_in_data, file)
-    varies = np.ptp(targets) > 0 and np.ptp(means) > 0
-    return {
-        "targets": targets,
-        "mean_returns": means,
-        "standard_errors": errors,
-        "correlation": float(np.corrcoef(targets, means)[0, 1]) if varies else None,
-        "dataset_best_return": best_in_data,
-        "plot": str(file),
-    }
 
 
 def print_report(summary: dict[str, Any]) -> None:

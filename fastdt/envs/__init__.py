@@ -8,10 +8,10 @@ import gymnasium
 
 from fastdt.envs.adapters import BATCHED_ENVS, Envs, make_envs
 from fastdt.envs.evaluation import Evaluation, evaluate
-from fastdt.envs.rollout import Transitions, rollout
+from fastdt.envs.rollout import RolloutStep, rollout
 from fastdt.envs.tasks.corridor import Corridors
 
-__all__ = ["Envs", "Evaluation", "Transitions", "evaluate", "make_envs", "rollout"]
+__all__ = ["Envs", "Evaluation", "RolloutStep", "evaluate", "make_envs", "rollout"]
 
 gymnasium.register("fastdt/Graph-v0", "fastdt.envs.tasks.graph:Graph")
 gymnasium.register("fastdt/KeyToDoor-v0", "fastdt.envs.tasks.key_to_door:KeyToDoor")

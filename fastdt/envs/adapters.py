@@ -24,7 +24,7 @@ class StepResult(NamedTuple):
 
 
 class Envs(Protocol):
-    """Rows always follow `ids`. An environment that is done must be reset before it steps."""
+    """Arrays have a row for each of `ids`. A finished environment must be reset before a step."""
 
     num_envs: int
     observation_space: gymnasium.Space[Any]  # of one environment
@@ -63,7 +63,7 @@ def make_envs(env: EnvSource, num_envs: int, seed: int, /, **options: Any) -> En
 
 
 def map_observations(function: Callable[..., NDArray[Any]], *observations: Any) -> Observations:
-    """`function` of the given arrays, or of each key's arrays, however deep."""
+    """Applies `function` to the arrays or, for dicts of any depth, to each key's arrays."""
     if isinstance(observations[0], Mapping):
         return {
             key: map_observations(function, *(each[key] for each in observations))
@@ -79,7 +79,7 @@ class _EnvPoolEnvs:
         options = checked_options(env_id, options)
         self.num_envs = len(seeds)
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*precision lowered")  # of EnvPool's own bounds
+            warnings.filterwarnings("ignore", ".*precision lowered")  # about EnvPool's own spaces
             self._pool = envpool.make(
                 env_id, "gymnasium", num_envs=self.num_envs, env_seed=seeds, **options
             )
@@ -107,7 +107,7 @@ class _EnvPoolEnvs:
 
     @staticmethod
     def _check_order(info: Mapping[str, Any], ids: Ids) -> None:
-        """A synchronous pool answers in the order asked; releases have got this wrong silently."""
+        """A synchronous pool must answer in the order asked, which some releases did not do."""
         if not (info["env_id"] == ids).all():
             raise RuntimeError(f"EnvPool answered for environments {info['env_id']}, not {ids}")
 
@@ -132,7 +132,7 @@ class _GymnasiumEnvs:
         actions = actions.copy()  # some environments scale theirs in place
         results = [self._envs[i].step(action) for i, action in zip(ids, actions, strict=True)]
         observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
-        # Gymnasium declares none of these, so they show only in a step.
+        # Gymnasium does not declare these properties, so only a step can reveal them.
         if np.size(terminated[0]) > 1:
             raise refusal(self._name, SEVERAL_AGENTS)
         if np.size(rewards[0]) > 1:

@@ -1,4 +1,4 @@
-"""The kinds of task that would be played wrongly, in the words that refuse them."""
+"""The messages that refuse the kinds of task which fastdt would play wrongly."""
 
 VECTOR_REWARD = "gives a vector of rewards, but a return-to-go is a sum of single numbers"
 SEVERAL_AGENTS = "has several agents, but a policy acts for one in each environment"

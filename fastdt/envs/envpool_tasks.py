@@ -8,13 +8,18 @@ from fastdt._util.extras import require
 from fastdt._util.plain_data import convert, whole_number
 from fastdt.engines import MAX_THREADS
 from fastdt.envs.assumptions import SAME_STEP_RESET, SEVERAL_AGENTS, refusal
-from fastdt.envs.trial import check_survives
+from fastdt.envs.trial import check_in_subprocess
 
 _SET_BY_ADAPTER = ("num_envs", "batch_size", "seed", "env_seed")
 # These say how the pool runs, and not what the task is.
-_OF_THE_POOL = ("num_threads", "thread_affinity_offset", "gym_reset_return_info", "max_num_players")
+_POOL_OPTIONS = (
+    "num_threads",
+    "thread_affinity_offset",
+    "gym_reset_return_info",
+    "max_num_players",
+)
 _AGENT_COUNTS = ("max_num_players", "num_players", "num_agents", "n_agents")
-# EnvPool takes 0 and less for these, and then crashes the process or plays nonsense.
+# EnvPool accepts 0 and less for these, and then crashes the process or plays nonsense.
 _COUNTS = (
     *("max_episode_steps", "max_num_players", "frame_skip", "stack_num", "noop_max"),
     *("img_height", "img_width"),
@@ -36,7 +41,7 @@ _FIXED_DEFAULTS: dict[str, dict[str, Any]] = {
 
 
 def in_envpool(env_id: str) -> bool:
-    """Only EnvPool can tell. Gymnasium's task of the same id may differ, so it is no substitute."""
+    """Needs EnvPool: falling back to Gymnasium's task of the same id could change the task."""
     if env_id.startswith("fastdt/") or ":" in env_id:
         return False
     require("envpool", extra="envs")
@@ -57,7 +62,7 @@ def options_used(env_id: str | None, options: Mapping[str, Any]) -> dict[str, An
         name: value
         for name, value in defaults.items()
         if isinstance(value, int | float) and math.isfinite(value)
-        if name not in (*_SET_BY_ADAPTER, *_OF_THE_POOL) and "render" not in name
+        if name not in (*_SET_BY_ADAPTER, *_POOL_OPTIONS) and "render" not in name
     } | dict(options)
 
 
@@ -81,10 +86,10 @@ def checked_options(env_id: str, options: Mapping[str, Any]) -> dict[str, Any]:
         raise refusal(env_id, SEVERAL_AGENTS)
     if config.get("auto_reset"):
         raise refusal(env_id, SAME_STEP_RESET)
-    # A trial takes a second, so switches, real numbers and checked counts go without.
+    # The subprocess takes a second, so it is skipped for options that cannot crash EnvPool.
     safe = (*_COUNTS, "num_threads", "render_mode")
     if any(name not in safe and not isinstance(x, bool | float) for name, x in changed.items()):
-        check_survives(env_id, changed)
+        check_in_subprocess(env_id, changed)
     return changed
 
 

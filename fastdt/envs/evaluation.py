@@ -75,7 +75,7 @@ def evaluate(
     returns, lengths, n_steps = np.zeros(num_envs), np.zeros(num_envs, int), 0
     with closing(make_envs(env, num_envs, seed, **options)) as envs:
         check_fits(policy.checkpoint, envs)
-        for step in rollout(policy if policy.num_envs else _Single(policy), envs, episodes):
+        for step in rollout(policy if policy.num_envs else _BatchOfOne(policy), envs, episodes):
             returns[step.env_ids] += step.rewards
             lengths[step.env_ids] += 1
             for i in step.env_ids[step.terminated | step.truncated]:
@@ -122,7 +122,7 @@ def check_fits(checkpoint: Checkpoint, envs: Envs) -> None:
 def environment_for(
     checkpoint: Checkpoint, env: EnvSource | None, options: Mapping[str, Any]
 ) -> tuple[EnvSource, dict[str, Any]]:
-    """What was given, completed by what the checkpoint stores."""
+    """The environment and its options: those given, with the checkpoint's as the defaults."""
     env_id = checkpoint.acting.env_id
     if env is not None and env != env_id:
         return env, dict(options)
@@ -137,7 +137,7 @@ def environment_for(
 
 
 @dataclass(frozen=True)
-class _Single:
+class _BatchOfOne:
     """A policy without `num_envs`, as a batch of one."""
 
     policy: Policy

@@ -1,5 +1,7 @@
 """The one loop that plays a policy: for evaluation, for collecting data and for learning online."""
 
+import functools
+import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
@@ -30,7 +32,7 @@ class RandomAgent:
         return self._batch.sample()[: len(reward)]
 
 
-class Transitions(NamedTuple):
+class RolloutStep(NamedTuple):
     """One real step of some environments, a row for each. No array is reused or changed later."""
 
     env_ids: Ids
@@ -42,7 +44,7 @@ class Transitions(NamedTuple):
     truncated: NDArray[np.bool_]
 
 
-def rollout(agent: Agent, envs: Envs, episodes: int | None = None) -> Iterator[Transitions]:
+def rollout(agent: Agent, envs: Envs, episodes: int | None = None) -> Iterator[RolloutStep]:
     """Plays `episodes` whole episodes, or goes on for as long as it is iterated.
 
     Each environment's share is fixed beforehand: taking the first episodes to finish would favour
@@ -61,27 +63,19 @@ def rollout(agent: Agent, envs: Envs, episodes: int | None = None) -> Iterator[T
     while len(ids):
         actions = np.asarray(agent.act(observations, rewards, first=first, env_ids=ids))
         following, rewards, terminated, truncated = envs.step(actions, ids)
-        yield Transitions(ids, observations, actions, rewards, following, terminated, truncated)
+        yield RolloutStep(ids, observations, actions, rewards, following, terminated, truncated)
 
         observations, first = following, terminated | truncated
         if first.any():
             left[ids[first]] -= 1
             going = left[ids] > 0
             ids, rewards, first = ids[going], rewards[going], first[going]
-            observations = _select(observations, going)
+            observations = map_observations(operator.itemgetter(going), observations)
             if first.any():
-                observations = _replace(observations, first, envs.reset(ids[first]))
+                overwrite = functools.partial(_overwrite_rows, first)
+                observations = map_observations(overwrite, observations, envs.reset(ids[first]))
 
 
-def _select(observations: Observations, mask: NDArray[np.bool_]) -> Observations:
-    return map_observations(lambda rows: rows[mask], observations)
-
-
-def _replace(
-    observations: Observations, mask: NDArray[np.bool_], new: Observations
-) -> Observations:
-    def put(rows: NDArray[Any], new_rows: NDArray[Any]) -> NDArray[Any]:
-        rows[mask] = new_rows
-        return rows
-
-    return map_observations(put, observations, new)
+def _overwrite_rows(mask: NDArray[np.bool_], rows: NDArray[Any], new: NDArray[Any]) -> NDArray[Any]:
+    rows[mask] = new
+    return rows

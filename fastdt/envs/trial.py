@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-PATIENCE_SECONDS = 60
+TIMEOUT_SECONDS = 60
 
 _TRIAL = """
 import pickle, sys, envpool, numpy
@@ -19,7 +19,7 @@ pool.step(numpy.array([pool.action_space.sample()]))
 """
 
 
-def check_survives(env_id: str, options: Mapping[str, Any]) -> None:
+def check_in_subprocess(env_id: str, options: Mapping[str, Any]) -> None:
     """Raises a ValueError unless such an environment can be made, reset and stepped."""
     if problem := _problem(pickle.dumps((env_id, dict(options)))):
         given = ", ".join(f"{name}={value!r}" for name, value in options.items())
@@ -31,10 +31,10 @@ def _problem(arguments: bytes) -> str | None:
     command = [sys.executable, "-P", "-W", "ignore", "-c", _TRIAL]
     try:
         trial = subprocess.run(
-            command, input=arguments, capture_output=True, timeout=PATIENCE_SECONDS
+            command, input=arguments, capture_output=True, timeout=TIMEOUT_SECONDS
         )
     except subprocess.TimeoutExpired:
-        return f"its first step did not end within {PATIENCE_SECONDS} s"
+        return f"its first step did not end within {TIMEOUT_SECONDS} s"
     if trial.returncode == 0:
         return None
     output = trial.stderr.decode(errors="replace").strip()

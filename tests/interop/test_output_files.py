@@ -9,7 +9,7 @@ import pytest
 
 from fastdt import TrajectoryBuffer
 from fastdt._util.files import reserve
-from fastdt.cli import collecting
+from fastdt.envs import collection
 from fastdt.interop import load_checkpoint
 from tests.episodes import VARIANTS, random_checkpoint
 
@@ -95,7 +95,7 @@ def test_collect_under_a_limit_on_address_space(limit):
 
 def test_a_full_buffer_stops_collect_rather_than_drop_episodes(fastdt, monkeypatch):
     fastdt(*COLLECT, "random", "--episodes=40")
-    monkeypatch.setattr(collecting, "_free_address_space", lambda: 20_000)
+    monkeypatch.setattr(collection, "free_address_space", lambda: 20_000)
     assert "can hold only" in fastdt(*COLLECT, "random", "--episodes=40", "--overwrite")
     whole, kept = (TrajectoryBuffer.load(name).episodes for name in ("data", "data.partial"))
     assert kept.lengths.tolist() == whole.lengths[: len(kept.lengths)].tolist()
@@ -117,7 +117,9 @@ def test_a_file_that_appears_during_collect_is_kept_too(fastdt, folder):
     ],
 )
 def test_a_file_is_replaced_only_when_asked(fastdt, folder, monkeypatch, name, command):
-    monkeypatch.setattr("fastdt.cli.video.record", lambda *given: given[-1].write_bytes(b"film"))
+    monkeypatch.setattr(
+        "fastdt.envs.video.record_video", lambda *given: given[-1].write_bytes(b"film")
+    )
     with reserve(file := folder / name, overwrite=False):
         assert "another command is writing" in fastdt(*command, "--overwrite")
         file.write_bytes(b"mine")

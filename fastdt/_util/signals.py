@@ -10,7 +10,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGXCPU)
 
 
 class StopSignals:
-    """While this is entered, the signals interrupt only `interruptible` code, and only once."""
+    """Within this context, a signal raises only inside `interruptible`, and at most once."""
 
     def __init__(self) -> None:
         self._received: int | None = None
@@ -20,7 +20,7 @@ class StopSignals:
         self._handlers = {
             number: signal.signal(number, self._handle)
             for number in _SIGNALS
-            if signal.getsignal(number) != signal.SIG_IGN  # as under nohup
+            if signal.getsignal(number) != signal.SIG_IGN  # nohup ignores SIGHUP
         }
         return self
 
@@ -37,7 +37,7 @@ class StopSignals:
             self._interruptible = False
 
     def raise_if_received(self) -> None:
-        """Also for calling between steps, since a user's `except:` can swallow the exception."""
+        """Call this between steps too, since the user's code may have caught the exception."""
         if self._received:
             self._interruptible = False
             raise SystemExit(128 + self._received)  # the status that a shell gives such a stop

@@ -1,4 +1,4 @@
-"""`fastdt eval --video`"""
+"""Recording one episode as a video."""
 
 import ctypes
 import multiprocessing
@@ -11,29 +11,24 @@ from contextlib import closing, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
-from fastdt._util.extras import require
 from fastdt._util.files import atomic_write
 from fastdt.checkpoint import Checkpoint
+from fastdt.envs.adapters import make_envs
+from fastdt.envs.rollout import rollout
 from fastdt.policy import Policy
 
-FRAMES_A_SECOND = 50
+FRAMES_PER_SECOND = 50
 
 
-def check_can_record(file: Path) -> None:
-    require("imageio_ffmpeg", extra="video")
-    if file.suffix.lower() != ".mp4":
-        raise ValueError(f"--video must name an .mp4 file, not {file}")
-
-
-def record(
+def record_video(
     checkpoint: Checkpoint, env: str, options: dict[str, Any], seed: int, file: Path
 ) -> float:
-    """Films one episode and returns its return, in a child: MuJoCo exits if it cannot draw."""
+    """Returns the episode's return. It runs in a child, because MuJoCo exits if it cannot draw."""
     context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, context) as child:
         draft = Path(folder, "episode.mp4")
         try:
-            total = child.submit(_film, checkpoint, env, options, seed, draft).result()
+            total = child.submit(_render_episode, checkpoint, env, options, seed, draft).result()
         except BrokenProcessPool:
             raise OSError(
                 f"{env} could not draw. MuJoCo needs OpenGL: on Debian or Ubuntu, install "
@@ -44,22 +39,20 @@ def record(
     return total
 
 
-def _film(
+def _render_episode(
     checkpoint: Checkpoint, env: str, options: dict[str, Any], seed: int, file: Path
 ) -> float:
-    # EnvPool's wheel has private copies of these, which its own MuJoCo does not recognise.
+    # Load the system's OpenGL first, because MuJoCo does not recognise the copy in EnvPool's wheel.
     for library in ("libEGL.so.1", "libOpenGL.so.0"):
         with suppress(OSError):  # other environments draw without them
             ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
     import imageio.v2 as imageio
 
-    from fastdt.envs import make_envs, rollout
-
     total = 0.0
     with (
         redirect_stdout(sys.stderr),
         closing(make_envs(env, 1, seed, **options | {"render_mode": "rgb_array"})) as envs,
-        imageio.get_writer(file, fps=FRAMES_A_SECOND, macro_block_size=2) as writer,
+        imageio.get_writer(file, fps=FRAMES_PER_SECOND, macro_block_size=2) as writer,
     ):
         for step in rollout(Policy(checkpoint, num_envs=1, seed=seed), envs, episodes=1):
             writer.append_data(envs.render())
