@@ -14,8 +14,8 @@ from tests.planning.models import tiny
 
 
 class Sharper(Block):
-    def attend(self, x, mix, *rest):
-        return super().attend(x, lambda queries, *others: mix(2 * queries, *others), *rest)
+    def attention(self, queries, *others):
+        return super().attention(2 * queries, *others)
 
 
 class Squashed(DecisionTransformer):

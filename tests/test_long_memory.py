@@ -2,13 +2,11 @@
 
 import math
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
 
 from fastdt.models import DecisionTransformer
-from fastdt.models.layers import masked_attention
 from tests.episodes import GTRXL, MEMORY_VARIANTS, assert_close, random_checkpoint
 from tests.test_model import random_window
 
@@ -49,7 +47,7 @@ def test_a_block_and_its_span_gradient_follow_the_papers_equations(both_ways):
     block = random_model(replace(GTRXL, span_ramp=3, context=12, n_heads=4)).blocks[0]
     x = torch.randn(12, GTRXL.width, generator=torch.Generator().manual_seed(0))
     visible = torch.ones(12, 12, dtype=torch.bool).tril(12 if both_ways else 0)
-    ours = block(x[None], partial(masked_attention, visible=visible), both_ways=both_ways)[0]
+    ours = block(x[None], visible, both_ways=both_ways)[0]
     theirs = torch.stack(
         [block_by_equations(block, x, i, range(12 if both_ways else i + 1)) for i in range(12)]
     )
@@ -63,7 +61,7 @@ def test_a_block_and_its_span_gradient_follow_the_papers_equations(both_ways):
 def test_a_new_gated_block_is_near_the_identity():
     torch.manual_seed(0)
     block, x = DecisionTransformer(GTRXL).blocks[0], torch.randn(1, 4, GTRXL.width)
-    y = block(x, partial(masked_attention, visible=torch.ones(4, 4, dtype=torch.bool).tril()))
+    y = block(x, torch.ones(4, 4, dtype=torch.bool).tril())
     assert torch.cosine_similarity(x, y, -1).min() > 0.98
 
 

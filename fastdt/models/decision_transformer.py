@@ -1,27 +1,18 @@
 """The Decision Transformer (Chen et al., 2021), with the options of its later codebases."""
 
-from functools import partial
-from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fastdt.models.dropout import dropped
-from fastdt.models.layers import ACTIVATIONS, Block, StateEncoder, masked_attention
+from fastdt.models.base import BaseTransformer, initialize_as_gpt2
+from fastdt.models.layers import ACTIVATIONS, Block, StateEncoder
 from fastdt.models.long_memory import Recurrence
-from fastdt.models.network import Network, initialize_as_gpt2
 from fastdt.spec import EMBED_NORM_EPS, ModelSpec
 
 
-def _suits_flash_attention(x: Tensor) -> bool:
-    """Half precision on a GPU. fastdt_kernels needs Triton, which Windows builds lack."""
-    half = x.dtype in (torch.float16, torch.bfloat16) or torch.is_autocast_enabled("cuda")
-    return x.is_cuda and half and find_spec("triton") is not None
-
-
-def _rolled(x: Tensor, shifts: Tensor) -> Tensor:
+def roll_rows(x: Tensor, shifts: Tensor) -> Tensor:
     """Rolls each row of x [B, N, D] along N by its own shift."""
     index = torch.arange(x.shape[1], device=x.device) - shifts[:, None]
     return x.take_along_dim(index[..., None] % x.shape[1], 1)
@@ -30,13 +21,11 @@ def _rolled(x: Tensor, shifts: Tensor) -> Tensor:
 class Memory(NamedTuple):
     """What a segment of steps leaves for the next. No gradient flows into it."""
 
-    inputs: (
-        Tensor  # [B, layers, tokens, D]: each block's, for the last `context` - 1 steps or fewer
-    )
+    inputs: Tensor  # [B, layers, tokens, D]: each block's, for up to `context` - 1 steps
     lstm: Tensor  # [B, 2, D]: the output and the cell, or zeros
 
 
-class DecisionTransformer(Network[ModelSpec]):
+class DecisionTransformer(BaseTransformer[ModelSpec]):
     """The specification of every engine. It works in model units: see `ActingSpec`."""
 
     spec_type = ModelSpec
@@ -92,14 +81,11 @@ class DecisionTransformer(Network[ModelSpec]):
         at_states = self._state_tokens(x.shape[1] - n_steps * spec.tokens_per_step)
         features = x[:, at_states]
         if spec.n_layers:
-            dropout = self.dropout if self.training else 0.0
-            flash = _suits_flash_attention(x) and not spec.scores_by_distance
-            blocks = self._flash_blocks if flash else self._masked_blocks
-            features = self.final_norm(blocks(dropped(x, dropout), mask, dropout, at_states))
-        if self.recurrence is not None:  # it must not read the padding first
+            features = self.transform(x, mask, at_states)
+        if self.recurrence is not None:  # The padding moves to the end, so the LSTM reads it last.
             n_padded = (~mask).sum(1)
-            inputs = (_rolled(each, -n_padded) for each in (x[:, at_states], features))
-            features = _rolled(self.recurrence(*inputs)[0], n_padded)
+            inputs = (roll_rows(each, -n_padded) for each in (x[:, at_states], features))
+            features = roll_rows(self.recurrence(*inputs)[0], n_padded)
         return self.all_heads(features) if all_heads else self.head(features)
 
     def all_heads(self, features: Tensor) -> Tensor:
@@ -126,6 +112,10 @@ class DecisionTransformer(Network[ModelSpec]):
         if mask is None:
             mask = torch.ones_like(timesteps, dtype=torch.bool)
         return self._add_positions(x, timesteps, mask)
+
+    def transform(self, x: Tensor, mask: Tensor, wanted: slice) -> Tensor:
+        """The blocks and the final norm: what `embed` returns -> [B, N wanted, D]."""
+        return self.final_norm(self.run_blocks(x, self._visible(mask), wanted))
 
     def extend(
         self, x: Tensor, first_timesteps: Tensor, memory: Memory | None = None
@@ -159,7 +149,7 @@ class DecisionTransformer(Network[ModelSpec]):
         for layer, block in enumerate(self.blocks):
             x = torch.cat([memory.inputs[:, layer], x], 1)
             kept[:, layer] = x[:, x.shape[1] - n_kept :].detach()
-            x = block(x, partial(masked_attention, visible=visible), wanted=slice(n_old, None))
+            x = block(x, visible, wanted=slice(n_old, None))
         features, state = self.final_norm(x[:, at_states]), memory.lstm
         if self.recurrence is not None:
             state = state * (first_timesteps > 0)[:, None, None]
@@ -174,31 +164,6 @@ class DecisionTransformer(Network[ModelSpec]):
 
     def _state_tokens(self, first_token: int) -> slice:
         return slice(first_token + self.spec.return_token, None, self.spec.tokens_per_step)
-
-    def _masked_blocks(self, x: Tensor, mask: Tensor, dropout: float, wanted: slice) -> Tensor:
-        *lower, last = self.blocks
-        visible = self._visible(mask)
-        for block in lower:
-            x = block(x, partial(masked_attention, visible=visible, dropout=dropout), dropout)
-        mix = partial(masked_attention, visible=visible[:, :, wanted], dropout=dropout)
-        return last(x, mix, dropout, wanted)
-
-    def _flash_blocks(self, x: Tensor, mask: Tensor, dropout: float, wanted: slice) -> Tensor:
-        """FlashAttention takes no mask, so the padding moves to the end, where nothing sees it."""
-        from fastdt_kernels import flash_attention
-
-        per_step = self.spec.tokens_per_step
-        mix = partial(
-            flash_attention,
-            window=self.spec.window_steps,
-            tokens_per_step=per_step,
-            dropout=dropout,
-        )
-        n_padded = per_step * (~mask).sum(1)
-        x = _rolled(x, -n_padded)
-        for block in self.blocks:
-            x = block(x, mix, dropout)
-        return _rolled(x, n_padded)[:, wanted]
 
     def _add_positions(self, x: Tensor, timesteps: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         spec = self.spec

@@ -8,10 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fastdt.models import fused
-from fastdt.models.dropout import add_dropped, dropped
 from fastdt.models.long_memory import GRUGate, RelativePositions, log_span_mask
-from fastdt.spec import EMBED_NORM_EPS, Activation, ModelSpec
+from fastdt.spec import EMBED_NORM_EPS, Activation, ConvLayer, ModelSpec
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "identity": lambda x: x,
@@ -22,36 +20,21 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
 }
 
-# Mixes queries, keys and values, each [B, N, heads, D / heads], into one more of that shape.
-# If scores depend on distance, it also takes the keyword `bias`.
-Attend = Callable[..., Tensor]
-
-
-EVERY_TOKEN = slice(None)
-_FEW_KEYS = 256
+ALL_TOKENS = slice(None)
 
 
 def masked_attention(
-    queries: Tensor,
-    keys: Tensor,
+    queries: Tensor,  # [B, N queries, heads, head size], as is the result
+    keys: Tensor,  # [B, N keys, heads, head size]
     values: Tensor,
-    visible: Tensor,
+    visible: Tensor,  # [B or 1, 1, N queries, N keys], true where the query sees the key
     dropout: float = 0.0,
-    bias: Tensor | None = None,
+    bias: Tensor | None = None,  # is added to the scores
 ) -> Tensor:
-    """visible: [B or 1, 1, N queries, N keys], true where a key is seen. `bias` adds to scores."""
-    if bias is None and keys.shape[1] <= _FEW_KEYS and fused.suits(queries, keys.shape[-1]):
-        return fused.Attention.apply(*fused.contiguous(queries, keys, values), visible, dropout)
     mask = torch.where(visible, 0.0 if bias is None else bias, -math.inf).to(queries.dtype)
     queries, keys, values = (x.transpose(1, 2) for x in (queries, keys, values))
-    # PyTorch's fused CPU kernel has no dropout, and a backward pass that is slow on few keys.
-    if queries.is_cpu and (dropout or (queries.requires_grad and keys.shape[2] <= _FEW_KEYS)):
-        scores = (queries / math.sqrt(queries.shape[-1])) @ keys.mT
-        weights = scores.add_(mask).softmax(-1)
-        mixed = dropped(weights, dropout) @ values
-    else:
-        mixed = functional.scaled_dot_product_attention(queries, keys, values, mask, dropout)
-    return mixed.transpose(1, 2)
+    attended = functional.scaled_dot_product_attention(queries, keys, values, mask, dropout)
+    return attended.transpose(1, 2)
 
 
 class StateEncoder(nn.Module):
@@ -69,14 +52,8 @@ class StateEncoder(nn.Module):
     def forward(self, states: Tensor) -> Tensor:
         """[B, T, *state_shape] -> [B, T, D]"""
         x = states.flatten(0, 1)
-        for conv, conv_spec in zip(self.convs, self.spec.convs, strict=True):
-            assert isinstance(conv, nn.Conv2d)
-            widths = conv_spec.kernel * conv.in_channels, conv.out_channels
-            fusable = conv_spec.activation == "relu" and fused.can_bypass(conv)
-            if fusable and fused.suits(conv.weight, *widths):
-                x = fused.ReluConv.apply(x, conv.weight, conv.bias, conv_spec.stride)
-            else:
-                x = ACTIVATIONS[conv_spec.activation](conv(x))
+        for conv, layer in zip(self.convs, self.spec.convs, strict=True):
+            x = self.convolve(x, conv, layer)
         x = x.reshape(*states.shape[:2], -1)
         for dense, dense_spec in zip(self.dense, self.spec.dense, strict=True):
             x = ACTIVATIONS[dense_spec.activation](dense(x))
@@ -84,8 +61,17 @@ class StateEncoder(nn.Module):
                 x = functional.layer_norm(x, x.shape[-1:], eps=EMBED_NORM_EPS)
         return ACTIVATIONS[self.spec.state_activation](self.project(x))
 
+    def convolve(self, x: Tensor, conv: nn.Module, layer: ConvLayer) -> Tensor:
+        return ACTIVATIONS[layer.activation](conv(x))
+
 
 class Block(nn.Module):
+    """Self-attention and then an MLP, each with its norm and its residual connection."""
+
+    # A subclass may compute these in another way.
+    linear: Callable[..., Tensor] = staticmethod(functional.linear)
+    attention: Callable[..., Tensor] = staticmethod(masked_attention)
+
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         self.spec = spec
@@ -96,7 +82,8 @@ class Block(nn.Module):
         self.mlp_in = nn.Linear(spec.width, spec.hidden_width)
         self.mlp_out = nn.Linear(spec.hidden_width, spec.width)
         self.positions = RelativePositions(spec) if spec.relative_positions else None
-        # Shares of the context. A key past its head's ramp gives no gradient, so they start wide.
+        # Each head's span is a share of the context. It starts at the whole, because keys beyond
+        # the span give no gradient that could widen it.
         self.spans = nn.Parameter(torch.ones(spec.n_heads)) if spec.span_ramp else None
         self.attention_gate = GRUGate(spec.width) if spec.gated else None
         self.mlp_gate = GRUGate(spec.width) if spec.gated else None
@@ -104,45 +91,51 @@ class Block(nn.Module):
     def forward(
         self,
         x: Tensor,  # [B, N, D]
-        mix: Attend,
+        visible: Tensor,  # [B or 1, 1, N wanted, N], true where a wanted token sees another
         dropout: float = 0.0,
-        wanted: slice = EVERY_TOKEN,  # every token is attended to, but only these get an output
-        both_ways: bool = False,  # `mix` also lets tokens see later ones
+        wanted: slice = ALL_TOKENS,  # the tokens that get an output
+        both_ways: bool = False,  # whether `visible` lets tokens see later ones
     ) -> Tensor:
-        def merge(gate: GRUGate | None, stream: Tensor, update: Tensor) -> Tensor:
-            if gate is None:
-                return add_dropped(stream, update, dropout)
-            return gate(stream, dropped(update.relu(), dropout))
-
         if self.spec.post_norm:
-            x = self.attention_norm(
-                merge(None, x[:, wanted], self.attend(x, mix, wanted, both_ways))
-            )
-            return self.mlp_norm(merge(None, x, self.mlp(x)))
-        attended = self.attend(self.attention_norm(x), mix, wanted, both_ways)
-        x = merge(self.attention_gate, x[:, wanted], attended)
-        return merge(self.mlp_gate, x, self.mlp(self.mlp_norm(x)))
+            attended = self.self_attention(x, visible, dropout, wanted, both_ways)
+            x = self.attention_norm(self.residual(None, x[:, wanted], attended, dropout))
+            return self.mlp_norm(self.residual(None, x, self.mlp(x), dropout))
+        attended = self.self_attention(self.attention_norm(x), visible, dropout, wanted, both_ways)
+        x = self.residual(self.attention_gate, x[:, wanted], attended, dropout)
+        return self.residual(self.mlp_gate, x, self.mlp(self.mlp_norm(x)), dropout)
 
-    def attend(
-        self, x: Tensor, mix: Attend, wanted: slice = EVERY_TOKEN, both_ways: bool = False
+    def self_attention(
+        self,
+        x: Tensor,
+        visible: Tensor,
+        dropout: float = 0.0,
+        wanted: slice = ALL_TOKENS,
+        both_ways: bool = False,
     ) -> Tensor:
-        spec, asking = self.spec, x[:, wanted].contiguous()
-        if self.training and spec.n_heads == 1 and x.is_cpu and not spec.scores_by_distance:
-            return self._attend_folded(asking, x, mix)
-        # Three products, since the thirds of one would have to be copied apart and back.
-        weights, biases = self.qkv.weight.chunk(3), self.qkv.bias.chunk(3)
-        qkv = map(fused.linear, (asking, x, x), weights, biases)
-        queries, keys, values = (part.unflatten(-1, (spec.n_heads, -1)) for part in qkv)
-        if spec.scores_by_distance:
-            mix = partial(mix, bias=self._distance_scores(queries, x.shape[1], wanted, both_ways))
+        # Every token gives a key and a value, but only the wanted ones need a query.
+        inputs = x[:, wanted].contiguous(), x, x
+        qkv = map(self.linear, inputs, self.qkv.weight.chunk(3), self.qkv.bias.chunk(3))
+        queries, keys, values = (part.unflatten(-1, (self.spec.n_heads, -1)) for part in qkv)
+        bias = None
+        if self.spec.scores_by_distance:
+            bias = self._distance_scores(queries, x.shape[1], wanted, both_ways)
         if self.positions is not None:
             queries = queries + self.positions.content_bias.to(queries.dtype)
-        return self.attention_out(mix(queries, keys, values).flatten(2))
+        attended = self.attention(queries, keys, values, visible, dropout, bias)
+        return self.attention_out(attended.flatten(2))
+
+    def mlp(self, x: Tensor) -> Tensor:
+        return self.mlp_out(ACTIVATIONS[self.spec.activation](self.mlp_in(x)))
+
+    def residual(self, gate: nn.Module | None, x: Tensor, update: Tensor, dropout: float) -> Tensor:
+        if gate is None:
+            return x + functional.dropout(update, dropout)
+        return gate(x, functional.dropout(update.relu(), dropout))
 
     def _distance_scores(
         self, queries: Tensor, n_keys: int, wanted: slice, both_ways: bool
     ) -> Tensor:
-        """[B or 1, heads, N queries, N keys]. Keys that `mix` hides get any score."""
+        """[B or 1, heads, N queries, N keys]. A key that is not visible gets any score."""
         farthest = min(n_keys, self.spec.window_steps * self.spec.tokens_per_step) - 1
         lowest = -farthest if both_ways else 0
         distances = torch.arange(lowest, farthest + 1, device=queries.device)
@@ -155,25 +148,3 @@ class Block(nn.Module):
         index = (token[wanted, None] - token).clamp(lowest, farthest) - lowest
         rows = (*scores.shape[:2], len(index), -1)
         return scores.expand(rows).gather(-1, index.expand(rows))
-
-    def _attend_folded(self, asking: Tensor, x: Tensor, mix: Attend) -> Tensor:
-        """The same function of the same weights, with two products a token rather than four.
-
-        The key's bias adds one number to all of a query's scores, which the softmax ignores.
-        """
-        (query, key, value), out = self.qkv.weight.chunk(3), self.attention_out
-        query_bias, _, value_bias = self.qkv.bias.chunk(3)
-        queries = fused.linear(asking, key.T @ query, query_bias @ key)
-        values = fused.linear(x, out.weight @ value, out.weight @ value_bias)
-        return mix(*(part.unsqueeze(2) for part in (queries, x, values))).squeeze(2) + out.bias
-
-    def mlp(self, x: Tensor) -> Tensor:
-        rows, activation = x.flatten(0, 1), self.spec.activation
-        first, second = self.mlp_in, self.mlp_out
-        fusable = activation == "relu" and fused.can_bypass(first) and fused.can_bypass(second)
-        if fusable and fused.suits_product(x, first.weight):
-            inputs = fused.contiguous(rows, first.weight, first.bias, second.weight, second.bias)
-            return fused.ReluMlp.apply(*inputs).view(x.shape)
-        hidden = first(rows)
-        hidden = hidden.relu_() if activation == "relu" else ACTIVATIONS[activation](hidden)
-        return second(hidden).view(x.shape)

@@ -1,22 +1,20 @@
 """The Trajectory Transformer (Janner et al., 2021): one token for each value of a step."""
 
 import math
-from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from fastdt.bins import EMPTY_LOGIT
-from fastdt.models.dropout import dropped
-from fastdt.models.layers import EVERY_TOKEN, Block, masked_attention
-from fastdt.models.network import Network, initialize_as_gpt2
+from fastdt.models.base import BaseTransformer, initialize_as_gpt2
+from fastdt.models.layers import ALL_TOKENS, Block
 from fastdt.spec import UNBOUNDED, TrajectorySpec
 
 _EMBEDDING_SIZE = 0.1
 
 
-class TrajectoryTransformer(Network[TrajectorySpec]):
+class TrajectoryTransformer(BaseTransformer[TrajectorySpec]):
     """The specification of every token engine.
 
     A step's tokens are its state, its action, its reward and its value: the discounted rewards
@@ -48,7 +46,7 @@ class TrajectoryTransformer(Network[TrajectorySpec]):
 
         With `window` attention the steps are at most the context.
         """
-        x = self._features(tokens.flatten(1), EVERY_TOKEN).unflatten(1, tokens.shape[1:])
+        x = self._features(tokens.flatten(1), ALL_TOKENS).unflatten(1, tokens.shape[1:])
         weight, bias = (part.roll(-1, 0) for part in self.heads())
         return torch.einsum("bstd,tnd->bstn", x, weight) + bias
 
@@ -76,16 +74,10 @@ class TrajectoryTransformer(Network[TrajectorySpec]):
         x = x + functional.embedding(position % len(self.positions), self.positions)
         in_reach = (position[:, None] >= position) & (step[:, None] - step < spec.context)
         visible = (in_reach & (dimension != per_step - 1))[None, None]
-
-        dropout = self.dropout if self.training else 0.0
-        x, (*lower, last) = dropped(x, dropout), self.blocks
-        for block in lower:
-            x = block(x, partial(masked_attention, visible=visible, dropout=dropout), dropout)
-        mix = partial(masked_attention, visible=visible[:, :, wanted], dropout=dropout)
-        return self.final_norm(last(x, mix, dropout, wanted))
+        return self.final_norm(self.run_blocks(x, visible, wanted))
 
 
 def _smooth(n_dimensions: int, n_bins: int, width: int) -> Tensor:
-    """Random waves along the bins, so that neighbours start alike rather than must learn to be."""
+    """Random waves along the bins, so that neighbouring bins start with similar vectors."""
     turns = torch.randn(n_dimensions, 1, width) * torch.linspace(0, 1, n_bins)[:, None]
     return math.sqrt(2) * torch.cos(2 * math.pi * (turns + torch.rand(n_dimensions, 1, width)))

@@ -1,7 +1,6 @@
 """CoBERL's auxiliary loss (Banino et al., 2022): tell masked steps from their surroundings."""
 
 import math
-from functools import partial
 
 import numpy as np
 import torch
@@ -10,7 +9,6 @@ from torch.nn import functional
 
 from fastdt._util.memory import check_fits_in_memory
 from fastdt.models import DecisionTransformer
-from fastdt.models.layers import masked_attention
 
 _MASKED_SHARE = 0.15
 
@@ -55,7 +53,7 @@ def bidirectional(model: DecisionTransformer, x: Tensor, real: Tensor) -> Tensor
     # Padding sees itself, so that no softmax is empty.
     visible = (apart < model.spec.context) & (real[:, None, None, step] | (apart == 0))
     for block in model.blocks:
-        x = block(x, partial(masked_attention, visible=visible), both_ways=True)
+        x = block(x, visible, both_ways=True)
     return model.final_norm(x)
 
 

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from fastdt.checkpoint import Checkpoint
 from fastdt.data import TrajectoryBuffer
 from fastdt.models import DecisionTransformer
-from fastdt.models.dropout import seed_dropout
 from fastdt.spec import ModelSpec
 from fastdt.training.batches import ToModelUnits
 from fastdt.training.config import TrainConfig
@@ -20,6 +19,8 @@ from fastdt.training.goals import hindsight_of
 from fastdt.training.gradients import InTurn, OnThreads, Part, split_batch
 from fastdt.training.losses import action_loss
 from fastdt.training.optimizer import Optimizer, learning_rate
+from fastdt.training.parts.dropout import seed_dropout
+from fastdt.training.parts.fused_model import fuse
 from fastdt.training.processes import Processes, use_threads
 from fastdt.training.reward_head import AllHeads, reward_loss
 from fastdt.training.spans import span_cost, span_metrics
@@ -45,7 +46,7 @@ class Imitation:
         self._acting, self.data, self._config = start.acting, data, config
         self._hindsight = hindsight_of(config)
         self._device, self._processes = device, processes
-        self._model = self._MODEL.from_checkpoint(start, config.dropout).train()
+        self._model = fuse(self._MODEL.from_checkpoint(start, config.dropout)).train()
         self._model.to(device, memory_format=torch.channels_last)
         self._forward = AllHeads(self._model) if spec.reward_head else self._model
         self._names = (*self._MEASURES, *["reward_loss"] * spec.reward_head)

@@ -26,6 +26,7 @@ from fastdt.training.from_scratch import random_episodes
 from fastdt.training.launch import Setup
 from fastdt.training.online_configs import OffPolicyConfig
 from fastdt.training.optimizer import Optimizer, learning_rate
+from fastdt.training.parts.fused_model import fuse
 from fastdt.training.rounds import draw_seed
 
 
@@ -71,7 +72,7 @@ class OffPolicy(ABC):
         self._hindsight = goals.hindsight_of(config)
         self._units = ToModelUnits(start.model, start.acting, setup.device)
         self._networks = {
-            name: DecisionTransformer.from_checkpoint(checkpoint).to(setup.device)
+            name: fuse(DecisionTransformer.from_checkpoint(checkpoint)).to(setup.device)
             for name, checkpoint in self._starts(start).items()
         }
         self._targets = {

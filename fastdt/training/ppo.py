@@ -23,6 +23,7 @@ from fastdt.training.launch import Setup
 from fastdt.training.losses import action_loss, entropy
 from fastdt.training.online_configs import PPOConfig
 from fastdt.training.optimizer import Optimizer, learning_rate
+from fastdt.training.parts.fused_model import fuse
 from fastdt.training.rounds import Rounds
 from fastdt.training.segments import Played, Segment
 from fastdt.training.spans import span_cost, span_metrics
@@ -88,7 +89,7 @@ class PPO:
     ) -> None:
         self.data, self._acting, self._config, self._device = data, start.acting, config, device
         self._units = ToModelUnits(start.model, start.acting, device)
-        self._model = DecisionTransformer.from_checkpoint(start).train()
+        self._model = fuse(DecisionTransformer.from_checkpoint(start)).train()
         torch.default_generator.manual_seed(config.seed + 1)
         self._value = _Value(self._model.head.in_features, self._model.spec.width)
         self._trainer = nn.ModuleDict({"value": self._value})  # what acting has no use for

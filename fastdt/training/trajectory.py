@@ -12,13 +12,13 @@ from fastdt.bins import Bins
 from fastdt.checkpoint import Checkpoint
 from fastdt.data import TrajectoryBuffer, Windows
 from fastdt.data.arrays import Array
-from fastdt.models.dropout import seed_dropout
 from fastdt.models.trajectory_transformer import TrajectoryTransformer
 from fastdt.planning.search import goal_dimensions
 from fastdt.spec import ActingSpec, ModelSpec, SearchSpec, TrajectorySpec, TransformerSpec
 from fastdt.training import channels
 from fastdt.training.goals import ACHIEVED, DESIRED, hindsight_of
 from fastdt.training.imitation import Imitation
+from fastdt.training.parts.dropout import seed_dropout
 from fastdt.training.processes import Processes
 from fastdt.training.specs import check_can_train
 from fastdt.training.trajectory_config import PAPER_MODEL, TrajectoryConfig

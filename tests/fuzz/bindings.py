@@ -10,7 +10,7 @@ from fastdt import TrajectoryBuffer, _engine
 from fastdt.compiler import compile_policy
 from fastdt.data import Hindsight
 from fastdt.interop.accelerate.network import _compile_with_heads
-from fastdt.models import fused
+from fastdt.training.parts import fused
 from tests.episodes import VARIANTS, random_checkpoint
 from tests.fuzz.mutations import damaged
 

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from fastdt import Policy
-from fastdt.models import DecisionTransformer, decision_transformer
+from fastdt.models import DecisionTransformer
+from fastdt.training.parts import fused_model
 from fastdt_kernels import flash, flash_attention
 from tests.episodes import VARIANTS, model_actions, play, random_checkpoint, random_episode
 from tests.kernels.twins import (
@@ -196,10 +197,11 @@ def test_the_model_trains_the_same_through_flash_attention(variant, n_steps, mon
         return outputs, *torch.autograd.grad(outputs.square().mean(), list(model.parameters()))
 
     expected = outputs_and_gradients()
+    fused_model.fuse(model)
     if ON_GPU:
         with torch.autocast("cuda", torch.float16):
             assert (model(*batch)[mask] - expected[0]).abs().max() < 2e-2
-    monkeypatch.setattr(decision_transformer, "_suits_flash_attention", lambda x: True)
+    monkeypatch.setattr(fused_model, "_suits_flash_attention", lambda x: True)
     for ours, plain in zip(outputs_and_gradients(), expected, strict=True):
         assert_equals_twin(ours, plain)
 

@@ -10,12 +10,14 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from fastdt._engine import TrainingKernels
-from fastdt.models import DecisionTransformer, fused
-from fastdt.models.dropout import seed_dropout
-from fastdt.models.layers import Block, StateEncoder, masked_attention
+from fastdt.models import DecisionTransformer
+from fastdt.models.layers import StateEncoder
 from fastdt.models.trajectory_transformer import TrajectoryTransformer
 from fastdt.spec import ModelSpec, TrajectorySpec
 from fastdt.training.contrastive import bidirectional
+from fastdt.training.parts import fused
+from fastdt.training.parts.dropout import seed_dropout
+from fastdt.training.parts.fused_model import FusedBlock, fuse, fused_attention
 from fastdt.training.processes import use_threads
 
 SPEC = ModelSpec(state_shape=(5,), n_actions=3, width=32, n_layers=2, context=7)
@@ -53,7 +55,7 @@ def assert_as_in_pytorch(run, module, inputs, **n_uses):
     """Compares run(module, *inputs) and every gradient, with the same dropout."""
     results = []
     for dtype in (torch.float32, torch.float64):
-        copy = deepcopy(module).to(dtype)
+        copy = fuse(deepcopy(module)).to(dtype)
         leaves = [x.detach().to(dtype).requires_grad_(x.requires_grad) for x in inputs]
         seed_dropout(0, torch.device("cpu"))
         output = run(copy, *leaves)
@@ -71,7 +73,7 @@ def assert_as_in_pytorch(run, module, inputs, **n_uses):
 @pytest.mark.parametrize(("n_tokens", "width"), [(1, 16), (5, 48), (67, 144), (203, 32)])
 def test_mlp(instruction_set, n_tokens, width):
     x = torch.randn(1, n_tokens, width, requires_grad=True)
-    assert_as_in_pytorch(Block.mlp, Block(replace(SPEC, width=width)), [x], ReluMlp=1)
+    assert_as_in_pytorch(FusedBlock.mlp, FusedBlock(replace(SPEC, width=width)), [x], ReluMlp=1)
 
 
 @pytest.mark.parametrize("dropout", [0, 0.3])
@@ -86,7 +88,7 @@ def test_attention(instruction_set, n_queries, n_keys, n_heads, size, n_masks, c
     visible = (visible.tril() if causal else visible)[:, :, :: n_keys // n_queries]
 
     def run(_, *qkv):
-        return masked_attention(*qkv, visible, dropout)
+        return fused_attention(*qkv, visible, dropout)
 
     assert_as_in_pytorch(run, torch.nn.Identity(), qkv, Attention=1)
 
@@ -140,6 +142,17 @@ def test_a_trajectory_transformer_whose_values_are_never_seen():
     tokens = torch.randint(spec.bins, (3, spec.context, spec.tokens_per_step))
     model = TrajectoryTransformer(spec, dropout=0.2)
     assert_as_in_pytorch(lambda model: model(tokens), model, [], Attention=2)
+
+
+@pytest.mark.parametrize("spec", [ON_IMAGES, replace(SPEC, n_heads=2, gated=True)])
+def test_fusing_changes_no_output_or_gradient(spec):
+    plain, (inputs, *rest) = DecisionTransformer(spec), batch(spec)
+    results = []
+    for model in (plain, fuse(deepcopy(plain))):
+        outputs = model(*inputs, *rest)
+        assert ("ReluMlp" in ops_behind(outputs)) == (model is not plain)
+        results.append([outputs, *torch.autograd.grad(outputs.sum(), [*model.parameters()])])
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
 def second_order(model, returns, states, *rest):
@@ -199,7 +212,7 @@ def test_the_model_stays_an_ordinary_module(use, n_heads):
 
 
 def test_what_the_kernels_leave_to_pytorch(monkeypatch):
-    block, x = Block(SPEC), torch.randn(1, 9, 32, requires_grad=True)
+    block, x = FusedBlock(SPEC), torch.randn(1, 9, 32, requires_grad=True)
     assert block.mlp(x[:0]).shape == (0, 9, 32)
     with torch.autocast("cpu"):
         assert block.mlp(x).dtype == torch.bfloat16
@@ -210,11 +223,11 @@ def test_what_the_kernels_leave_to_pytorch(monkeypatch):
 def test_the_instruction_set_can_be_chosen(monkeypatch):
     monkeypatch.setenv("FASTDT_ISA", "avx1024")
     with pytest.raises(ValueError, match="FASTDT_ISA is 'avx1024'"):
-        Block(SPEC).mlp(torch.randn(1, 9, 32, requires_grad=True))
+        FusedBlock(SPEC).mlp(torch.randn(1, 9, 32, requires_grad=True))
 
 
 def test_threads_at_once_get_the_same_gradients():
-    model, (inputs, *rest) = DecisionTransformer(ON_IMAGES, dropout=0.2), batch(ON_IMAGES)
+    model, (inputs, *rest) = fuse(DecisionTransformer(ON_IMAGES, dropout=0.2)), batch(ON_IMAGES)
 
     def gradients(seed):
         seed_dropout(seed, torch.device("cpu"))
@@ -227,7 +240,7 @@ def test_threads_at_once_get_the_same_gradients():
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_a_weight_that_overflowed_shows_in_the_loss_or_a_gradient(value):
-    model, (inputs, *rest) = DecisionTransformer(ON_IMAGES, dropout=0.2), batch(ON_IMAGES)
+    model, (inputs, *rest) = fuse(DecisionTransformer(ON_IMAGES, dropout=0.2)), batch(ON_IMAGES)
     for name, parameter in model.named_parameters():
         if name.endswith("weight"):
             sound, parameter.data[0] = parameter.data[0].clone(), value
@@ -241,8 +254,8 @@ def test_a_diverged_model_shows_it(instruction_set):
     x = torch.randn(1, 9, 2, 16)
     x[0, 4, 0, 0] = torch.nan
     visible = torch.ones(1, 1, 9, 9, dtype=torch.bool)
-    assert masked_attention(x.requires_grad_(), x, x, visible, 0.1)[0, 4, 0].isnan().all()
-    assert Block(SPEC).mlp(x.flatten(2))[0, 4].isnan().all()
+    assert fused_attention(x.requires_grad_(), x, x, visible, 0.1)[0, 4, 0].isnan().all()
+    assert FusedBlock(SPEC).mlp(x.flatten(2))[0, 4].isnan().all()
 
 
 def test_arrays_that_do_not_fit_are_refused(instruction_set):

@@ -9,14 +9,15 @@ from torch.nn import functional
 import fastdt
 from fastdt import Policy
 from fastdt.interop import load_checkpoint
-from fastdt.models import DecisionTransformer, fused
-from fastdt.models.dropout import add_dropped, dropped, seed_dropout
+from fastdt.models import DecisionTransformer
 from fastdt.models.untrained import untrained
 from fastdt.training.batches import ToModelUnits
 from fastdt.training.config import TrainConfig
 from fastdt.training.imitation import Imitation
 from fastdt.training.losses import action_loss
 from fastdt.training.optimizer import learning_rate
+from fastdt.training.parts import fused
+from fastdt.training.parts.dropout import add_dropped, dropped, seed_dropout
 from fastdt.training.processes import Processes
 from fastdt.training.settings import PRESETS
 from fastdt.training.specs import derive_specs

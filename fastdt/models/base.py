@@ -1,4 +1,4 @@
-"""What every model has: its spec, and a way into and out of a `Checkpoint`."""
+"""What every model has: its spec, its stack of blocks, and a way into and out of a `Checkpoint`."""
 
 from abc import ABC, abstractmethod
 from typing import Self
@@ -14,16 +14,19 @@ _TOLERANCE = 2e-5  # as a share of the largest output, or of 1: sums in another 
 _MOST_EXAMPLE_STEPS = 64
 
 
-class Network[Spec: PolicySpec](nn.Module, ABC):
+class BaseTransformer[Spec: PolicySpec](nn.Module, ABC):
     spec_type: type[Spec]
+    blocks: nn.ModuleList
 
     def __init__(self, spec: Spec, dropout: float = 0.0) -> None:
         super().__init__()
         self.spec, self.dropout = spec, dropout
+        self.embed_dropout = nn.Dropout(dropout)
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint, dropout: float = 0.0) -> Self:
-        # Spares the global generator, as the meta device would after seconds of imports.
+        # The random initial weights must not advance the user's generator. The meta device would
+        # avoid them too, but takes seconds to import.
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             model = cls(checkpoint.spec(cls.spec_type), dropout)
         weights = {name: torch.tensor(weight) for name, weight in checkpoint.weights.items()}
@@ -43,10 +46,18 @@ class Network[Spec: PolicySpec](nn.Module, ABC):
         return weights
 
     def unchecked_weights(self) -> Weights:
-        """For the trainers, which made the module themselves and copy it in every round."""
+        """`weights` without the comparison, for trainers, which know what their module computes."""
         return {
             name: value.float().cpu().numpy().copy() for name, value in self.state_dict().items()
         }
+
+    def run_blocks(self, x: Tensor, visible: Tensor, wanted: slice) -> Tensor:
+        """[B, N, D] -> [B, N wanted, D]. `visible` is [B or 1, 1, N, N]."""
+        dropout = self.dropout if self.training else 0.0
+        x, (*lower, last) = self.embed_dropout(x), self.blocks
+        for block in lower:
+            x = block(x, visible, dropout)
+        return last(x, visible[:, :, wanted], dropout, wanted)
 
     @abstractmethod
     def _example_inputs(self, n_steps: int) -> tuple[Tensor, ...]:
@@ -54,7 +65,7 @@ class Network[Spec: PolicySpec](nn.Module, ABC):
 
     @torch.no_grad()
     def _compare_with_stock(self, weights: dict[str, Tensor]) -> None:
-        kind = next(base for base in type(self).__mro__ if Network in base.__bases__)
+        kind = next(base for base in type(self).__mro__ if BaseTransformer in base.__bases__)
         like = next(self.parameters())
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             torch.default_generator.manual_seed(0)

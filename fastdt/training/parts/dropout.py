@@ -5,7 +5,7 @@ import threading
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 _LEVELS = 2**16  # of the random numbers, so a rate is met to within one part in this many
@@ -48,6 +48,11 @@ def dropped(x: Tensor, rate: float) -> Tensor:
     if rate == 0 or not x.is_cpu:
         return functional.dropout(x, rate)
     return x * _mask(x, rate)
+
+
+class QuickDropout(nn.Dropout):
+    def forward(self, input: Tensor) -> Tensor:
+        return dropped(input, self.p if self.training else 0.0)
 
 
 def add_dropped(x: Tensor, branch: Tensor, rate: float) -> Tensor:

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from fastdt._engine import TrainingKernels
 from fastdt._util.instruction_set import instruction_set
-from fastdt.models.dropout import draw_noise, last_dropped
+from fastdt.training.parts.dropout import draw_noise, last_dropped
 
 _LANES = 16  # every width must be a multiple
 _FEWEST_ROWS = 128  # a product packs its weights on every call, which fewer rows do not repay

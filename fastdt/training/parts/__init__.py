@@ -1,0 +1,1 @@
+"""What the methods are assembled from: settings, losses, optimisers and fused kernels."""
