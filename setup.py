@@ -25,6 +25,9 @@ def extension(name: str, *folders: str) -> Pybind11Extension:
 
 ParallelCompile().install()
 setup(
-    ext_modules=[extension("engine", "engine", "simd", "threads"), extension("buffer", "buffer")],
+    ext_modules=[
+        extension("engine", "engine", "program", "simd", "threads"),
+        extension("buffer", "buffer"),
+    ],
     options={"build_ext": {"parallel": 2}},  # or a core idles while one's bindings compile
 )

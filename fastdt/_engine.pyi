@@ -1,13 +1,13 @@
-from collections.abc import Sequence
+"""Programs and rules are passed as `fastdt.compiler.binary.encode` gives them."""
+
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fastdt.compiler.program import Program, TokenProgram
 from fastdt.engines import Engine
 from fastdt.engines.tokens import Prefix
-from fastdt.spec import ActingSpec, PolicySpec
 
 def instruction_sets() -> list[str]:
     """Those that this processor can run, fastest first."""
@@ -17,7 +17,7 @@ class CpuEngine:
 
     @staticmethod
     def create(
-        program: Program,
+        program: bytes,
         num_envs: int,
         threads: int,
         background: bool,
@@ -26,7 +26,7 @@ class CpuEngine:
     ) -> CpuEngine: ...
     @property
     def kernels(self) -> str: ...
-    def refill(self, program: Program, /) -> bool:
+    def refill(self, program: bytes, /) -> bool:
         """Overwrites the weights with those of the same ops. False if the caches differ."""
 
 class GraphStream:
@@ -62,22 +62,26 @@ class Actor:
 
     @staticmethod
     def create(
-        model: PolicySpec,
-        acting: ActingSpec,
+        rules: bytes,
         num_envs: int | None,
         engine: CpuEngine | GraphEngine | Engine,
         /,
     ) -> Actor: ...
     def act(
         self,
-        obs: ArrayLike,
+        obs: ArrayLike | Mapping[str, ArrayLike],
         reward: ArrayLike | None,
         executed: ArrayLike | None,
         first: ArrayLike | None,
         env_ids: ArrayLike | None,
         /,
     ) -> Any: ...
-    def reset(self, target_return: ArrayLike | None, env_ids: ArrayLike | None, /) -> None: ...
+    def reset(
+        self,
+        target_return: ArrayLike | None,
+        env_ids: ArrayLike | None,
+        horizon: ArrayLike | None = None,
+    ) -> None: ...
     def prepare(self) -> None: ...
     def restart(self, seed: int, /) -> None:
         """Forgets every episode and target, and seeds the sampling."""
@@ -92,7 +96,7 @@ class WindowEngine:
 
     @staticmethod
     def create(
-        program: Program, units: ActingSpec, n_actions: int, threads: int, instruction_set: str, /
+        program: bytes, units: bytes, threads: int, instruction_set: str, /
     ) -> WindowEngine: ...
     def run(
         self,
@@ -120,12 +124,32 @@ class WindowEngine:
     def n_computed(self) -> int:
         """How many tokens the calls have had to compute themselves."""
 
+class TracedEngine:
+    """Runs a program on the windows of a traced function: see csrc/engine/window_engine.h."""
+
+    @staticmethod
+    def create(
+        program: bytes, inputs: Sequence[tuple[int, int]], threads: int, instruction_set: str, /
+    ) -> TracedEngine: ...
+    def prepare(self) -> None: ...
+    @property
+    def n_computed(self) -> int: ...
+
+class TracedCall:
+    """Arranges one form of call for a `TracedEngine`: see csrc/bindings/traced_calls.h."""
+
+    @staticmethod
+    def create(engine: TracedEngine, layout: object, /) -> TracedCall: ...
+    def run(
+        self, arguments: list[NDArray[Any]], n_rows: int, /
+    ) -> list[NDArray[np.float32]] | None: ...
+
 class BeamEngine:
     """A `GreedyTokenEngine`: see csrc/engine/beam_engine.h."""
 
     @staticmethod
     def create(
-        program: TokenProgram,
+        program: bytes,
         num_envs: int,
         group_size: int,
         n_beams: int,

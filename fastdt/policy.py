@@ -16,7 +16,8 @@ from numpy.typing import ArrayLike, NDArray
 from fastdt._engine import Actor, CpuEngine
 from fastdt._util.plain_data import whole_number
 from fastdt.checkpoint import Checkpoint
-from fastdt.countdown import Countdown
+from fastdt.compiler.binary import encode
+from fastdt.compiler.rules import EpisodeRules
 from fastdt.engines import Engine, EngineOptions, Precision
 from fastdt.engines.create import create_engine, refill_engine
 from fastdt.interop import load_checkpoint
@@ -160,30 +161,28 @@ class Policy:
             engine = (PlanningEngine if checkpoint.plans else create_engine)(checkpoint, options)
         self._engine, self._checkpoint = engine, checkpoint
         self._kernels = engine.kernels
-        self._keys = checkpoint.acting.observation_keys
+        model, acting = checkpoint.model, checkpoint.acting
         self._actor: Actor | CudaActor
         if options.on_gpu and not checkpoint.plans:
             from fastdt.engines.cuda import actor
 
             self._actor = actor.CudaActor(cast("CudaEngine", engine), self._num_envs)
         else:
-            self._actor = Actor.create(checkpoint.model, checkpoint.acting, self._num_envs, engine)
+            self._actor = Actor.create(
+                encode(EpisodeRules.of(model, acting)), self._num_envs, engine
+            )
         if isinstance(engine, PlanningEngine):  # a whole plan is too long a warm-up
             engine.restart(seed)
         elif not refilled:
             self._warm_up()
         self._actor.restart(seed)
-        model, acting = checkpoint.model, checkpoint.acting
         counts_rewards = model.return_token and not acting.delayed_rewards
         self._warns_of_rewards = counts_rewards and not model.reward_head and not self._has_warned
-        self._countdown = None
-        if acting.horizon:
-            self._countdown = Countdown(acting.horizon, acting.horizon_restarts, self._num_envs)
-            horizons = np.where(self._horizons, self._horizons, acting.horizon)
-            self._countdown.reset(horizons if self._num_envs else horizons[0], None)
         self._actor.reset(acting.target_return if model.return_token else 0.0, None)
         if self._num_envs and len(own := np.flatnonzero(~np.isnan(self._targets))):
             self._actor.reset(self._targets[own], own)
+        if self._num_envs and acting.horizon and len(own := np.flatnonzero(self._horizons)):
+            self._actor.reset(None, own, self._horizons[own])
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -224,13 +223,7 @@ class Policy:
         with self._turn():
             if self._needs_seed:
                 self._reseed()
-            if self._keys:
-                obs = self._flatten(obs, env_ids)
-            if self._countdown:
-                obs = self._with_horizon(obs, self._countdown.steps_left(first, env_ids))
-            action = self._actor.act(obs, reward, executed, first, env_ids)  # type: ignore[arg-type]
-            if self._countdown:
-                self._countdown.advance(first, env_ids)
+            action = self._actor.act(obs, reward, executed, first, env_ids)
         if reward is None and self._warns_of_rewards and self._actor.missed_reward:
             self._warns_of_rewards, self._has_warned = False, True
             warnings.warn(
@@ -253,16 +246,11 @@ class Policy:
         horizon, for the policies that are told within how many steps to deliver.
         """
         with self._turn():
-            if horizon is not None and not self._countdown:
-                raise ValueError("this policy was not trained to read a horizon")
             if target_return is not None and self._checkpoint.plans:
                 raise ValueError("target_return has no meaning for a Trajectory Transformer")
-            horizons = self._countdown.checked(horizon, env_ids) if self._countdown else None
-            self._actor.reset(target_return, env_ids)
+            self._actor.reset(target_return, env_ids, horizon)
             if isinstance(self._engine, PlanningEngine):
                 self._engine.forget(env_ids)
-            if self._countdown and horizons is not None:
-                self._countdown.reset(horizons, env_ids)
             if horizon is not None:
                 self._remember("horizon", self._horizons, horizon, env_ids)
             if target_return is not None:
@@ -271,8 +259,8 @@ class Policy:
     def _remember(
         self, name: str, by_env: NDArray[Any], values: ArrayLike, env_ids: ArrayLike | None
     ) -> None:
-        rows = slice(None) if env_ids is None else _numbers(env_ids, "env_ids").astype(int)
-        by_env[rows] = given = _numbers(values, name)
+        rows = slice(None) if env_ids is None else _values(env_ids).astype(int)
+        by_env[rows] = given = _values(values)
         if given.size and (by_env == given.flat[0]).all():
             self._chosen[name] = by_env[0].item()
 
@@ -310,60 +298,18 @@ class Policy:
         if isinstance(self._engine, PlanningEngine):
             self._engine.reseed(seed)
 
-    def _flatten(self, obs: Any, env_ids: ArrayLike | None) -> ArrayLike:
-        if not isinstance(obs, Mapping):
-            names = ", ".join(key.name for key in self._keys)
-            raise TypeError(f"obs must be a dict with the keys {names}, not {type(obs).__name__}")
-        rows: tuple[int, ...] = ()
-        if self._num_envs is not None:
-            rows = (self._num_envs if env_ids is None else int(np.prod(np.shape(env_ids))),)
-        actor, parts = self._actor, []
-        stays_on_gpu = not isinstance(actor, Actor) and all(
-            actor.is_resident(obs.get(key.name)) for key in self._keys
-        )
-        for key in self._keys:
-            if key.name not in obs:
-                raise ValueError(f"obs has no key {key.name!r}")
-            part = obs[key.name] if stays_on_gpu else _numbers(obs[key.name], f"obs[{key.name!r}]")
-            if (shape := tuple(part.shape)) != (expected := rows + key.shape):
-                raise ValueError(f"obs[{key.name!r}] has shape {shape}, expected {expected}")
-            parts.append(part if len(key.shape) == 1 else part.reshape(*rows, key.size))
-        if stays_on_gpu:
-            import torch
-
-            return torch.cat(parts, -1)
-        return np.concatenate(parts, axis=-1)
-
-    def _with_horizon(self, obs: Any, steps_left: NDArray[Any]) -> ArrayLike:
-        obs, expected = (
-            _numbers(obs, "obs"),
-            (*steps_left.shape, self._checkpoint.model.state_size - 1),
-        )
-        if obs.shape != expected:
-            raise ValueError(f"obs has shape {obs.shape}, expected {expected}")
-        return np.concatenate([obs, steps_left[..., None]], -1)
-
     def _warm_up(self) -> None:
         """Runs the code of a step once, so that the first real one is no slower than the rest."""
         model, acting = self._checkpoint.model, self._checkpoint.acting
-        obs = np.resize(acting.state_mean, model.state_shape)
-        env_ids = None
-        if self._num_envs is not None:
-            env_ids = np.arange(min(self._num_envs, 8))
-            obs = np.stack([obs] * len(env_ids))
+        env_ids = None if self._num_envs is None else np.arange(min(self._num_envs, 8))
+        rows = () if env_ids is None else env_ids.shape
+        mean = np.resize(acting.state_mean, acting.observation_shape(model))
+        obs = acting.unflatten(np.broadcast_to(mean, rows + mean.shape))
         self._actor.reset(0.0, None)
         for _ in range(3):
             self._actor.act(obs, 0.0, None, None, env_ids)
 
 
-def _numbers(part: Any, name: str) -> Any:
-    """An argument, or one entry of an observation, as an array."""
-    try:
-        if hasattr(part, "detach"):  # a tensor, which NumPy may not be able to view
-            part = np.reshape(part.tolist(), part.shape)
-        array = np.asarray(part)
-    except ValueError:
-        raise ValueError(f"{name} is not a rectangular array of numbers") from None
-    if array.dtype.kind not in "fiub":
-        raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
-    return array
+def _values(given: Any) -> NDArray[Any]:
+    """NumPy cannot view every tensor."""
+    return np.asarray(given.tolist() if hasattr(given, "detach") else given)

@@ -10,6 +10,8 @@ import torch
 from fastdt import Policy
 from fastdt._engine import Actor
 from fastdt.checkpoint import Checkpoint
+from fastdt.compiler.binary import encode
+from fastdt.compiler.rules import EpisodeRules
 from fastdt.spec import ActingSpec, ModelSpec
 from tests.episodes import (
     SMALL,
@@ -31,7 +33,8 @@ class Recorder:
 
     def __init__(self, head="linear", **acting):
         self.seen = []
-        self.actor = Actor.create(ModelSpec((1,), 1, head=head), ActingSpec(**acting), None, self)
+        rules = EpisodeRules.of(ModelSpec((1,), 1, head=head), ActingSpec(**acting))
+        self.actor = Actor.create(encode(rules), None, self)
 
     def step(self, env_ids, timesteps, inputs):
         self.seen.append(inputs[0])

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from fastdt import Policy, _engine
-from fastdt.countdown import Countdown
+from fastdt.compiler.rules import EpisodeRules
 from tests.episodes import VARIANTS, assert_close, play, random_checkpoint, random_episode
 
 GYM = VARIANTS["gym"]
@@ -172,23 +172,21 @@ def test_threads_sharing_a_policy_are_refused_and_corrupt_nothing():
     assert_close(policy.act(obs), expected[-1], 1e-5)
 
 
-@pytest.mark.parametrize(("paused", "before"), [("act", "advance"), ("refresh", "__init__")])
-def test_a_thread_is_refused_until_the_others_whole_call_ends(monkeypatch, paused, before):
-    """Counting down a horizon, and taking new weights, go on in Python after the engine's part."""
+def test_a_thread_is_refused_until_the_others_whole_refresh_ends(monkeypatch):
+    """Taking new weights goes on in Python after the engine's part."""
     checkpoint, obs = random_checkpoint(GYM, horizon=9), np.ones(10)
-    policy, original, errors = Policy(checkpoint), getattr(Countdown, before), []
+    policy, original, errors = Policy(checkpoint), EpisodeRules.of, []
 
     def interrupted(*arguments):
         monkeypatch.undo()
         with ThreadPoolExecutor(1) as other:
             errors.extend(other.submit(*c).exception() for c in ([policy.act, obs], [policy.reset]))
-        original(*arguments)
+        return original(*arguments)
 
-    monkeypatch.setattr(Countdown, before, interrupted)
-    policy.act(obs) if paused == "act" else policy.refresh(checkpoint)
+    monkeypatch.setattr(EpisodeRules, "of", interrupted)
+    policy.refresh(checkpoint)
     assert ["another thread" in str(error) for error in errors] == [True, True]
-    alone = Policy(checkpoint)
-    assert_close(policy.act(obs), [alone.act(obs) for _ in range(1 + (paused == "act"))][-1], 1e-5)
+    assert_close(policy.act(obs), Policy(checkpoint).act(obs), 1e-5)
 
 
 @pytest.mark.parametrize("name", ["Actor", "CpuEngine", "WindowEngine", "Fingerprint"])

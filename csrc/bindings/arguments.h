@@ -2,6 +2,7 @@
 #pragma once
 
 #include <pybind11/numpy.h>
+#include <pybind11/stl.h>
 
 #include <algorithm>
 #include <optional>
@@ -19,6 +20,15 @@ inline constexpr int kPlain = int{py::array::c_style} | py::detail::npy_api::NPY
 
 template <typename T>
 using Plain = py::array_t<T, kPlain | py::array::forcecast>;
+
+template <typename T>
+T field(py::handle object, const char* name) {
+  return object.attr(name).cast<T>();
+}
+
+inline std::span<const std::byte> view_of(const py::bytes& bytes) {
+  return std::as_bytes(std::span(std::string_view(bytes)));
+}
 
 inline std::string describe(Shape shape) {
   std::string text;
@@ -46,6 +56,18 @@ inline py::array numbers(py::handle value, const char* name) {
                          py::str(array.dtype()).cast<std::string>());
   }
   return array;
+}
+
+// Calls use(values) if the array has one of the usual types.
+template <typename Use>
+void with_values(const py::array& array, const Use& use) {
+  const auto try_as = [&]<typename Given>(Given) {
+    if (!py::isinstance<py::array_t<Given>>(array)) return false;
+    use(static_cast<const Given*>(array.data()));
+    return true;
+  };
+  try_as(0.f) || try_as(std::int64_t{}) || try_as(0.) || try_as(std::uint8_t{}) || try_as(false) ||
+      try_as(std::int32_t{});
 }
 
 // An optional argument that has the shape `item` for each row. Without `n_rows`, it has no axis for

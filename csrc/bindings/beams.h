@@ -3,18 +3,18 @@
 
 #include "bindings/arguments.h"
 #include "bindings/exclusive.h"
-#include "bindings/read_program.h"
 #include "engine/beam_engine.h"
+#include "program/reader.h"
 
 namespace fastdt {
 
 class BoundBeamEngine {
  public:
-  BoundBeamEngine(py::handle program, const simd::Kernels& kernels, bool bfloat16,
+  BoundBeamEngine(const py::bytes& program, const simd::Kernels& kernels, bool bfloat16,
                   BeamLimits limits, int threads)
       : kernels(kernels.name),
         group_size(limits.group_size),
-        engine_(read(program, kernels, bfloat16), limits, threads) {}
+        engine_(read_token_program(view_of(program), kernels, bfloat16), limits, threads) {}
 
   const std::string kernels;
   const int group_size;
@@ -46,21 +46,6 @@ class BoundBeamEngine {
   // Once the GIL is released, another thread could change the array after it has been checked.
   static std::vector<int> copied(const Plain<int>& array) {
     return {array.data(), array.data() + array.size()};
-  }
-
-  static TokenProgram read(py::handle source, const simd::Kernels& kernels, bool bfloat16) {
-    TokenProgram program{ProgramReader::read(source.attr("blocks"), kernels, bfloat16)};
-    const auto view = [](const Plain<float>& array) {
-      return std::span(array.data(), array.size());
-    };
-    program.embeddings = program.blocks->keep(view(field<Plain<float>>(source, "embeddings")));
-    program.positions = program.blocks->keep(view(field<Plain<float>>(source, "positions")));
-    for (py::handle head : source.attr("heads")) {
-      program.heads.push_back(program.blocks->pack(view(field<Plain<float>>(head, "weight")),
-                                                   view(field<Plain<float>>(head, "bias")),
-                                                   simd::Packing::kDense));
-    }
-    return program;
   }
 
   template <typename Work>

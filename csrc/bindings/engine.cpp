@@ -1,56 +1,25 @@
 // fastdt._engine: see its stub for the interface.
-#include <limits>
-
 #include "bindings/arguments.h"
 #include "bindings/beams.h"
 #include "bindings/dlpack.h"
 #include "bindings/exclusive.h"
 #include "bindings/graphs.h"
-#include "bindings/read_program.h"
 #include "bindings/sealed.h"
+#include "bindings/traced_calls.h"
 #include "bindings/training.h"
 #include "bindings/watch.h"
 #include "bindings/windows.h"
 #include "engine/cpu_engine.h"
 #include "engine/episodes.h"
+#include "program/reader.h"
 
 namespace fastdt {
 namespace {
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
-
-ActingRules read_rules(py::handle model, py::handle acting) {
-  using Values = std::vector<double>;
-  return {
-      .state_size = field<int>(model, "state_size"),
-      .n_actions = field<int>(model, "n_actions"),
-      .head = choice<Head>(model, "head", {"tanh", "linear", "gaussian", "categorical"}),
-      .reward_head = field<bool>(model, "reward_head"),
-      .state_mean = field<Values>(acting, "state_mean"),
-      .state_std = field<Values>(acting, "state_std"),
-      .state_low = field<std::optional<Values>>(acting, "state_low").value_or(Values{-kInfinity}),
-      .state_high = field<std::optional<Values>>(acting, "state_high").value_or(Values{kInfinity}),
-      .return_scale = field<double>(acting, "return_scale"),
-      .return_low = field<std::optional<double>>(acting, "return_low").value_or(-kInfinity),
-      .return_high = field<std::optional<double>>(acting, "return_high").value_or(kInfinity),
-      .reward_scale = field<double>(acting, "reward_scale"),
-      .whole_returns = field<bool>(acting, "whole_returns"),
-      .delayed_rewards = field<bool>(acting, "delayed_rewards"),
-      .action_offset = field<Values>(acting, "action_offset"),
-      .action_scale = field<Values>(acting, "action_scale"),
-      .action_low = field<std::optional<Values>>(acting, "action_low").value_or(Values{-kInfinity}),
-      .action_high =
-          field<std::optional<Values>>(acting, "action_high").value_or(Values{kInfinity}),
-      .feed_back_clipped = field<bool>(acting, "feed_back_clipped"),
-      .sample = field<bool>(acting, "sample"),
-      .reads_rewards = !acting.attr("search").is_none(),
-  };
-}
-
 // An engine written in Python. It is called with the GIL held.
 class PythonEngine final : public Engine {
  public:
-  PythonEngine(py::object engine, const ActingRules& rules)
+  PythonEngine(py::object engine, const EpisodeRules& rules)
       : engine_(std::move(engine)), n_inputs_(rules.n_inputs()), n_outputs_(rules.n_outputs()) {}
 
   void step(const StepBatch& steps) override {
@@ -75,10 +44,10 @@ struct CpuEngineHandle {
   bool bfloat16;
   std::shared_ptr<Exclusive> exclusively = std::make_shared<Exclusive>();
 
-  bool refill(py::handle program) const {
+  bool refill(const py::bytes& program) const {
     bool fits = false;
     (*exclusively)(
-        false, [&] { fits = ProgramReader::refill(engine->idle_program(), program, bfloat16); });
+        false, [&] { fits = refill_program(engine->idle_program(), view_of(program), bfloat16); });
     return fits;
   }
 };
@@ -90,20 +59,29 @@ const simd::Kernels& kernels_named(const std::string& instruction_set) {
   throw py::value_error("this processor cannot run the instruction set " + instruction_set);
 }
 
-CpuEngineHandle make_cpu_engine(py::handle program, int num_envs, int threads, bool background,
-                                bool bfloat16, const std::string& instruction_set) {
-  auto read = ProgramReader::read(program, kernels_named(instruction_set), bfloat16);
+CpuEngineHandle make_cpu_engine(const py::bytes& program, int num_envs, int threads,
+                                bool background, bool bfloat16,
+                                const std::string& instruction_set) {
+  auto read = read_program(view_of(program), kernels_named(instruction_set), bfloat16);
   return {std::make_unique<CpuEngine>(std::move(read), num_envs, threads, background),
           instruction_set, bfloat16};
 }
 
-auto make_window_engine(py::handle program, py::handle units, int n_actions, int threads,
+auto make_window_engine(const py::bytes& program, const py::bytes& units, int threads,
                         const std::string& instruction_set) {
-  auto read = ProgramReader::read(program, kernels_named(instruction_set), /*bfloat16=*/false);
-  return std::make_unique<BoundWindowEngine>(std::move(read), units, n_actions, threads);
+  auto read = read_program(view_of(program), kernels_named(instruction_set), /*bfloat16=*/false);
+  return std::make_unique<BoundWindowEngine>(std::move(read), read_rules(view_of(units)), threads);
 }
 
-auto make_beam_engine(py::handle program, int num_envs, int group_size, int n_beams,
+auto make_shared_engine(const py::bytes& program, const std::vector<std::pair<int, int>>& inputs,
+                        int threads, const std::string& instruction_set) {
+  auto read = read_program(view_of(program), kernels_named(instruction_set), /*bfloat16=*/false);
+  std::vector<Columns> columns;
+  for (const auto& [offset, width] : inputs) columns.push_back({offset, width});
+  return std::make_shared<SharedWindowEngine>(std::move(read), std::move(columns), threads);
+}
+
+auto make_beam_engine(const py::bytes& program, int num_envs, int group_size, int n_beams,
                       int beam_tokens, int prefix_tokens, int threads, bool bfloat16,
                       const std::string& instruction_set) {
   const BeamLimits limits{num_envs, group_size, n_beams, beam_tokens, prefix_tokens};
@@ -114,17 +92,14 @@ auto make_beam_engine(py::handle program, int num_envs, int group_size, int n_be
 // Joins an EpisodeTracker to an engine, and converts Python's arguments and results for them.
 class Actor {
  public:
-  Actor(py::handle model, py::handle acting, std::optional<int> num_envs, py::object engine)
-      : episodes_(read_rules(model, acting), num_envs.value_or(1)),
-        state_shape_(field<std::vector<py::ssize_t>>(model, "state_shape")),
+  Actor(const py::bytes& encoded_rules, std::optional<int> num_envs, py::object engine)
+      : episodes_(read_rules(view_of(encoded_rules)), num_envs.value_or(1)),
+        observation_shape_(rules().observation_shape.begin(), rules().observation_shape.end()),
         action_shape_(!rules().discrete(), rules().n_actions),
         batched_(num_envs.has_value()),
         native_(py::isinstance<CpuEngineHandle>(engine) ||
                 py::isinstance<GraphEngineHandle>(engine)),
         owner_(engine) {
-    double state_size = 1;
-    for (const py::ssize_t size : state_shape_) state_size *= size;
-    if (state_size != rules().state_size) throw py::value_error("state_shape does not fit");
     if (!native_) {
       engine_ = std::make_unique<PythonEngine>(std::move(engine), rules());
     } else if (py::isinstance<CpuEngineHandle>(engine)) {
@@ -142,8 +117,10 @@ class Actor {
                  py::handle env_ids) {
     const Selection rows = select(env_ids);
     ActCall call{.n_rows = static_cast<int>(rows.count.value_or(1)), .env_ids = rows.ids};
-    const py::array observations = read_observations(obs, call);
-    PerRow::require_shape(observations, "obs", rows.count, state_shape_);
+    const bool is_dict = !rules().observation_keys.empty();
+    const py::array observations =
+        read_observations(is_dict ? flatten(obs, rows.count) : numbers(obs, "obs"), call);
+    PerRow::require_shape(observations, "obs", rows.count, observation_shape_);
     const PerRow rewards(reward, "reward", rows.count), firsts(first, "first", rows.count);
     const PerRow applied(executed, "executed", rows.count, action_shape_);
     call.rewards = rewards.data();
@@ -168,10 +145,13 @@ class Actor {
     return result ? result : py::int_(choice);
   }
 
-  void reset(py::handle target_return, py::handle env_ids) {
+  void reset(py::handle target_return, py::handle env_ids, py::handle horizon) {
     const Selection rows = select(env_ids);
     const PerRow targets(target_return, "target_return", rows.count);
-    (*lock_)(false, [&] { episodes_.reset(rows.count.value_or(1), rows.ids, targets.data()); });
+    const PerRow horizons(horizon, "horizon", rows.count);
+    (*lock_)(false, [&] {
+      episodes_.reset(rows.count.value_or(1), rows.ids, targets.data(), horizons.data());
+    });
   }
 
   void prepare() {
@@ -195,7 +175,7 @@ class Actor {
     py::object owner;
   };
 
-  const ActingRules& rules() const { return episodes_.rules(); }
+  const EpisodeRules& rules() const { return episodes_.rules(); }
 
   void adopt(const auto& handle, int num_envs, int n_inputs, int n_outputs) {
     if (num_envs != episodes_.num_envs() || n_inputs != rules().n_inputs() ||
@@ -223,9 +203,37 @@ class Actor {
     return {ids.size(), ids.data(), std::move(ids)};
   }
 
+  // A dict's entries side by side, in the order of the rules' keys.
+  py::array flatten(py::handle obs, std::optional<py::ssize_t> n_rows) const {
+    if (!PyDict_Check(obs.ptr()) &&
+        !py::isinstance(obs, py::module_::import("collections.abc").attr("Mapping"))) {
+      std::string names;
+      for (const auto& key : rules().observation_keys)
+        names += (names.empty() ? "" : ", ") + key.name;
+      throw py::type_error("obs must be a dict with the keys " + names + ", not " +
+                           Py_TYPE(obs.ptr())->tp_name);
+    }
+    const py::ssize_t width = rules().observation_size();
+    py::array_t<double> flat =
+        n_rows ? py::array_t<double>({*n_rows, width}) : py::array_t<double>(width);
+    double* column = flat.mutable_data();
+    for (const auto& [key, shape] : rules().observation_keys) {
+      if (!obs.contains(key)) throw py::value_error("obs has no key '" + key + "'");
+      const std::string name = "obs['" + key + "']";
+      const Plain<double> part(numbers(obs[py::str(key)], name.c_str()));
+      PerRow::require_shape(part, name.c_str(), n_rows,
+                            std::vector<py::ssize_t>(shape.begin(), shape.end()));
+      const py::ssize_t size = part.size() / std::max<py::ssize_t>(n_rows.value_or(1), 1);
+      for (py::ssize_t row = 0; row < n_rows.value_or(1); ++row) {
+        std::copy_n(part.data() + row * size, size, column + row * width);
+      }
+      column += size;
+    }
+    return flat;
+  }
+
   // The usual dtypes are read where they lie; the others are converted.
-  static py::array read_observations(py::handle obs, ActCall& call) {
-    const py::array given = numbers(obs, "obs");
+  static py::array read_observations(const py::array& given, ActCall& call) {
     const auto read_as = [&]<typename T>(T) -> py::array {
       const bool plain =
           (given.flags() & kPlain) == kPlain && py::isinstance<py::array_t<T>>(given);
@@ -238,7 +246,7 @@ class Actor {
   }
 
   EpisodeTracker episodes_;
-  const std::vector<py::ssize_t> state_shape_, action_shape_;
+  const std::vector<py::ssize_t> observation_shape_, action_shape_;
   const bool batched_, native_;
   const py::object owner_;  // keeps alive whatever the engine borrows
   std::shared_ptr<Engine> engine_;
@@ -271,13 +279,12 @@ PYBIND11_MODULE(_engine, module) {
       .def("prepare", &GraphEngineHandle::prepare)
       .def("forget", &GraphEngineHandle::forget);
   sealed<Actor>(module, "Actor")
-      .def_static(
-          "create",
-          [](py::handle model, py::handle acting, std::optional<int> num_envs, py::object engine) {
-            return std::make_unique<Actor>(model, acting, num_envs, std::move(engine));
-          })
+      .def_static("create",
+                  [](const py::bytes& rules, std::optional<int> num_envs, py::object engine) {
+                    return std::make_unique<Actor>(rules, num_envs, std::move(engine));
+                  })
       .def("act", &Actor::act)
-      .def("reset", &Actor::reset)
+      .def("reset", &Actor::reset, "target_return"_a, "env_ids"_a, "horizon"_a = py::none())
       .def("prepare", &Actor::prepare)
       .def("restart", &Actor::restart)
       .def("reseed", &Actor::reseed)
@@ -287,6 +294,22 @@ PYBIND11_MODULE(_engine, module) {
       .def("run", &BoundWindowEngine::run)
       .def("prepare", &BoundWindowEngine::prepare)
       .def_property_readonly("n_computed", &BoundWindowEngine::n_computed);
+  sealed<SharedWindowEngine, std::shared_ptr<SharedWindowEngine>>(module, "TracedEngine")
+      .def_static("create", &make_shared_engine)
+      .def("prepare",
+           [](SharedWindowEngine& shared) {
+             shared.exclusively(true, [&] { shared.engine.prepare(); });
+           })
+      .def_property_readonly("n_computed", [](const SharedWindowEngine& shared) {
+        return shared.engine.n_computed();
+      });
+  sealed<TracedCall>(module, "TracedCall")
+      .def_static("create",
+                  [](std::shared_ptr<SharedWindowEngine> engine, py::handle layout) {
+                    if (!engine) throw py::type_error("expected an engine");
+                    return std::make_unique<TracedCall>(std::move(engine), layout);
+                  })
+      .def("run", &TracedCall::run);
   sealed<BoundBeamEngine>(module, "BeamEngine")
       .def_static("create", &make_beam_engine)
       .def("extend_prefixes", &BoundBeamEngine::extend_prefixes)

@@ -1,14 +1,15 @@
-// A WindowEngine behind NumPy arrays. Cropping, converting and scaling happen here because after a
+// StepWindows behind NumPy arrays. Cropping, converting and scaling happen here because after a
 // pause each different NumPy operation costs a fifth of a step.
 #pragma once
 
 #include <climits>
+#include <cmath>
 #include <limits>
 
 #include "bindings/arguments.h"
 #include "bindings/exclusive.h"
-#include "bindings/read_program.h"
-#include "engine/window_engine.h"
+#include "engine/step_windows.h"
+#include "program/reader.h"
 
 namespace fastdt {
 
@@ -21,14 +22,16 @@ struct Crop {
 template <typename T>
 class Operand {
  public:
-  explicit Operand(py::ssize_t item, std::vector<T> centre = {0}, std::vector<T> spread = {1},
-                   std::optional<T> low = {}, std::optional<T> high = {})
+  explicit Operand(py::ssize_t item, const std::vector<double>& centre = {0},
+                   const std::vector<double>& spread = {1}, double low = -INFINITY,
+                   double high = INFINITY)
       : item(item),
-        as_given_(centre == std::vector<T>{0} && spread == std::vector<T>{1} && !low && !high),
-        centre_(std::move(centre)),
-        spread_(std::move(spread)),
-        low_(low.value_or(std::numeric_limits<T>::lowest())),
-        high_(high.value_or(std::numeric_limits<T>::max())) {
+        as_given_(centre == std::vector{0.} && spread == std::vector{1.} && std::isinf(low) &&
+                  std::isinf(high)),
+        centre_(centre.begin(), centre.end()),
+        spread_(spread.begin(), spread.end()),
+        low_(std::isinf(low) ? std::numeric_limits<T>::lowest() : T(low)),
+        high_(std::isinf(high) ? std::numeric_limits<T>::max() : T(high)) {
     for (std::vector<T>* values : {&centre_, &spread_}) {
       if (values->size() == 1) values->resize(item, values->front());
       if (std::ssize(*values) != item) throw py::value_error("the units do not fit the model");
@@ -42,13 +45,7 @@ class Operand {
     if ((array.flags() & kPlain) != kPlain) array = py::array::ensure(array, kPlain);
     if (!array) throw std::bad_alloc();
     const T* result = nullptr;
-    const auto try_as = [&]<typename Given>(Given) {
-      if (!py::isinstance<py::array_t<Given>>(array)) return false;
-      result = convert(static_cast<const Given*>(array.data()), crop);
-      return true;
-    };
-    try_as(T{}) || try_as(0.) || try_as(std::int64_t{}) || try_as(0.f) || try_as(std::uint8_t{}) ||
-        try_as(false) || try_as(std::int32_t{});
+    with_values(array, [&](const auto* given) { result = convert(given, crop); });
     return result;
   }
 
@@ -82,18 +79,12 @@ class Operand {
 
 class BoundWindowEngine {
  public:
-  using Values = std::vector<float>;
-
-  BoundWindowEngine(std::unique_ptr<const Program> program, py::handle units, int n_actions,
+  BoundWindowEngine(std::unique_ptr<const Program> program, const EpisodeRules& units,
                     int n_threads)
-      : engine_(std::move(program), n_actions, n_threads),
-        returns_(1, {0}, {field<float>(units, "return_scale")},
-                 field<std::optional<float>>(units, "return_low"),
-                 field<std::optional<float>>(units, "return_high")),
-        states_(engine_.state_size(), field<Values>(units, "state_mean"),
-                field<Values>(units, "state_std")),
-        actions_(n_actions, field<Values>(units, "action_offset"),
-                 field<Values>(units, "action_scale")) {}
+      : windows_(std::move(program), units.n_actions, n_threads),
+        returns_(1, {0}, {units.return_scale}, units.return_low, units.return_high),
+        states_(windows_.state_size, units.state_mean, units.state_std),
+        actions_(windows_.n_actions, units.action_offset, units.action_scale) {}
 
   py::object run(py::array returns, py::array states, py::array actions,
                  std::optional<py::array> timesteps, std::optional<py::array> mask,
@@ -104,8 +95,9 @@ class BoundWindowEngine {
     if (crop.n_given < n_steps) return py::none();
 
     const OutputSelection selection{at_returns, at_actions, newest_only};
-    py::array_t<float> outputs(std::array<py::ssize_t, 4>{
-        n_rows, newest_only ? 1 : n_steps, selection.per_step(), engine_.program().outputs.width});
+    py::array_t<float> outputs(std::array<py::ssize_t, 4>{n_rows, newest_only ? 1 : n_steps,
+                                                          selection.per_step(),
+                                                          windows_.engine.program().outputs.width});
     bool usable = false;
     exclusively_(false, [&] {
       const WindowBatch call{.n_rows = static_cast<int>(n_rows),
@@ -118,21 +110,21 @@ class BoundWindowEngine {
                              .selection = selection,
                              .outputs = outputs.mutable_data()};
       if (call.returns && call.states && call.actions && (call.mask || !mask)) {
-        without_gil([&] { usable = engine_.run(call); });
+        without_gil([&] { usable = windows_.run(call); });
       }
     });
     if (!usable) return py::none();
-    return py::make_tuple(outputs, engine_.timesteps_read());
+    return py::make_tuple(outputs, windows_.timesteps_read());
   }
 
   void prepare() {
-    exclusively_(true, [&] { engine_.prepare(); });
+    exclusively_(true, [&] { windows_.engine.prepare(); });
   }
 
-  std::int64_t n_computed() const { return engine_.n_computed(); }
+  std::int64_t n_computed() const { return windows_.engine.n_computed(); }
 
  private:
-  WindowEngine engine_;
+  StepWindows windows_;
   Operand<float> returns_, states_, actions_, mask_{1};
   Operand<std::int64_t> timesteps_{1};
   Exclusive exclusively_;

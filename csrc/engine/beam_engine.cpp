@@ -29,7 +29,6 @@ int checked_size(double size) {
 
 TokenProgram checked(TokenProgram program, const BeamLimits& limits) {
   const Program& blocks = *program.blocks;
-  blocks.check();
   const std::size_t width = blocks.tokens[0].width, per_step = program.heads.size();
   require(per_step >= 2 && blocks.context % per_step == 0, "dimensions");
   for (const simd::PackedWeights& head : program.heads) {
@@ -94,7 +93,7 @@ BeamEngine::SplitStage BeamEngine::split_at_cache_ops(const Stage& stage) const 
     if (const auto* append = std::get_if<Append>(&op)) {
       parts.push_back(*append);
     } else if (const auto* attend = std::get_if<Attend>(&op)) {
-      require(attend->queries.width == width_, "attention");
+      require(attend->queries.width == width_ && attend->slot_bias.empty(), "attention");
       parts.push_back(*attend);
     } else {
       require(std::holds_alternative<Linear>(op) || std::holds_alternative<Norm>(op), "ops");

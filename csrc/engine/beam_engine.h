@@ -12,16 +12,10 @@
 #include <vector>
 
 #include "engine/runner.h"
+#include "program/reader.h"
 #include "threads/prefill_scheduler.h"
 
 namespace fastdt {
-
-// fastdt.compiler.program.TokenProgram
-struct TokenProgram {
-  std::unique_ptr<Program> blocks;
-  std::span<const float> embeddings, positions;
-  std::vector<simd::PackedWeights> heads;  // one for each dimension of a step
-};
 
 struct BeamLimits {
   int num_envs, group_size;

@@ -10,15 +10,9 @@ namespace {
 // let a cancelled prefill stop sooner.
 constexpr int kRebuildGroup = 8;
 
-std::unique_ptr<Program> checked(std::unique_ptr<Program> program, int num_envs) {
+int checked(int num_envs) {
   if (num_envs < 1) throw std::invalid_argument("num_envs must be at least 1");
-  program->check();
-  return program;
-}
-
-bool adds_positions(const Stage& stage) {
-  return std::ranges::any_of(stage.ops,
-                             [](const Op& op) { return std::holds_alternative<AddPosition>(op); });
+  return num_envs;
 }
 
 }  // namespace
@@ -29,11 +23,13 @@ CpuEngine::Workspace::Workspace(const Program& program, int group_size, int pass
 }
 
 CpuEngine::CpuEngine(std::unique_ptr<Program> program, int num_envs, int n_threads, bool background)
-    : program_(checked(std::move(program), num_envs)),
-      kv_cache_(*program_, num_envs, /*reserved_steps=*/program_->window_steps),
+    : program_(std::move(program)),
+      kv_cache_(*program_, checked(num_envs), /*reserved_steps=*/program_->window_steps),
       group_size_(std::min(largest_group(*program_), num_envs)),
       pass_rows_(std::min(kPassRows, group_size_ * kv_cache_.capacity)),
-      positions_follow_window_(kv_cache_.timeline.padded || adds_positions(program_->window)),
+      positions_follow_window_(kv_cache_.timeline.padded ||
+                               program_->reads(PositionIndex::kNewestTimestep) ||
+                               program_->reads(PositionIndex::kSlotFromEnd)),
       progress_(num_envs),
       scheduler_(n_threads, background && !program_->window.ops.empty(), program_->weights(),
                  program_->weight_bytes(), [this](int thread) { prefill(thread); }) {
@@ -180,8 +176,11 @@ void CpuEngine::extend_windows(const Runner& runner, bool carry_newest) {
     for (const Segment& rest : wanted) {
       const int room = pass_rows_ - n_rows;
       if (n_rows > 0 && rest.n_rows > room) break;
-      space.pass.push_back(
-          {rest.env, rest.timestep, rest.position, n_rows, std::min(rest.n_rows, room)});
+      // A pass that cannot hold all of a segment ends before the block that it would cut.
+      const int slot = rest.position - timeline.first(rest.timestep);
+      const int count =
+          rest.n_rows <= room ? rest.n_rows : std::max(1, program.block_start(slot + room) - slot);
+      space.pass.push_back({rest.env, rest.timestep, rest.position, n_rows, count});
       const std::int64_t first_real = timeline.first_real(rest.timestep);
       for (int i = 0; i < space.pass.back().n_rows; ++i) {
         const std::int64_t position = rest.position + i;

@@ -7,7 +7,7 @@
 #include <stdexcept>
 #include <utility>
 
-#include "engine/arena.h"
+#include "program/arena.h"
 
 namespace fastdt {
 namespace {
@@ -25,30 +25,28 @@ std::string complaint(const std::string& name, double value) {
   return text.str();
 }
 
-void broadcast(std::vector<double>& values, int size) {
-  if (values.size() == 1) values.resize(size, values.front());
-  if (std::ssize(values) != size) throw std::invalid_argument("acting rules do not fit the model");
-}
+void broadcast(std::vector<double>& values, int size) { values.resize(size, double{values[0]}); }
 
 }  // namespace
 
-EpisodeTracker::EpisodeTracker(ActingRules rules, int num_envs) : rules_(std::move(rules)) {
-  constexpr int kLargest = 1 << 28;
-  for (const int size : {num_envs, rules_.state_size, rules_.n_actions}) {
-    if (size < 1 || size > kLargest) throw std::invalid_argument("a size is out of range");
-  }
+EpisodeTracker::EpisodeTracker(EpisodeRules rules, int num_envs)
+    : rules_(std::move(rules)),
+      observation_size_(rules_.observation_size()),
+      n_inputs_(rules_.n_inputs()) {
+  rules_.check();
+  if (num_envs < 1) throw std::invalid_argument("num_envs must be at least 1");
   const std::size_t n = num_envs;
-  require_memory(n * (4. * rules_.n_inputs() + 20. * rules_.n_actions + sizeof(std::mt19937_64)));
+  require_memory(n * (4. * n_inputs_ + 20. * rules_.n_actions + sizeof(std::mt19937_64)));
   // An image's mean and standard deviation stay scalars. As arrays, they would be two more images
   // to read in each step.
   const auto is_finite = [](double bound) { return std::isfinite(bound); };
   clips_states_ = std::ranges::any_of(rules_.state_low, is_finite) ||
                   std::ranges::any_of(rules_.state_high, is_finite);
-  const bool uniform =
-      rules_.state_mean.size() == 1 && rules_.state_std.size() == 1 && !clips_states_;
+  const bool uniform = rules_.state_mean.size() == 1 && rules_.state_std.size() == 1 &&
+                       !clips_states_ && !rules_.horizon;
   for (auto* values :
        {&rules_.state_mean, &rules_.state_std, &rules_.state_low, &rules_.state_high}) {
-    broadcast(*values, uniform ? 1 : rules_.state_size);
+    broadcast(*values, uniform ? 1 : rules_.state_size());
   }
   for (auto* values :
        {&rules_.action_offset, &rules_.action_scale, &rules_.action_low, &rules_.action_high}) {
@@ -56,19 +54,20 @@ EpisodeTracker::EpisodeTracker(ActingRules rules, int num_envs) : rules_(std::mo
   }
   for (const double deviation : rules_.state_std) state_gain_.push_back(1 / deviation);
 
-  envs_.resize(n);
+  envs_.resize(n, {.horizon = rules_.horizon});
   last_actions_.resize(n * rules_.n_actions);
   reward_outputs_.resize(n * rules_.n_reward_outputs());
   generators_.resize(rules_.sample ? n : 0);
   env_ids_.resize(n);
   timesteps_.resize(n);
   returns_to_go_.resize(n);
-  inputs_.resize(n * rules_.n_inputs());
+  horizons_.resize(n);
+  inputs_.resize(n * n_inputs_);
   outputs_.resize(n * rules_.n_outputs());
 }
 
 void EpisodeTracker::restart(std::uint64_t seed) {
-  std::ranges::fill(envs_, Env{});
+  std::ranges::fill(envs_, Env{.horizon = rules_.horizon});
   reseed(seed);
 }
 
@@ -100,7 +99,11 @@ void EpisodeTracker::select(int n_rows, const std::int64_t* env_ids) {
   }
 }
 
-void EpisodeTracker::reset(int n_rows, const std::int64_t* env_ids, const double* targets) {
+void EpisodeTracker::reset(int n_rows, const std::int64_t* env_ids, const double* targets,
+                           const double* horizons) {
+  if (horizons && !rules_.horizon) {
+    throw std::invalid_argument("this policy was not trained to read a horizon");
+  }
   select(n_rows, env_ids);
   for (int row = 0; row < n_rows; ++row) {
     const double target = returns_to_go_[row] =
@@ -108,10 +111,17 @@ void EpisodeTracker::reset(int n_rows, const std::int64_t* env_ids, const double
     if (targets && !usable(target / rules_.return_scale)) {
       refuse(row, complaint("target_return", target));
     }
+    const double horizon = horizons_[row] = horizons ? horizons[row] : envs_[env_ids_[row]].horizon;
+    if (horizons &&
+        !(horizon >= 1 && horizon <= EpisodeRules::kMaxHorizon && horizon == std::trunc(horizon))) {
+      refuse(row, "horizon must be a whole number from 1 to " +
+                      std::to_string(EpisodeRules::kMaxHorizon));
+    }
   }
   for (int row = 0; row < n_rows; ++row) {
     envs_[env_ids_[row]].timestep = 0;
     envs_[env_ids_[row]].target = returns_to_go_[row];
+    envs_[env_ids_[row]].horizon = horizons_[row];
   }
 }
 
@@ -171,7 +181,7 @@ void EpisodeTracker::stage_action(const ActCall& call, int row, float* action) c
 template <typename Value>
 void EpisodeTracker::stage_state(const Value* __restrict observation, int row,
                                  float* __restrict state) const {
-  const int n = rules_.state_size;
+  const int n = observation_size_;
   const double *mean = rules_.state_mean.data(), *gain = state_gain_.data();
   int n_bad = 0;  // counting has no early exit, so the loops vectorise
   if (clips_states_) {
@@ -199,6 +209,15 @@ void EpisodeTracker::stage_state(const Value* __restrict observation, int row,
   if (n_bad == 0) return;
   const auto i = std::find_if_not(state, state + n, usable<float>) - state;
   refuse(row, complaint("observation value " + std::to_string(i), observation[i]));
+}
+
+// The steps left, the coming one included, in the units of the state's last value.
+float EpisodeTracker::horizon_input(int row) const {
+  const std::int64_t horizon = envs_[env_ids_[row]].horizon, i = observation_size_;
+  const auto elapsed = rules_.horizon_restarts ? timesteps_[row] % horizon : timesteps_[row];
+  const double left = std::max<std::int64_t>(horizon - elapsed, 1);
+  const double clipped = std::min(std::max(left, rules_.state_low[i]), rules_.state_high[i]);
+  return (clipped - rules_.state_mean[i]) * state_gain_[i];
 }
 
 void EpisodeTracker::choose(const ActCall& call, int row) {
@@ -237,15 +256,18 @@ void EpisodeTracker::act(const ActCall& call, Engine& engine) {
     const double first = call.first ? call.first[row] : 0;
     if (first != 0 && first != 1) refuse(row, "first must be a mask of true and false");
     timesteps_[row] = first ? 0 : envs_[env_ids_[row]].timestep;
-    float* inputs = &inputs_[std::ptrdiff_t{row} * rules_.n_inputs()];
+    float* inputs = &inputs_[std::ptrdiff_t{row} * n_inputs_];
     stage_action(call, row, inputs);
     stage_return(call, row, inputs, inputs + rules_.n_actions);
     std::visit(
         [&](const auto* observations) {
-          stage_state(observations + std::ptrdiff_t{row} * rules_.state_size, row,
+          stage_state(observations + std::ptrdiff_t{row} * observation_size_, row,
                       inputs + rules_.n_actions + 1);
         },
         call.observations);
+    if (rules_.horizon) inputs[n_inputs_ - 1] = horizon_input(row);
+    if (timesteps_[row] == 0)
+      std::fill_n(inputs, rules_.n_actions, 0.f);  // there is no last action
   }
 
   // The engine overwrites the cache of an episode that ended even if this step then fails, so the

@@ -1,4 +1,5 @@
-// Episode bookkeeping for every engine: input checks, units, return-to-go, timestep and sampling.
+// Episode bookkeeping for every engine: input checks, units, return-to-go, timestep, horizon and
+// sampling.
 #pragma once
 
 #include <cstdint>
@@ -9,31 +10,9 @@
 #include <vector>
 
 #include "engine/engine.h"
+#include "program/rules.h"
 
 namespace fastdt {
-
-enum class Head { kTanh, kLinear, kGaussian, kCategorical };
-
-// fastdt.spec.ActingSpec, which documents the fields. Each vector has one value, or one for each
-// dimension.
-struct ActingRules {
-  int state_size, n_actions;
-  Head head;
-  bool reward_head;
-  std::vector<double> state_mean, state_std, state_low, state_high;
-  double return_scale, return_low, return_high, reward_scale;
-  bool whole_returns, delayed_rewards;
-  std::vector<double> action_offset, action_scale, action_low, action_high;
-  bool feed_back_clipped, sample;
-  // Whether the model reads the last reward, or NaN, in place of the return-to-go.
-  bool reads_rewards = false;
-
-  bool discrete() const { return head == Head::kCategorical; }
-  int n_inputs() const { return n_actions + 1 + state_size; }
-  int n_action_outputs() const { return head == Head::kGaussian ? 2 * n_actions : n_actions; }
-  int n_reward_outputs() const { return reward_head ? n_actions + 1 : 0; }
-  int n_outputs() const { return n_action_outputs() + n_reward_outputs(); }
-};
 
 // The arguments of one `act`, in the environment's units. Null means not given.
 struct ActCall {
@@ -50,17 +29,18 @@ struct ActCall {
 // Bad input throws std::invalid_argument before any episode has changed.
 class EpisodeTracker {
  public:
-  EpisodeTracker(ActingRules rules, int num_envs);
+  EpisodeTracker(EpisodeRules rules, int num_envs);
 
   void act(const ActCall& call, Engine& engine);
-  // If `targets` is null, each environment keeps its target.
-  void reset(int n_rows, const std::int64_t* env_ids, const double* targets);
-  // Forgets every episode and target, and reseeds.
+  // If `targets` or `horizons` is null, each environment keeps its own.
+  void reset(int n_rows, const std::int64_t* env_ids, const double* targets,
+             const double* horizons = nullptr);
+  // Forgets every episode, target and horizon, and reseeds.
   void restart(std::uint64_t seed);
   // Gives each environment its own stream of random numbers. Episodes go on.
   void reseed(std::uint64_t seed);
 
-  const ActingRules& rules() const { return rules_; }
+  const EpisodeRules& rules() const { return rules_; }
   int num_envs() const { return envs_.size(); }
   // Whether any step after an episode's first has come without a reward.
   bool missed_reward() const { return missed_reward_; }
@@ -70,6 +50,7 @@ class EpisodeTracker {
     std::int64_t timestep = 0;
     double target = std::numeric_limits<double>::quiet_NaN();  // until there is one
     double return_to_go = 0;
+    int horizon = 0;
     std::uint64_t last_selected = 0;
   };
 
@@ -79,10 +60,12 @@ class EpisodeTracker {
   void stage_action(const ActCall& call, int row, float* action) const;
   template <typename Value>
   void stage_state(const Value* observation, int row, float* state) const;
+  float horizon_input(int row) const;
   void choose(const ActCall& call, int row);
   [[noreturn]] void refuse(int row, const std::string& problem) const;
 
-  ActingRules rules_;
+  EpisodeRules rules_;
+  int observation_size_, n_inputs_;
   std::vector<double> state_gain_;  // 1 / state_std
   bool clips_states_;
   std::vector<Env> envs_;
@@ -94,7 +77,7 @@ class EpisodeTracker {
 
   // These hold one entry for each row of the call in progress.
   std::vector<std::int64_t> env_ids_, timesteps_;
-  std::vector<double> returns_to_go_;
+  std::vector<double> returns_to_go_, horizons_;
   std::vector<float> inputs_, outputs_;
 };
 

@@ -6,9 +6,9 @@
 #include <utility>
 #include <vector>
 
-#include "engine/arena.h"
-#include "engine/program.h"
 #include "engine/timeline.h"
+#include "program/arena.h"
+#include "program/program.h"
 
 namespace fastdt {
 
@@ -17,16 +17,26 @@ namespace fastdt {
 class KvCache {
  public:
   KvCache(const Program& program, int num_envs, int reserved_steps)
-      : timeline{program.tokens_per_step(), program.context,
-                 program.window_steps,      reserved_steps,
-                 !program.padding.empty(),  program.action_token},
+      : timeline{program.tokens_per_step(),
+                 program.context,
+                 program.window_steps,
+                 reserved_steps,
+                 program.n_action_tokens,
+                 !program.padding.empty(),
+                 program.prefix},
         capacity(ring_size(program.window_steps * program.tokens_per_step())),
-        kept_stride_(round_up(program.n_kept)),
+        n_kept_(program.n_kept),
+        kept_stride_(std::size_t(round_up(n_kept_)) + round_up(program.n_history())),
         arena_(lay_out(program, num_envs) * sizeof(float)),
         data_(arena_.take(env_size_ * num_envs)) {}
 
   float* kept(std::int64_t env, std::int64_t position) const {
     return data_ + env * env_size_ + position % capacity * kept_stride_;
+  }
+
+  // What the Delay and Scan ops keep of a token.
+  float* history(std::int64_t env, std::int64_t position) const {
+    return kept(env, position) + round_up(n_kept_);
   }
 
   simd::HeadCache head(std::int64_t env, int cache, int head) const {
@@ -85,6 +95,7 @@ class KvCache {
   }
 
   std::vector<std::vector<Ring>> rings_;  // [cache][head]
+  int n_kept_;
   std::size_t kept_stride_, state_stride_ = 0, env_size_ = 0;
   Arena arena_;
   float* data_;

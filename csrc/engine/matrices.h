@@ -7,14 +7,11 @@
 
 namespace fastdt {
 
-// A pass is one run of a stage over a matrix of tokens. This many rows repay the cost of reading
-// the weights, and still fit the core's caches.
-inline constexpr int kPassRows = 192;
-
 // How many steps are encoded at once, at most.
 inline int largest_group(const Program& program) {
   constexpr int kEncodeFloats = 1 << 19;  // images and their feature maps are large
-  return std::clamp(kEncodeFloats / program.encode.width, 1, kPassRows / 3);
+  return std::clamp(kEncodeFloats / program.encode.width, 1,
+                    kPassRows / std::max(3, program.tokens_per_step()));
 }
 
 class Matrices {

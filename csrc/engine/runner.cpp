@@ -1,6 +1,7 @@
 #include "engine/runner.h"
 
 #include <algorithm>
+#include <limits>
 
 namespace fastdt {
 namespace {
@@ -31,6 +32,15 @@ struct OpRunner : Runner {
   const simd::Kernels& kernels;
 
   Rows at(Columns columns, int row = 0) const { return rows.from(row, columns.offset); }
+
+  // Calls visit(segment, position, row) for each token, in order.
+  template <typename Visit>
+  void for_each_token(const Visit& visit) const {
+    for (const Segment& segment : segments) {
+      for (int i = 0; i < segment.n_rows; ++i)
+        visit(segment, segment.position + i, segment.row + i);
+    }
+  }
 
   // Runs work(first, end, thread) over items [0, n_items), which cost `cost` multiply-adds in all.
   template <typename Work>
@@ -108,7 +118,7 @@ struct OpRunner : Runner {
     }
   }
 
-  std::int64_t table_index(AddPosition::Index kind, const Segment& segment,
+  std::int64_t table_index(PositionIndex kind, const Segment& segment,
                            std::int64_t position) const {
     const Timeline& timeline = kv_cache.timeline;
     const std::int64_t timestep = segment.timestep;
@@ -116,13 +126,13 @@ struct OpRunner : Runner {
       return timesteps ? timesteps[segment.env * timeline.context + step] : step;
     };
     switch (kind) {
-      case AddPosition::Index::kTimestep:
+      case PositionIndex::kTimestep:
         return given(timeline.timestep(position));
-      case AddPosition::Index::kNewestTimestep:
+      case PositionIndex::kNewestTimestep:
         return given(timestep);
-      case AddPosition::Index::kSlotFromStart:
+      case PositionIndex::kSlotFromStart:
         return position - timeline.first(timestep);
-      case AddPosition::Index::kSlotFromEnd:
+      case PositionIndex::kSlotFromEnd:
         break;
     }
     return position - timeline.start(timestep - timeline.window_steps + 1);
@@ -131,13 +141,11 @@ struct OpRunner : Runner {
   void operator()(const AddPosition& op) const {
     const int width = op.target.width;
     const std::int64_t last = op.table.size() / width - 1;
-    for (const Segment& segment : segments) {
-      for (int i = 0; i < segment.n_rows; ++i) {
-        const std::int64_t index = table_index(op.index, segment, segment.position + i);
-        const float* row = &op.table[std::clamp<std::int64_t>(index, 0, last) * width];
-        kernels.add(at(op.target)[segment.row + i], row, width);
-      }
-    }
+    for_each_token([&](const Segment& segment, std::int64_t position, int row) {
+      const std::int64_t index = table_index(op.index, segment, position);
+      kernels.add(at(op.target)[row], &op.table[std::clamp<std::int64_t>(index, 0, last) * width],
+                  width);
+    });
   }
 
   void operator()(const Append& op) const {
@@ -155,6 +163,7 @@ struct OpRunner : Runner {
     const Timeline& timeline = kv_cache.timeline;
     const simd::HeadCache cache = kv_cache.head(segment.env, op.cache, head);
     const bool heads_share_cache = program.caches[op.cache].n_heads < op.n_heads;
+    const std::int64_t first = timeline.first(segment.timestep), n_slots = program.n_slots();
     const int tile_rows = heads_share_cache ? 1 : simd::kTileRows;
     const int most = program.reach(op.cache, head);
     for (int i = 0; i < segment.n_rows; i += tile_rows) {
@@ -164,6 +173,7 @@ struct OpRunner : Runner {
         const std::int64_t position = segment.position + i + r;
         const auto newest = program.sliding ? timeline.timestep(position) : segment.timestep;
         reach[r] = {std::max(timeline.first(newest), position + 1 - most), position};
+        if (!op.slot_bias.empty()) reach[r].last = first + program.block_end(position - first) - 1;
       }
       const Rows source = at(op.queries).from(segment.row + i, head * cache.size);
       const Rows target = at(op.target).from(segment.row + i, head * cache.size);
@@ -177,6 +187,14 @@ struct OpRunner : Runner {
                    op.accumulate};
       }
       if (!op.distances.empty()) queries.distances = op.distances[head];
+      if (!op.slot_bias.empty()) {
+        const std::int64_t head_stride =
+            std::ssize(op.slot_bias) > n_slots * n_slots ? n_slots * n_slots : 0;
+        const std::int64_t start = head * head_stride + (segment.position + i - first) * n_slots;
+        queries.bias = &op.slot_bias[start];
+        queries.scale = op.slot_scale.empty() ? nullptr : &op.slot_scale[start];
+        queries.table_stride = heads_share_cache ? head_stride : n_slots;
+      }
       kernels.attend(cache, queries, scores);
     }
   }
@@ -218,6 +236,91 @@ struct OpRunner : Runner {
         std::fill_n(state, op.state.width, 0.f);
       }
     }
+  }
+
+  void operator()(const Elementwise& op) const {
+    // A band of rows takes all the steps while it is in the first-level cache.
+    constexpr int kBandFloats = 2048;
+    const int width = op.target.width, height = std::max(1, kBandFloats / width);
+    const int n_bands = (n_rows + height - 1) / height;
+    split(n_bands, 4. * n_rows * width * op.steps.size(), [&](int first, int end, int) {
+      for (int row = first * height; row < std::min(n_rows, end * height); row += height) {
+        Rows source = at(op.source, row);
+        for (const auto& [function, operand, constant] : op.steps) {
+          const bool broadcast = (operand ? operand->width : constant.size()) == 1;
+          kernels.apply({function, source, at(op.target, row),
+                         operand ? at(*operand, row).data : constant.data(),
+                         operand ? rows.stride : 0, broadcast},
+                        std::min(height, n_rows - row), width);
+          source = at(op.target, row);
+        }
+      }
+    });
+  }
+
+  void operator()(const Reduce& op) const {
+    for (int row = 0; row < n_rows; ++row) {
+      kernels.reduce(at(op.source)[row], at(op.target)[row], op.target.width,
+                     op.source.width / op.target.width, op.max);
+    }
+  }
+
+  void operator()(const Gather& op) const {
+    split(n_rows, 16. * n_rows * op.target.width, [&](int first, int end, int) {
+      for (int row = first; row < end; ++row) {
+        const float* source = at(op.source)[row];
+        float* target = at(op.target)[row];
+        for (int i = 0; const int index : op.indices) {
+          target[i] = index < 0 ? op.fill[i] : source[index];
+          ++i;
+        }
+      }
+    });
+  }
+
+  void operator()(const Lookup& op) const {
+    const std::size_t width = op.target.width;
+    for (int row = 0; row < n_rows; ++row) {
+      const double index = *at(op.source)[row];
+      if (index >= 0 && index < op.table.size() / width) {
+        std::copy_n(&op.table[std::size_t(index) * width], width, at(op.target)[row]);
+      } else {
+        std::fill_n(at(op.target)[row], width, std::numeric_limits<float>::quiet_NaN());
+      }
+    }
+  }
+
+  void operator()(const Position& op) const {
+    for_each_token([&](const Segment& segment, std::int64_t position, int row) {
+      *at(op.target)[row] = table_index(op.index, segment, position);
+    });
+  }
+
+  void operator()(const Delay& op) const {
+    const int width = op.target.width;
+    for_each_token([&](const Segment& segment, std::int64_t position, int row) {
+      std::copy_n(at(op.source)[row], width, kv_cache.history(segment.env, position) + op.history);
+      if (position - op.distance < kv_cache.timeline.first(segment.timestep)) {
+        std::fill_n(at(op.target)[row], width, 0.f);
+      } else {
+        std::copy_n(kv_cache.history(segment.env, position - op.distance) + op.history, width,
+                    at(op.target)[row]);
+      }
+    });
+  }
+
+  void operator()(const Scan& op) const {
+    const int width = op.target.width;
+    for_each_token([&](const Segment& segment, std::int64_t position, int row) {
+      float *state = kv_cache.history(segment.env, position) + op.history,
+            *source = at(op.source)[row];
+      if (position == kv_cache.timeline.first(segment.timestep)) {
+        for (float* target : {state, at(op.target)[row]}) std::copy_n(source, width, target);
+      } else {
+        kernels.scan(kv_cache.history(segment.env, position - 1) + op.history, at(op.decay)[row],
+                     source, state, at(op.target)[row], width);
+      }
+    });
   }
 };
 

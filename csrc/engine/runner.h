@@ -6,7 +6,7 @@
 #include <span>
 
 #include "engine/kv_cache.h"
-#include "engine/program.h"
+#include "program/program.h"
 #include "threads/thread_pool.h"
 
 namespace fastdt {

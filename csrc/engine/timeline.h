@@ -10,26 +10,28 @@ namespace fastdt {
 // the padding before it has positions too.
 struct Timeline {
   int per_step, context, window_steps, reserved_steps;
-  bool padded, action_token;
+  int n_action_tokens;
+  bool padded, prefix;
 
   std::int64_t start(std::int64_t timestep) const { return (timestep + reserved_steps) * per_step; }
   std::int64_t timestep(std::int64_t position) const {
     return position / per_step - reserved_steps;
   }
-  // The position after the step's state token. The step's own action is not known yet.
-  std::int64_t end(std::int64_t timestep) const { return start(timestep + 1) - action_token; }
+  // The position after the token that the action is read from. The action's own are not known yet.
+  std::int64_t end(std::int64_t timestep) const { return start(timestep + 1) - n_action_tokens; }
 
   // These give the first token of the window that ends at `timestep`. first_real() skips any
-  // padding, and first() includes it.
+  // padding or prefix, and first() includes it.
   std::int64_t first_real(std::int64_t timestep) const {
     return start(std::max<std::int64_t>(0, timestep - context + 1));
   }
   std::int64_t first(std::int64_t timestep) const {
+    if (prefix) return first_real(timestep) - (window_steps - context) * per_step;
     return padded ? start(timestep - window_steps + 1) : first_real(timestep);
   }
   // The first token that a step adds. That is the previous action, unless it is outside the window.
   std::int64_t first_new(std::int64_t timestep) const {
-    return std::max(start(timestep) - action_token, first_real(timestep));
+    return std::max(start(timestep) - n_action_tokens, first_real(timestep));
   }
 };
 

@@ -14,53 +14,53 @@ bool all_usable(std::span<const float> values) {
   return std::ranges::count_if(values, usable<float>) == std::ssize(values);
 }
 
-std::unique_ptr<const Program> checked(std::unique_ptr<const Program> program, int n_actions) {
-  program->check();
+std::unique_ptr<const Program> checked(std::unique_ptr<const Program> program,
+                                       std::span<const Columns> inputs) {
+  const auto fits = [&](Columns columns) {
+    return columns.offset >= 0 && columns.width >= 1 &&
+           columns.width <= program->n_inputs - columns.offset;
+  };
   const auto uses_cache = [](const Op& op) {
     return std::holds_alternative<Append>(op) || std::holds_alternative<Attend>(op);
   };
-  if (program->sliding || !program->action_token || !program->padding.empty() ||
-      std::ranges::any_of(program->token.ops, uses_cache) || n_actions < 1 ||
-      n_actions >= program->n_inputs - 1) {
+  if (program->sliding || !program->padding.empty() ||
+      std::ranges::any_of(program->token.ops, uses_cache) ||
+      inputs.size() != program->tokens.size() || !std::ranges::all_of(inputs, fits)) {
     throw std::invalid_argument("this program cannot run on whole windows");
   }
   return program;
 }
 
+// A pass has spare rows, because it takes the whole of a block of tokens that see each other.
+int pass_rows(const Program& program) {
+  int largest = 1;
+  for (int slot = 0; slot < program.n_slots(); slot = program.block_end(slot)) {
+    largest = std::max(largest, program.block_end(slot) - slot);
+  }
+  return kPassRows + largest - 1;
+}
+
 }  // namespace
 
 WindowEngine::Pass::Pass(const Program& program, int encode_rows)
-    : Matrices(program, encode_rows, kPassRows, kPassRows) {
-  for (auto* list : {&segments, &read}) list->reserve(kPassRows);  // workers must not throw
+    : Matrices(program, encode_rows, pass_rows(program), pass_rows(program)) {
+  for (auto* list : {&segments, &read})
+    list->reserve(pass_rows(program));  // workers must not throw
 }
 
-WindowEngine::WindowEngine(std::unique_ptr<const Program> program, int n_actions, int n_threads)
-    : program_(checked(std::move(program), n_actions)),
+WindowEngine::WindowEngine(std::unique_ptr<const Program> program, std::vector<Columns> inputs,
+                           int n_threads)
+    : program_(checked(std::move(program), inputs)),
       per_step_(program_->tokens_per_step()),
       group_size_(largest_group(*program_)),
       phases_(1),
-      inputs_{{n_actions + 1, program_->n_inputs - n_actions - 1}, {0, n_actions}},
-      embeddings_(program_->tokens),
+      inputs_(std::move(inputs)),
+      changed_(per_step_),
       scheduler_(n_threads, /*background=*/true, program_->weights(), program_->weight_bytes(),
                  [this](int thread) {
                    scheduler_.prefill_within_pause(n_uncached(),
                                                    [&](std::int64_t n) { prefill(thread, n); });
                  }) {
-  if (per_step_ == 3) inputs_.insert(inputs_.begin(), {n_actions, 1});
-  std::ranges::rotate(embeddings_, embeddings_.begin() + 1);  // the program lists the action first
-  for (const Stage* stage : {&program_->token, &program_->window}) {
-    for (const Op& op : stage->ops) {
-      const auto* add = std::get_if<AddPosition>(&op);
-      if (!add) continue;
-      using enum AddPosition::Index;
-      positions_.own_timestep |= add->index == kTimestep;
-      positions_.newest_timestep |= add->index == kNewestTimestep;
-      positions_.window_length |= add->index == kSlotFromEnd;
-      if (add->index == kTimestep || add->index == kNewestTimestep) {
-        n_timesteps_ = add->table.size() / add->target.width;
-      }
-    }
-  }
   for (const Op& op : program_->window.ops) {
     phases_.back().ops.push_back(op);
     if (std::holds_alternative<Append>(op)) phases_.emplace_back();
@@ -78,8 +78,7 @@ void WindowEngine::reallocate(int n_rows) {
   outputs_ = std::make_unique<float[]>(n_rows * context * per_step_ * program_->outputs.width);
   windows_.clear();
   for (int row = 0; row < n_rows; ++row) {
-    windows_.emplace_back(per_step_, positions_,
-                          std::span(timesteps_).subspan(row * context, context));
+    windows_.emplace_back(*program_, std::span(timesteps_).subspan(row * context, context));
   }
   while (std::ssize(scratch_) < scheduler_.pool_size()) {
     scratch_.push_back(std::make_unique<OpScratch>(*program_, *kv_cache_));
@@ -111,41 +110,35 @@ void WindowEngine::with_runner(int owner, const Work& work) {
   if (pool) pool->allow_sleep();
 }
 
-bool WindowEngine::run(const WindowBatch& call) {
-  if (call.n_rows < 1 || (per_step_ == 2 && call.selection.returns)) return false;
+bool WindowEngine::run(Windows windows, const std::function<void(int)>& read) {
+  const auto fits = [&](const auto& given) {
+    return !given.empty() && std::ssize(given) <= program_->n_slots();
+  };
+  if (windows.empty() || !std::ranges::all_of(windows, fits)) return false;
   scheduler_.begin_call();
   const bool can_reuse = std::exchange(last_call_finished_, false);
-  if (!can_reuse || call.n_rows > std::ssize(windows_)) reallocate(call.n_rows);
-  n_rows_ = call.n_rows;
-  if (std::exchange(selection_, call.selection) != call.selection) {
-    for (CachedWindow& window : windows_) window.n_cached = 0;
-  }
+  n_rows_ = windows.size();
+  if (!can_reuse || n_rows_ > std::ssize(windows_)) reallocate(n_rows_);
 
-  timesteps_read_ = {n_timesteps_, 0};
   for (auto& places : changed_) places.clear();
   for (int row = 0; row < n_rows_; ++row) {
-    if (!gather(call, row)) return false;
-    CachedWindow& window = windows_[row];
-    const int n_steps = steps_.size();
     changed_in_row_.clear();
-    window.update(steps_, n_steps * per_step_ - !selection_.actions, changed_in_row_);
-    // A prefill computes no outputs in this mode, so the newest step is always computed again.
-    if (selection_.newest_only) {
-      window.n_cached = std::min(window.n_cached, (n_steps - 1) * per_step_);
-    }
-    for (const int token : changed_in_row_) {
-      if (!all_usable(window.token(token).input)) return false;
-      changed_[token % per_step_].push_back({row, token});
+    windows_[row].update(windows[row], changed_in_row_);
+    for (const int index : changed_in_row_) {
+      const CachedWindow::Token& token = windows_[row].token(index);
+      if (!all_usable(token.input)) return false;
+      changed_[token.kind].push_back({row, index});
     }
   }
 
   n_computed_ += n_uncached();
   with_runner(0, [&](const Runner& runner) {
     embed_changed(runner);
-    extend(runner, n_uncached(), /*between_calls=*/false);
+    extend(runner, n_uncached());
   });
+  if (!outputs_are_usable(windows)) return false;
   for (int row = 0; row < n_rows_; ++row) {
-    if (!write_outputs(call, row)) return false;
+    read(row);
     windows_[row].predict_next();
   }
   last_call_finished_ = true;
@@ -159,35 +152,16 @@ void WindowEngine::prepare() {
 }
 
 void WindowEngine::prefill(int thread, std::int64_t n_tokens) {
-  with_runner(thread,
-              [&](const Runner& runner) { extend(runner, n_tokens, /*between_calls=*/true); });
+  with_runner(thread, [&](const Runner& runner) { extend(runner, n_tokens); });
 }
 
-// Fills steps_ with a row's real steps. No real token attends to padding, so it is left out.
-bool WindowEngine::gather(const WindowBatch& call, int row) {
-  steps_.clear();
-  const std::ptrdiff_t first = std::ptrdiff_t{row} * call.n_steps, end = first + call.n_steps;
-  for (std::ptrdiff_t i = first; i < end; ++i) {
-    const std::int64_t timestep = n_timesteps_ ? (call.timesteps ? call.timesteps[i] : -1) : 0;
-    if (timestep < 0 || timestep >= std::max<std::int64_t>(n_timesteps_, 1)) return false;
-    const float mask = call.mask ? call.mask[i] : 1;
-    if (mask == 0 && !(selection_.newest_only && i == end - 1)) continue;
-    if (mask != 1) return false;
-    timesteps_read_ = {std::min(timesteps_read_.first, timestep),
-                       std::max(timesteps_read_.second, timestep + 1)};
-    GivenStep& step = steps_.emplace_back(GivenStep{{std::span(call.returns + i, 1)}, timestep});
-    step.inputs[per_step_ - 2] = std::span(call.states + i * state_size(), state_size());
-    step.inputs[per_step_ - 1] = std::span(call.actions + i * n_actions(), n_actions());
-  }
-  return !steps_.empty() && std::ssize(steps_) <= program_->context;
-}
-
-// Embeds the tokens whose inputs changed. The encode stage handles a row's action, return and state
+// Embeds the tokens whose inputs changed. The encode stage handles each kind of token
 // independently, so tokens from different steps can share a row.
 void WindowEngine::embed_changed(const Runner& runner) {
   const Program& program = *program_;
   Pass& pass = *passes_[0];
-  const std::size_t most = std::max({changed_[0].size(), changed_[1].size(), changed_[2].size()});
+  const std::size_t most =
+      std::ranges::max_element(changed_, {}, &std::vector<TokenIndex>::size)->size();
   for (std::size_t first = 0; first < most; first += group_size_) {
     const std::size_t end = std::min(most, first + group_size_);
     const auto for_each_token = [&](const auto& work) {
@@ -207,7 +181,8 @@ void WindowEngine::embed_changed(const Runner& runner) {
     pass.segments.clear();
     for_each_token(
         [&](TokenIndex place, const CachedWindow::Token&, float* encoded, int kind, int i) {
-          std::copy_n(encoded + embeddings_[kind].offset, embeddings_[kind].width, pass.tokens[i]);
+          std::copy_n(encoded + program.tokens[kind].offset, program.tokens[kind].width,
+                      pass.tokens[i]);
           pass.segments.push_back({place.row, place.token / per_step_, place.token, i, 1});
         });
     runner.run(program.token, pass.tokens, pass.segments);
@@ -220,12 +195,13 @@ void WindowEngine::embed_changed(const Runner& runner) {
 // Computes the first `n_tokens` uncached tokens. With enough of them, each thread takes its own
 // pass, and the threads wait for each other only before a layer attends. With few, the threads
 // share each large op.
-void WindowEngine::extend(const Runner& runner, std::int64_t n_tokens, bool between_calls) {
-  const bool reads = !(between_calls && selection_.newest_only);
+void WindowEngine::extend(const Runner& runner, std::int64_t n_tokens) {
   // A partial prefill is sized to end before the next call, so it plans no pass for the caller's
   // thread. A full prefill may still be running when the caller returns, so it plans a pass for
   // every thread, and the caller can take one.
-  const int max_passes = std::max(1, scheduler_.n_threads - (n_tokens < n_uncached()));
+  // A Delay or a Scan reads the token before it at once, so it needs all tokens in one pass.
+  const int max_passes =
+      program_->n_history() ? 1 : std::max(1, scheduler_.n_threads - (n_tokens < n_uncached()));
   // Each pass reads all the weights, which costs little while the caches hold them.
   const int fewest =
       program_->weight_bytes() > kLargeModelBytes ? kMinRowsPerThread : simd::kTileRows;
@@ -235,8 +211,7 @@ void WindowEngine::extend(const Runner& runner, std::int64_t n_tokens, bool betw
     TokenIndex next{0, 0};
     for (int i = 0; i < n_passes; ++i) {
       const int n_wanted = std::min<std::int64_t>(n_left / (n_passes - i), kPassRows);
-      plan(*passes_[i], next, n_wanted);
-      n_left -= n_wanted;
+      n_left -= plan(*passes_[i], next, n_wanted);
     }
     for (const Stage& phase : phases_) {
       const auto run_phase = [&](int index, int thread) {
@@ -245,7 +220,7 @@ void WindowEngine::extend(const Runner& runner, std::int64_t n_tokens, bool betw
         Pass& pass = *passes_[index];
         if (&phase == &phases_.front()) load_embeddings(pass);
         own.run(phase, pass.tokens, pass.segments);
-        if (&phase == &phases_.back() && reads) read_outputs(pass, own);
+        if (&phase == &phases_.back()) read_outputs(pass, own);
       };
       n_passes > 1 ? runner.pool->parallel_for(n_passes, runner.thread, run_phase)
                    : run_phase(0, runner.thread);
@@ -256,17 +231,22 @@ void WindowEngine::extend(const Runner& runner, std::int64_t n_tokens, bool betw
   }
 }
 
-// Gives a pass `n_wanted` of the uncached tokens from `next` on.
-void WindowEngine::plan(Pass& pass, TokenIndex& next, int n_wanted) const {
+// Gives a pass `n_wanted` of the uncached tokens from `next` on, and the rest of the last one's
+// block. Returns how many that is.
+int WindowEngine::plan(Pass& pass, TokenIndex& next, int n_wanted) const {
   pass.segments.clear();
-  for (int n_taken = 0; n_taken < n_wanted;) {
+  int n_taken = 0;
+  while (n_taken < n_wanted) {
     const CachedWindow& window = windows_[next.row];
     const int first = std::max(next.token, window.n_cached);
-    const int count = std::min(window.n_tokens() - first, n_wanted - n_taken);
-    if (count > 0) pass.segments.push_back({next.row, window.n_steps() - 1, first, n_taken, count});
-    n_taken += count;
-    next = n_taken < n_wanted ? TokenIndex{next.row + 1, 0} : TokenIndex{next.row, first + count};
+    const int end =
+        std::min(window.n_tokens(), program_->block_end(first + n_wanted - n_taken - 1));
+    if (end > first)
+      pass.segments.push_back({next.row, window.n_steps() - 1, first, n_taken, end - first});
+    n_taken += end - first;
+    next = n_taken < n_wanted ? TokenIndex{next.row + 1, 0} : TokenIndex{next.row, end};
   }
+  return n_taken;
 }
 
 void WindowEngine::load_embeddings(const Pass& pass) const {
@@ -280,15 +260,15 @@ void WindowEngine::load_embeddings(const Pass& pass) const {
 }
 
 // Runs the final stage on those tokens of the pass that the caller reads.
-void WindowEngine::read_outputs(Pass& pass, const Runner& runner) const {
+void WindowEngine::read_outputs(Pass& pass, const Runner& runner) {
   pass.read.clear();
   int n_read = 0;
   for (const Segment& segment : pass.segments) {
     bool follows = false;  // the token before was read too
     for (int i = 0; i < segment.n_rows; ++i) {
-      const int token = segment.position + i, kind = token % per_step_;
-      const bool is_read = kind >= first_read() && kind < first_read() + selection_.per_step() &&
-                           (!selection_.newest_only || token / per_step_ == segment.timestep);
+      const int token = segment.position + i;
+      CachedWindow::Output& state = windows_[segment.env].outputs[token];
+      const bool is_read = state.computed = state.wanted;
       if (is_read) {
         if (!follows) pass.read.push_back({segment.env, segment.timestep, token, n_read, 0});
         ++pass.read.back().n_rows;
@@ -306,21 +286,14 @@ void WindowEngine::read_outputs(Pass& pass, const Runner& runner) const {
   }
 }
 
-bool WindowEngine::write_outputs(const WindowBatch& call, int row) const {
-  const std::ptrdiff_t size = selection_.per_step() * program_->outputs.width;
-  const int n_written = selection_.newest_only ? 1 : call.n_steps;
-  float* target = call.outputs + row * size * n_written;
-  int step = selection_.newest_only ? windows_[row].n_steps() - 1 : 0;
-  const std::ptrdiff_t end = (row + std::ptrdiff_t{1}) * call.n_steps;
-  for (int i = 0; i < n_written; ++i) {
-    const bool padding = call.mask && call.mask[end - n_written + i] == 0;
-    if (padding || step == windows_[row].n_steps()) {
-      std::fill_n(target + i * size, size, 0.f);
-    } else {
-      std::copy_n(output(row, step++ * per_step_ + first_read()), size, target + i * size);
+bool WindowEngine::outputs_are_usable(Windows windows) const {
+  const std::size_t width = program_->outputs.width;
+  for (int row = 0; row < n_rows_; ++row) {
+    for (int token = 0; token < std::ssize(windows[row]); ++token) {
+      if (windows[row][token].wanted && !all_usable({output(row, token), width})) return false;
     }
   }
-  return all_usable({target, std::size_t(size * n_written)});
+  return true;
 }
 
 }  // namespace fastdt

@@ -4,9 +4,9 @@
 // before is found by comparing their contents, and is not computed again.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
-#include <utility>
 #include <vector>
 
 #include "engine/matrices.h"
@@ -15,43 +15,27 @@
 
 namespace fastdt {
 
-// Which tokens' outputs a call returns.
-struct OutputSelection {
-  bool returns, actions;  // whether these are returned as well as the states
-  bool newest_only;       // whether only the newest step's tokens are returned
-
-  int per_step() const { return returns + 1 + actions; }
-  bool operator==(const OutputSelection&) const = default;
-};
-
-// The arrays are [n_rows][n_steps], and then the size of an item.
-struct WindowBatch {
-  int n_rows, n_steps;
-  const float *returns, *states, *actions;
-  const std::int64_t* timesteps;  // null if the model has no table for them
-  const float* mask;              // 1 where a step is real, and 0 on padding; null: all are real
-  OutputSelection selection;
-  float* outputs;  // [n_rows][n_steps, or 1][reading.per_step()][n_outputs], zero on padding
-};
-
 class WindowEngine {
  public:
-  // The program's token stage must not touch the caches, since tokens move within them.
-  WindowEngine(std::unique_ptr<const Program> program, int n_actions, int n_threads);
+  using Windows = std::span<const std::vector<GivenToken>>;
 
-  // Returns false, with no outputs, for a row that is empty or longer than the context, a timestep
-  // outside the table, a mask of other values, and numbers that are not finite or overflow.
-  bool run(const WindowBatch& call);
+  // A window is any sequence of the program's `tokens`. `inputs` has the columns that each of them
+  // is computed from, and no other token reads those. The token stage must not touch the caches,
+  // since tokens move within them.
+  WindowEngine(std::unique_ptr<const Program> program, std::vector<Columns> inputs, int n_threads);
+
+  // Calls read(row) for each row, which may then use output(). Returns false, with no such call,
+  // for a row that is empty or too long, and for numbers that are not finite or overflow.
+  bool run(Windows windows, const std::function<void(int)>& read);
+  // The outputs of a wanted token. Those of the row's later tokens follow.
+  float* output(int row, int token) const;
   // Does now, on this thread, what the worker would do between calls.
   void prepare();
 
   const Program& program() const { return *program_; }
-  int n_actions() const { return inputs_[per_step_ - 1].width; }
-  int state_size() const { return inputs_[per_step_ - 2].width; }
+  const std::vector<Columns>& inputs() const { return inputs_; }
   // The number of tokens that calls have computed. Prefilled tokens do not count.
   std::int64_t n_computed() const { return n_computed_; }
-  // The last call read no row of the timestep table outside [first, second).
-  std::pair<std::int64_t, std::int64_t> timesteps_read() const { return timesteps_read_; }
 
  private:
   struct TokenIndex {
@@ -68,29 +52,22 @@ class WindowEngine {
 
   void reallocate(int n_rows);
   void prefill(int thread, std::int64_t n_tokens);
-  bool gather(const WindowBatch& call, int row);
   void embed_changed(const Runner& runner);
-  void extend(const Runner& runner, std::int64_t n_tokens, bool between_calls);
-  void plan(Pass& pass, TokenIndex& next, int n_wanted) const;
+  void extend(const Runner& runner, std::int64_t n_tokens);
+  int plan(Pass& pass, TokenIndex& next, int n_wanted) const;
   void load_embeddings(const Pass& pass) const;
-  void read_outputs(Pass& pass, const Runner& runner) const;
-  bool write_outputs(const WindowBatch& call, int row) const;
+  void read_outputs(Pass& pass, const Runner& runner);
+  bool outputs_are_usable(Windows windows) const;
   template <typename Work>
   void with_runner(int owner, const Work& work);
   std::int64_t n_uncached() const;
-  // The index, within a step, of the first token whose output is returned.
-  int first_read() const { return per_step_ - 2 - selection_.returns; }
-  float* output(int row, int token) const;
 
   const std::unique_ptr<const Program> program_;
   const int per_step_, group_size_;
   // The window stage, split after each Append. All threads finish one phase before any starts the
   // next, because the next attends to the keys that the others appended.
   std::vector<Stage> phases_;
-  // The columns of the encode stage that hold each kind of token's input and embedding.
-  std::vector<Columns> inputs_, embeddings_;
-  PositionDependence positions_;
-  std::int64_t n_timesteps_ = 0;
+  const std::vector<Columns> inputs_;
 
   std::optional<KvCache> kv_cache_;
   std::vector<CachedWindow> windows_;
@@ -99,15 +76,12 @@ class WindowEngine {
   std::vector<std::unique_ptr<OpScratch>> scratch_;
   bool last_call_finished_ = false;  // if not, nothing that is cached can be trusted
   int n_rows_ = 0;
-  OutputSelection selection_{};
   std::int64_t n_computed_ = 0;
-  std::pair<std::int64_t, std::int64_t> timesteps_read_;
 
   // These are temporaries of the call in progress.
-  std::vector<GivenStep> steps_;
   std::vector<int> changed_in_row_;
-  std::array<std::vector<TokenIndex>, 3> changed_;  // one list for each kind of token
-  std::vector<std::unique_ptr<Pass>> passes_;       // one for each thread
+  std::vector<std::vector<TokenIndex>> changed_;  // one list for each kind of token
+  std::vector<std::unique_ptr<Pass>> passes_;     // one for each thread
 
   PrefillScheduler scheduler_;  // declared last, so that its workers stop first
 };

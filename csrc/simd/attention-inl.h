@@ -140,6 +140,15 @@ void attend(const HeadCache& cache, const Queries& queries, float* score_scratch
         const float* entries = table.keys ? by_distance[r] : table.bias;
         add(scores[r] + (reach->first - origin), entries + table.count - n_seen, n_seen);
       }
+      if (queries.bias) {
+        const Rows seen = scores.from(r, reach->first - origin);
+        const int n_seen = reach->last + 1 - reach->first;
+        const std::ptrdiff_t start = (row + r) * queries.table_stride;
+        if (queries.scale) {
+          apply_as<Function::kMultiply>({{}, seen, seen, queries.scale + start}, 1, n_seen);
+        }
+        add(seen.data, queries.bias + start, n_seen);
+      }
       softmax(scores[r], length, reach->first - origin, reach->last - origin);
     }
     mix(cache, scores.from(0, skipped), n_rows, slot, end - skipped, queries.target.from(row),

@@ -15,6 +15,40 @@ inline constexpr int kTileRows = 6;
 
 enum class Activation { kIdentity, kRelu, kGelu, kGeluTanh, kTanh, kSilu };
 
+// The functions of fastdt/compiler/ops.py. They begin with the activations.
+enum class Function {
+  kIdentity,
+  kRelu,
+  kGelu,
+  kGeluTanh,
+  kTanh,
+  kSilu,
+  kSigmoid,
+  kExp,
+  kLog,
+  kLog1p,
+  kSqrt,
+  kReciprocal,
+  kAbs,
+  kFloor,
+  kSin,
+  kCos,
+  kErf,
+  kAdd,
+  kSubtract,
+  kMultiply,
+  kDivide,
+  kPower,
+  kMax,
+  kMin,
+  kLess,
+  kGreater,
+  kEqual,
+  kKeepWhere
+};
+
+inline bool is_binary(Function function) { return function >= Function::kAdd; }
+
 // A view of consecutive rows, from some column on.
 struct Rows {
   float* data;
@@ -79,6 +113,19 @@ struct Queries {
   int reach_stride;       // 0 if the rows are heads of one token, and otherwise 1
   bool accumulate;
   Distances distances;
+  // If they are not null, a score becomes score * scale + bias. Their columns start at the first
+  // position that the row sees.
+  const float *scale, *bias;
+  std::ptrdiff_t table_stride;  // from row to row
+};
+
+// target = function(source, operand). An operand's stride is 0 if it is a constant.
+struct Application {
+  Function function;
+  Rows source, target;
+  const float* operand;
+  std::ptrdiff_t operand_stride;
+  bool broadcast;  // the operand has one value for a whole row
 };
 
 // How much of the target's old value a gate keeps: none, 1 - sigmoid(gate) of it, or all.
@@ -129,6 +176,12 @@ struct Kernels {
   void (*norm)(Rows source, Rows target, int n_rows, int width, float eps, const float* gain,
                const float* bias);
   void (*activate)(Rows target, int n_rows, int width, Activation);
+  void (*apply)(const Application&, int n_rows, int width);
+  // Each of the `n_groups` targets gets the sum or the maximum of `size` consecutive values.
+  void (*reduce)(const float* source, float* target, int n_groups, int size, bool max);
+  // state = source + decay * previous, which is also written to `target`.
+  void (*scan)(const float* previous, const float* decay, const float* source, float* state,
+               float* target, int width);
   void (*gate)(const Gating&, int n_rows, int width);
   void (*add)(float* target, const float* source, int width);
   void (*gather_patch)(float* patch, const float* origin, const int* runs, int n_runs,

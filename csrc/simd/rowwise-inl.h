@@ -1,36 +1,23 @@
 // Kernels that treat each row by itself.
 
-template <Activation kActivation>
-void activate_as(Rows target, int n_rows, int width) {
-  for (int row = 0; row < n_rows; ++row) {
-    for (int i = 0; i < width; i += kLanes) {
-      Vec x = load_first(target[row] + i, width - i);
-      if (kActivation == Activation::kRelu) x = max(Vec{}, x);
-      if (kActivation == Activation::kGelu) x *= normal_cdf(x);
-      if (kActivation == Activation::kGeluTanh) {
-        x *= sigmoid(1.59576912f * (x + 0.044715f * x * x * x));
-      }
-      if (kActivation == Activation::kTanh) x = tanh(x);
-      if (kActivation == Activation::kSilu) x *= sigmoid(x);
-      store_first(target[row] + i, x, width - i);
+void reduce(const float* source, float* target, int n_groups, int size, bool takes_max) {
+  for (int group = 0; group < n_groups; ++group, source += size) {
+    Vec total{}, peak = splat(-kInfinity);
+    for (int i = 0; i < size; i += kLanes) {
+      const Vec x = load_first(source + i, size - i);
+      total += x;
+      if (takes_max) peak = max(peak, lane_index() < size - i ? x : peak);
     }
+    target[group] = takes_max ? max_of_lanes(peak)[0] : sum_of_lanes(total)[0];
   }
 }
 
-void activate(Rows target, int n_rows, int width, Activation activation) {
-  switch (activation) {
-    case Activation::kIdentity:
-      return;
-    case Activation::kRelu:
-      return activate_as<Activation::kRelu>(target, n_rows, width);
-    case Activation::kGelu:
-      return activate_as<Activation::kGelu>(target, n_rows, width);
-    case Activation::kGeluTanh:
-      return activate_as<Activation::kGeluTanh>(target, n_rows, width);
-    case Activation::kTanh:
-      return activate_as<Activation::kTanh>(target, n_rows, width);
-    case Activation::kSilu:
-      return activate_as<Activation::kSilu>(target, n_rows, width);
+void scan(const float* previous, const float* decay, const float* source, float* state,
+          float* target, int width) {
+  for (int i = 0; i < width; i += kLanes) {
+    const Vec x = load(source + i) + load(decay + i) * load(previous + i);
+    store_first(state + i, x, width - i);
+    store_first(target + i, x, width - i);
   }
 }
 

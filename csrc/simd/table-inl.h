@@ -32,6 +32,8 @@ namespace fastdt::simd {
 namespace {
 #include "simd/vector-inl.h"
 // Each of these builds on those before it.
+#include "simd/elementwise-inl.h"
+//
 #include "simd/rowwise-inl.h"
 //
 #include "simd/matmul-inl.h"
@@ -55,6 +57,9 @@ extern const Kernels FASTDT_TABLE = {
     .linear = linear,
     .norm = norm,
     .activate = activate,
+    .apply = apply,
+    .reduce = reduce,
+    .scan = scan,
     .gate = gate,
     .add = add,
     .gather_patch = gather_patch,

@@ -17,7 +17,7 @@ from fastdt.compiler.passes.fusion import fuse_epilogues, stack_linears
 from fastdt.compiler.passes.newest import drop_unread_tokens
 from fastdt.compiler.passes.stages import Kept
 from fastdt.compiler.program import Program, TokenProgram
-from fastdt.spec import ModelSpec, TrajectorySpec
+from fastdt.spec import ModelSpec, PolicySpec, TrajectorySpec
 
 
 def optimise(graph: Graph, kept: Kept, fewest_ops: bool = False) -> Graph:
@@ -36,9 +36,10 @@ def optimise(graph: Graph, kept: Kept, fewest_ops: bool = False) -> Graph:
 
 
 def compile_policy(
-    spec: ModelSpec, weights: Mapping[str, Floats], *, fewest_ops: bool = False
+    spec: PolicySpec, weights: Mapping[str, Floats], *, fewest_ops: bool = False
 ) -> Program:
     """`fewest_ops` suits a GPU, where one more op costs more than a little more arithmetic."""
+    assert isinstance(spec, ModelSpec)
     kept: Kept = "embeddings" if fewest_ops else "caches"
     return emit(optimise(Translator(spec, weights).graph(), kept, fewest_ops), kept)
 
@@ -69,7 +70,7 @@ def compile_tokens(spec: TrajectorySpec, weights: Mapping[str, Floats]) -> Token
     """For a Trajectory Transformer, which computes each token once, whatever its attention."""
     model, n_tokens = Translator(spec.backbone, weights), spec.context * spec.tokens_per_step
     head = model.head(model.blocks(Tokens((Input(spec.width),))), "head")
-    graph = Graph(head, n_tokens, n_tokens, sliding=True, action_token=False)
+    graph = Graph(head, n_tokens, n_tokens, sliding=True, n_action_tokens=0)
     graph = optimise(graph, "caches", fewest_ops=True)
 
     # The engine applies the head itself, since each dimension has a part of it.

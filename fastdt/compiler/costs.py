@@ -16,7 +16,7 @@ class StageCost(NamedTuple):
 
 def stage_costs(program: Program) -> dict[str, StageCost]:
     per_step = len(program.tokens)
-    n_tokens = program.window_steps * per_step - program.action_token
+    n_tokens = program.window_steps * per_step - program.n_action_tokens
     rows = {"encode": 1, "token": per_step, "window": n_tokens, "final": 1}
 
     def multiply_adds(op: ops.Op, stage: str) -> int:

@@ -22,10 +22,10 @@ def emit(graph: g.Graph, kept: Kept) -> Program:
     by_kind = {type(node): node for node in layout.order}
     tokens, pad = by_kind[g.Tokens], by_kind.get(g.Pad)
     return Program(
-        encode,
-        token,
-        window,
-        final,
+        encode=encode,
+        token=token,
+        window=window,
+        final=final,
         n_inputs=by_kind[g.Input].width,
         tokens=[layout[part] for part in tokens.inputs],
         n_kept=layout.n_handed_to(StageIndex.WINDOW) if window.ops else 0,
@@ -36,7 +36,8 @@ def emit(graph: g.Graph, kept: Kept) -> Program:
         window_steps=graph.window_steps,
         sliding=graph.sliding,
         padding=pad.padding if isinstance(pad, g.Pad) else None,
-        action_token=graph.action_token,
+        n_action_tokens=graph.n_action_tokens,
+        prefix=graph.prefix,
     )
 
 

@@ -216,7 +216,8 @@ class Graph(Node):
     context: int
     window_steps: int
     sliding: bool
-    action_token: bool
+    n_action_tokens: int
+    prefix: bool = False
 
 
 def chunks(source: Node, count: int) -> list[Node]:

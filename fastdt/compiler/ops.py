@@ -1,7 +1,8 @@
 """The few operations that engines implement. Engines know these, and no architecture.
 
 An op works on a matrix with one row for each token, and names its operands by their columns.
-A target overlaps no other operand, but `Norm` and `Gate` may write exactly over one.
+A target overlaps no other operand, but `Norm`, `Gate` and `Elementwise` may write exactly over their
+source. The order of the ops, of their fields and of each `Literal` is part of the binary format.
 """
 
 from dataclasses import dataclass, fields
@@ -13,9 +14,39 @@ from numpy.typing import NDArray
 from fastdt.spec import Activation
 
 Floats = NDArray[np.float32]
+Indices = NDArray[np.int32]
 PositionIndex = Literal["timestep", "newest_timestep", "slot_from_start", "slot_from_end"]
 GateActivation = Literal["identity", "tanh"]
 Keep = Literal["none", "rest", "all"]
+Unary = Literal[
+    Activation,
+    "sigmoid",
+    "exp",
+    "log",
+    "log1p",
+    "sqrt",
+    "reciprocal",
+    "abs",
+    "floor",
+    "sin",
+    "cos",
+    "erf",
+]
+# Comparisons give 0 or 1. "keep_where" gives its left side where the right is not 0, and else 0.
+Binary = Literal[
+    "add",
+    "subtract",
+    "multiply",
+    "divide",
+    "power",
+    "max",
+    "min",
+    "less",
+    "greater",
+    "equal",
+    "keep_where",
+]
+Function = Literal[Unary, Binary]
 
 
 class Columns(NamedTuple):
@@ -46,8 +77,8 @@ class Columns(NamedTuple):
 class Patches(NamedTuple):
     """Patch p is the concatenation, over r, of `run_length` values from `origins[p] + runs[r]`."""
 
-    origins: NDArray[np.int32]
-    runs: NDArray[np.int32]
+    origins: Indices
+    runs: Indices
     run_length: int
 
 
@@ -94,8 +125,8 @@ class Conv(_Op):
     weight: Floats  # [channels, len(runs) * run_length]
     bias: Floats
     activation: Activation
-    origins: NDArray[np.int32]
-    runs: NDArray[np.int32]
+    origins: Indices
+    runs: Indices
     run_length: int
 
 
@@ -155,6 +186,11 @@ class Attend(_Op):
 
     A key that lies d tokens back counts as itself plus `distance_keys[head, d]`, and its score
     gains `distance_bias[head, d]`. They cover every d in reach, and the keys come with a bias.
+
+    Or scores depend on the two tokens' slots, counted from the window's first: a score becomes
+    score * slot_scale[head, query, key] + slot_bias[head, query, key]. These tables then stand in
+    for the causal mask. A bias of minus infinity hides a key, and any other shows even a later one,
+    which must arrive in the same step.
     """
 
     queries: Columns
@@ -164,6 +200,8 @@ class Attend(_Op):
     accumulate: bool = False
     distance_keys: Floats | None = None  # [n_heads, distances, head size]
     distance_bias: Floats | None = None  # [n_heads, distances]
+    slot_bias: Floats | None = None  # [n_heads or 1, slots, slots]
+    slot_scale: Floats | None = None  # the same
 
 
 @dataclass(frozen=True)
@@ -191,7 +229,102 @@ class Carry(_Op):
     direction: Literal["load", "store"]
 
 
-Op = Linear | Conv | Norm | Activate | Copy | AddPosition | Append | Attend | Gate | Carry
+class Step(NamedTuple):
+    """One function of an `Elementwise`. A binary one has an operand or a constant as its right side.
+
+    That is as wide as the target, or has one value for the whole row.
+    """
+
+    function: Function
+    operand: Columns | None = None
+    constant: Floats | None = None
+
+    def __repr__(self) -> str:
+        return f"{self.function}{self.operand or ''}"
+
+
+@dataclass(frozen=True)
+class Elementwise(_Op):
+    """target = source, passed through each of the steps in turn."""
+
+    source: Columns
+    target: Columns
+    steps: tuple[Step, ...]
+
+
+@dataclass(frozen=True)
+class Reduce(_Op):
+    """Each column of the target gets the sum or maximum of its equal share of the source's."""
+
+    source: Columns
+    target: Columns
+    function: Literal["sum", "max"]
+
+
+@dataclass(frozen=True)
+class Gather(_Op):
+    """target[i] = source[indices[i]], or fill[i] where the index is -1."""
+
+    source: Columns
+    target: Columns
+    indices: Indices
+    fill: Floats
+
+
+@dataclass(frozen=True)
+class Lookup(_Op):
+    """target = table[source], where the source is one column. Outside the table, it is NaN."""
+
+    source: Columns
+    target: Columns
+    table: Floats  # [rows, target.width]
+
+
+@dataclass(frozen=True)
+class Position(_Op):
+    """Writes one of `AddPosition`'s indices into a column, as a number."""
+
+    target: Columns
+    index: PositionIndex
+
+
+@dataclass(frozen=True)
+class Delay(_Op):
+    """target = the source of the token `distance` places back, or 0 before the window's first."""
+
+    source: Columns
+    target: Columns
+    distance: int
+
+
+@dataclass(frozen=True)
+class Scan(_Op):
+    """target = source + decay * the previous token's target, or the source alone for the first."""
+
+    decay: Columns
+    source: Columns
+    target: Columns
+
+
+Op = (
+    Linear
+    | Conv
+    | Norm
+    | Activate
+    | Copy
+    | AddPosition
+    | Append
+    | Attend
+    | Gate
+    | Carry
+    | Elementwise
+    | Reduce
+    | Gather
+    | Lookup
+    | Position
+    | Delay
+    | Scan
+)
 
 
 def reads(op: Op) -> list[Columns]:
@@ -200,7 +333,8 @@ def reads(op: Op) -> list[Columns]:
     updates = isinstance(op, Activate | AddPosition) or getattr(op, "accumulate", False)
     updates |= isinstance(op, Gate) and op.keep != "none"
     operands = ((name, x) for name, x in vars(op).items() if isinstance(x, Columns))
-    return [columns for name, columns in operands if updates or name != "target"]
+    of_steps = [step.operand for step in getattr(op, "steps", ()) if step.operand]
+    return [columns for name, columns in operands if updates or name != "target"] + of_steps
 
 
 def writes(op: Op) -> list[Columns]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fastdt.compiler.ops import Columns, Floats, Linear, Op
+from fastdt.compiler.rules import EpisodeRules
 
 
 class CacheShape(NamedTuple):
@@ -37,24 +38,28 @@ class Program:
 
     An op reads only columns that were written before it. One `Append` fills each cache, ahead of
     the `Attend` ops that read it, which all have distances or all have none. In the token stage
-    they need `sliding` attention. `Program::check` in csrc/engine/program.cpp has the other rules.
+    they need `sliding` attention. `Delay` and `Scan` belong to the window stage. The other rules are
+    in csrc/program/check.cpp.
     """
 
+    caches: list[CacheShape]
     encode: Stage
     token: Stage
     window: Stage
     final: Stage
+    padding: Floats | None  # [tokens a step, n_kept]: what fills the window before the real steps
     n_inputs: int
     tokens: list[Columns]
     n_kept: int
     n_carried: int
     outputs: Columns
-    caches: list[CacheShape]
     context: int
     window_steps: int  # more than `context` only with `padding`
     sliding: bool
-    padding: Floats | None  # [tokens a step, n_kept]: what fills the window before the real steps
-    action_token: bool = True  # whether the first of `tokens` is the previous step's action
+    n_action_tokens: int = 1  # how many of `tokens`, from the first, end the previous step
+    # Whether the padding always has `window_steps` - `context` steps, as a prompt does.
+    prefix: bool = False
+    rules: EpisodeRules | None = None  # a policy's
 
     @property
     def stages(self) -> dict[str, Stage]:

@@ -4,13 +4,17 @@ from fastdt._engine import CpuEngine
 from fastdt._util.instruction_set import instruction_set
 from fastdt.checkpoint import Checkpoint
 from fastdt.compiler import compile_policy
+from fastdt.compiler.binary import encode
 from fastdt.engines import EngineOptions
-from fastdt.spec import ModelSpec
+
+
+def program_bytes(checkpoint: Checkpoint) -> bytes:
+    return encode(compile_policy(checkpoint.model, checkpoint.weights))
 
 
 def create_cpu_engine(checkpoint: Checkpoint, options: EngineOptions) -> CpuEngine:
     return CpuEngine.create(
-        compile_policy(checkpoint.spec(ModelSpec), checkpoint.weights),
+        program_bytes(checkpoint),
         options.num_envs,
         options.threads,
         options.background,

@@ -3,10 +3,9 @@
 from typing import TYPE_CHECKING, cast
 
 from fastdt.checkpoint import Checkpoint
-from fastdt.compiler import compile_policy
 from fastdt.engines import Engine, EngineOptions
+from fastdt.engines.cpu import create_cpu_engine, program_bytes
 from fastdt.engines.tokens import Limits, TokenEngine
-from fastdt.spec import ModelSpec
 
 if TYPE_CHECKING:
     from fastdt._engine import CpuEngine
@@ -16,8 +15,6 @@ if TYPE_CHECKING:
 def create_engine(checkpoint: Checkpoint, options: EngineOptions) -> "Engine | CpuEngine":
     """For a Decision Transformer. `fastdt.planning` has the engine of a model that plans."""
     if options.device == "cpu":
-        from fastdt.engines.cpu import create_cpu_engine
-
         return create_cpu_engine(checkpoint, options)
     if options.device == "reference":
         from fastdt.engines.reference import create_reference_engine
@@ -39,9 +36,7 @@ def refill_engine(
         return False
     if options.on_gpu:
         return cast("CudaEngine", engine).refill(checkpoint)
-    return cast("CpuEngine", engine).refill(
-        compile_policy(checkpoint.spec(ModelSpec), checkpoint.weights)
-    )
+    return cast("CpuEngine", engine).refill(program_bytes(checkpoint))
 
 
 def create_token_engine(

@@ -99,6 +99,14 @@ class ActingSpec(PlainData):
         """Of a dict, once it is flattened."""
         return model.state_shape if self.horizon is None else (model.state_size - 1,)
 
+    def unflatten(self, flat: Any) -> Any:
+        """An array [..., size] as the dict that the environment gives, if it gives one."""
+        entries, end = {}, 0
+        for key in self.observation_keys:
+            end += key.size
+            entries[key.name] = flat[..., end - key.size : end].reshape(flat.shape[:-1] + key.shape)
+        return entries or flat
+
     def check_fits(self, model: PolicySpec) -> None:
         """Raises a ValueError unless these units can belong to that network."""
         of_states = "state_mean", "state_std", "state_low", "state_high"

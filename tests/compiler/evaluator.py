@@ -1,5 +1,7 @@
 """What a program means, in plain NumPy: every step recomputes all of its tokens, in float64."""
 
+from typing import get_args
+
 import numpy as np
 import torch
 
@@ -7,8 +9,17 @@ from fastdt.compiler import ops
 from fastdt.models.layers import ACTIVATIONS
 
 
+UNARY = ACTIVATIONS | {
+    name: getattr(torch, name) for name in get_args(ops.Unary) if name not in ACTIVATIONS
+}
+BINARY = {
+    name: getattr(np, {"max": "maximum", "min": "minimum"}.get(name, name), None)
+    for name in get_args(ops.Binary)
+} | {"keep_where": lambda x, y: np.where(y != 0, x, 0)}
+
+
 def activate(x, kind):
-    return ACTIVATIONS[kind](torch.from_numpy(x)).numpy()
+    return UNARY[kind](torch.from_numpy(x)).numpy()
 
 
 class Evaluator:
@@ -21,8 +32,9 @@ class Evaluator:
     def step(self, inputs):
         program, per_step = self.program, self.per_step
         self.timestep += 1
+        self.positions = np.array([self.timestep * per_step])
         encoded = self.run(program.encode, inputs[None])[0]
-        skipped = int(program.action_token and self.timestep == 0)  # there is no last action yet
+        skipped = program.n_action_tokens * (self.timestep == 0)  # there is no last action yet
         self.embeddings += [encoded[x.offset : x.end] for x in program.tokens[skipped:]]
 
         oldest = 0 if program.sliding else max(self.timestep - program.context + 1, 0)
@@ -33,6 +45,8 @@ class Evaluator:
             rows = rows[:, : program.n_kept]
             if program.padding is not None:
                 n_missing = program.window_steps - (self.timestep + 1 - oldest)
+                if program.prefix:
+                    n_missing = program.window_steps - program.context
                 rows = np.vstack([np.tile(program.padding, (n_missing, 1)), rows])
                 self.positions = np.arange((oldest - n_missing) * per_step, len(self.embeddings))
             rows = self.run(program.window, rows)
@@ -86,6 +100,35 @@ class Evaluator:
                 return self.previous_state
             case ops.Carry():
                 self.state = read(op.state)
+            case ops.Elementwise():
+                x = read(op.source)
+                for function, operand, constant in op.steps:
+                    if function in UNARY:
+                        x = activate(x, function)
+                    else:
+                        x = 1.0 * BINARY[function](x, read(operand) if operand else constant)
+                return x
+            case ops.Reduce():
+                x = read(op.source)
+                return getattr(np, op.function)(x.reshape(len(x), op.target.width, -1), -1)
+            case ops.Gather():
+                return np.where(op.indices < 0, op.fill, read(op.source)[:, op.indices])
+            case ops.Lookup():
+                index = read(op.source)
+                known = (index >= 0) & (index < len(op.table))
+                return np.where(
+                    known, op.table[np.where(known, index, 0)[:, 0].astype(int)], np.nan
+                )
+            case ops.Position():
+                return self.indices(op)[-len(read(op.target)) :, None]
+            case ops.Delay():
+                x = read(op.source)
+                return np.pad(x, [(op.distance, 0), (0, 0)])[: len(x)]
+            case ops.Scan():
+                decay, x = read(op.decay), read(op.source)
+                for row in range(1, len(x)):
+                    x[row] += decay[row] * x[row - 1]
+                return x
 
     def indices(self, op):
         positions, full_window = self.positions, self.timestep + 1 - self.program.window_steps
@@ -106,12 +149,19 @@ class Evaluator:
             for head in range(op.n_heads):
                 reach = shape.reaches[head] if shape.reaches else np.inf
                 seen = in_window & (position - positions < reach)
+                if op.slot_bias is not None:
+                    at = head % len(op.slot_bias), position - positions[0], slice(len(positions))
+                    seen = np.isfinite(op.slot_bias[at])
                 distances, own = position - positions[seen], head % shape.n_heads
                 scores = keys[seen, own] @ mixed[row, head]
                 if op.distance_keys is not None:
                     scores += op.distance_keys[head, distances] @ mixed[row, head]
                 if op.distance_bias is not None:
                     scores += op.distance_bias[head, distances]
+                if op.slot_scale is not None:
+                    scores *= op.slot_scale[at][seen]
+                if op.slot_bias is not None:
+                    scores += op.slot_bias[at][seen]
                 weights = np.exp(scores - scores.max())
                 mixed[row, head] = weights @ values[seen, own] / weights.sum()
         return mixed.reshape(len(queries), -1)

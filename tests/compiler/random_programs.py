@@ -23,8 +23,8 @@ class Generator:
     def __init__(self, seed):
         self.rng, self.normal = random.Random(seed), np.random.default_rng(seed).normal
         choice = self.rng.choice
-        self.action_token, self.context = choice([True, False]), choice([1, 2, 3])
-        self.per_step = self.action_token + choice([1, 2])
+        self.n_action_tokens, self.context = choice([0, 1, 1, 2]), choice([1, 2, 3])
+        self.per_step = self.n_action_tokens + choice([1, 2, 3])
         self.sliding, self.padded = choice([(True, False), (False, False), (False, True)])
         self.window_steps = self.context + self.padded * choice([0, 1])
         self.caches, self.by_distance = [], []
@@ -49,12 +49,34 @@ class Generator:
         bias, sparse = self.floats(groups, n_outputs, scale=0.3), self.rng.random() < 0.3
         return ops.Linear(source, target, weight, bias, activation, accumulate, sparse)
 
+    def steps(self, target):
+        """One function, after those that bring its argument into a range where it is tame."""
+        function, width = (
+            self.rng.choice(get_args(ops.Function)),
+            self.rng.choice([1, target.width]),
+        )
+        before = []
+        if function in ("exp", "log", "log1p", "sqrt", "reciprocal", "power"):
+            before = [ops.Step("sigmoid"), ops.Step("add", constant=np.float32([0.5]))]
+        if function in get_args(ops.Unary):
+            return [*before, ops.Step(function)]
+        if function in ("divide", "power") or self.rng.random() < 0.5:
+            return [*before, ops.Step(function, constant=0.5 + abs(self.floats(width)))]
+        return [ops.Step(function, self.columns(width, [target]))]
+
+    def history(self):
+        x, y = self.columns(6), self.columns(6)
+        target = self.columns(6, [x, y])
+        return [
+            self.rng.choice([ops.Delay(x, target, self.rng.randint(1, 4)), ops.Scan(x, y, target)])
+        ]
+
     def rowwise(self):
         """One op that any stage may have, or a few that a runtime may fuse."""
         rng, x = self.rng, self.columns()
         other, coin = self.columns(avoid=[x]), rng.random() < 0.5
         norm = ops.Norm(x, self.same_or_apart(x), 0.1)
-        match rng.randrange(8):
+        match rng.randrange(12):
             case 0:
                 return [self.linear(x, other, rng.choice([1, 2]), accumulate=coin)]
             case 1:
@@ -74,12 +96,37 @@ class Generator:
                 return [ops.Conv(x, other, weight, bias, "relu", origins, runs, 1)]
             case 6:
                 return [norm, self.linear(norm.target, self.columns(avoid=[norm.target]))]
+            case 7 | 8:
+                target = self.same_or_apart(x)
+                steps = (step for _ in range(rng.randint(1, 3)) for step in self.steps(target))
+                return [ops.Elementwise(x, target, tuple(steps))]
+            case 9:
+                target = self.columns(rng.choice([1, 2]), [x])
+                return [ops.Reduce(x, target, rng.choice(["sum", "max"]))]
+            case 10:
+                indices = np.int32([rng.randrange(-1, x.width) for _ in range(other.width)])
+                return [ops.Gather(x, other, indices, self.floats(other.width))]
         hidden = self.columns(avoid=[x, norm.target])
         return [norm, self.linear(norm.target, hidden), self.linear(hidden, x, accumulate=True)]
 
-    def positions(self, kinds):
-        x = self.columns()
-        return [ops.AddPosition(x, self.floats(4, x.width, scale=0.5), self.rng.choice(kinds))]
+    def positions(self, kinds, may_add=True):
+        x, kind = self.columns(), self.rng.choice(kinds)
+        table, index = self.floats(4, x.width, scale=0.5), self.columns(1, [x])
+        if may_add and self.rng.random() < 0.5:
+            return [ops.AddPosition(x, table, kind)]
+        clamp = ops.Elementwise(index, index, (ops.Step("min", constant=np.float32([3])),))
+        return [ops.Position(index, kind), clamp, ops.Lookup(index, x, table)]
+
+    def slot_tables(self, n_heads):
+        """They hide some keys, and show some later ones that arrive in the same step."""
+        slots = np.arange(self.window_steps * self.per_step)
+        arrival = (slots + self.n_action_tokens) // self.per_step
+        shape = self.rng.choice([1, n_heads]), len(slots), len(slots)
+        seen = (arrival[:, None] >= arrival) & (self.floats(*shape) < 0.5) | (
+            slots[:, None] == slots
+        )
+        bias = np.where(seen, self.floats(*shape), -np.inf)
+        return bias, self.rng.choice([None, self.floats(*shape)])
 
     def append(self):
         rng, n_heads, size = self.rng, self.rng.choice([1, 2]), self.rng.choice([3, 6])
@@ -106,6 +153,8 @@ class Generator:
             distances = [self.rng.choice([None, self.floats(*shape, size)]), self.floats(*shape)]
         elif n_heads == 1:
             n_heads = self.rng.choice([1, 2])
+        if not (distances or self.sliding) and self.rng.random() < 0.4:
+            distances = [None, None, *self.slot_tables(n_heads)]
         queries = self.columns(n_heads * size)
         target, accumulate = self.columns(queries.width, [queries]), self.rng.random() < 0.4
         attend = ops.Attend(queries, target, index, n_heads, accumulate, *distances)
@@ -119,13 +168,14 @@ class Generator:
 
     def program(self):
         rng, n_kept, n_carried = self.rng, *self.rng.choices([TOKEN_WIDTH, 30, 60], k=2)
-        encode = self.stage(N_INPUTS)
+        encode = self.stage(N_INPUTS, lambda: self.positions(["timestep"], may_add=False))
         makers = [lambda: self.positions(["timestep"])]
         makers += [self.append] * (not self.padded) + [self.attend] * self.sliding
         token, window = self.stage(TOKEN_WIDTH, *makers), Stage([], WIDTH)
         if self.padded or not (self.sliding or rng.random() < 0.2):
             kinds = get_args(ops.PositionIndex)[self.padded :]  # padding has no timestep
-            window = self.stage(n_kept, lambda: self.positions(kinds), self.append, self.attend)
+            makers = lambda: self.positions(kinds), self.append, self.attend, self.history
+            window = self.stage(n_kept, *makers)
         final = self.stage(n_carried, self.attend)
         if rng.random() < 0.5:
             load, store = (ops.Carry(self.columns(6), way) for way in ("load", "store"))
@@ -135,10 +185,10 @@ class Generator:
             outputs = Columns(WIDTH, N_ACTIONS)
             final.ops.append(self.linear(Columns(0, WIDTH), outputs, plain=True))
         return Program(
-            encode,
-            token,
-            window,
-            Stage(final.ops, WIDTH + N_ACTIONS),
+            encode=encode,
+            token=token,
+            window=window,
+            final=Stage(final.ops, WIDTH + N_ACTIONS),
             n_inputs=N_INPUTS,
             tokens=[self.columns(TOKEN_WIDTH) for _ in range(self.per_step)],
             n_kept=n_kept * bool(window.ops),
@@ -149,7 +199,8 @@ class Generator:
             window_steps=self.window_steps,
             sliding=self.sliding,
             padding=self.floats(self.per_step, n_kept) if self.padded else None,
-            action_token=self.action_token,
+            n_action_tokens=self.n_action_tokens,
+            prefix=self.padded and rng.random() < 0.5,
         )
 
 
@@ -158,7 +209,6 @@ def check_random_program(seed, monkeypatch, module, **options):
     program = Generator(seed).program()
     print(program)  # pytest shows it if the test fails
     monkeypatch.setattr(module, "compile_policy", lambda *_, **__: program)
-    monkeypatch.setattr(Policy, "_warm_up", lambda _: None)  # it would leave a last action
     spec = ModelSpec((STATE_SIZE,), N_ACTIONS, width=4, n_layers=1, head="linear")
     policy = Policy(untrained(spec, ActingSpec(target_return=1)), **options)
     evaluator, action = Evaluator(program), np.zeros(N_ACTIONS)

@@ -14,7 +14,7 @@ from fastdt.compiler.passes.attention import absorb_projections, fold_single_hea
 from fastdt.compiler.passes.folding import fold_linears, fold_scales
 from fastdt.compiler.passes.fusion import fuse_epilogues, stack_linears
 from fastdt.compiler.passes.newest import drop_unread_tokens
-from fastdt.spec import MAX_LAYERS
+from fastdt.spec.model import MAX_LAYERS
 from tests.compiler.evaluator import Evaluator
 from tests.episodes import (
     MEMORY_VARIANTS,

@@ -1,5 +1,6 @@
 """Damaged arguments, given straight to the extensions, may raise anything but must not crash."""
 
+import struct
 from contextlib import suppress
 from unittest.mock import patch
 
@@ -8,11 +9,13 @@ import torch
 
 from fastdt import TrajectoryBuffer, _engine
 from fastdt.compiler import compile_policy
+from fastdt.compiler.binary import encode
+from fastdt.compiler.rules import EpisodeRules
 from fastdt.data import Hindsight
 from fastdt.interop.accelerate.network import _compile_with_heads
 from fastdt.training.parts import fused
 from tests.episodes import VARIANTS, random_checkpoint
-from tests.fuzz.mutations import damaged
+from tests.fuzz.mutations import damaged, damaged_bytes
 
 REFUSALS = (ValueError, TypeError, IndexError, RuntimeError, AttributeError, OverflowError)
 NAMES = [name for name, spec in VARIANTS.items() if spec.width < 100 and spec.state_size < 1000]
@@ -38,8 +41,11 @@ class Meddler:
 def create(rng, kind, described, *options):
     """Only the description is damaged: Python limits the options, such as the number of threads."""
     try:
-        return kind.create(*damaged(rng, described) if rng.random() < 0.5 else described, *options)
-    except REFUSALS as error:
+        parts = list(map(encode, damaged(rng, described) if rng.random() < 0.3 else described))
+        return kind.create(
+            *(damaged_bytes(rng, x) if rng.random() < 0.2 else x for x in parts), *options
+        )
+    except (*REFUSALS, AttributeError, struct.error) as error:  # the last two are from `encode`
         raise ValueError from error
 
 
@@ -56,7 +62,9 @@ def actors(folder):
         kernels = rng.choice(_engine.instruction_sets())
         options = 3, rng.choice([1, 2]), rng.random() < 0.5, rng.random() < 0.2, kernels
         engine = create(rng, _engine.CpuEngine, [program], *options)
-        actor = Meddler(rng, create(rng, _engine.Actor, [model, acting], 3, engine))
+        actor = Meddler(
+            rng, create(rng, _engine.Actor, [EpisodeRules.of(model, acting)], 3, engine)
+        )
         actor.reset(np.ones(3), None)
         for _ in range(8):
             ids = np.array(rng.sample(range(3), rng.randint(1, 3)))
@@ -76,7 +84,9 @@ def window_engines(folder):
     def case(rng):
         model, acting, program = rng.choice(models)
         kernels = rng.choice(_engine.instruction_sets())
-        engine = create(rng, _engine.WindowEngine, [program, acting, model.n_actions], 1, kernels)
+        engine = create(
+            rng, _engine.WindowEngine, [program, EpisodeRules.of(model, acting)], 1, kernels
+        )
         for step in range(8):
             shape = rng.randint(1, 3), rng.randint(1, model.context)
             returns, mask = np.ones((2, *shape))

@@ -82,6 +82,7 @@ TokenProgram small_program() {
   program.embeddings = blocks.keep(random_floats(kPerStep * kBins * kWidth, 0.3));
   program.positions = blocks.keep(random_floats(blocks.context * kWidth, 0.3));
   for (int dimension = 0; dimension < kPerStep; ++dimension) program.heads.push_back(pack(kBins));
+  blocks.finish();
   return program;
 }
 

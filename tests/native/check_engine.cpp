@@ -5,7 +5,7 @@
 #include "check.h"
 #include "engine/cpu_engine.h"
 #include "engine/episodes.h"
-#include "engine/window_engine.h"
+#include "engine/step_windows.h"
 
 namespace {
 
@@ -44,22 +44,24 @@ std::unique_ptr<Program> small_program(int context = kContext) {
 std::vector<float> play(int n_threads, bool background) {
   using namespace std::chrono_literals;
   constexpr int kSteps = 60;
-  CpuEngine engine(small_program(), kEnvs, n_threads, background);
-  const ActingRules rules{.state_size = kInputs - kActions - 1,
-                          .n_actions = kActions,
-                          .head = Head::kTanh,
-                          .state_mean = {0},
-                          .state_std = {1},
-                          .state_low = {-9},
-                          .state_high = {9},
-                          .return_scale = 1,
-                          .return_low = -9,
-                          .return_high = 9,
-                          .reward_scale = 1,
-                          .action_offset = {0},
-                          .action_scale = {1},
-                          .action_low = {-1},
-                          .action_high = {1}};
+  auto program = small_program();
+  program->finish();
+  CpuEngine engine(std::move(program), kEnvs, n_threads, background);
+  const EpisodeRules rules{.observation_shape = {kInputs - kActions - 1},
+                           .n_actions = kActions,
+                           .head = Head::kTanh,
+                           .state_mean = {0},
+                           .state_std = {1},
+                           .state_low = {-9},
+                           .state_high = {9},
+                           .return_scale = 1,
+                           .return_low = -9,
+                           .return_high = 9,
+                           .reward_scale = 1,
+                           .action_offset = {0},
+                           .action_scale = {1},
+                           .action_low = {-1},
+                           .action_high = {1}};
   EpisodeTracker episodes(rules, kEnvs);
   const std::vector<double> targets(kEnvs, 1);
   episodes.reset(kEnvs, nullptr, targets.data());
@@ -101,7 +103,8 @@ std::vector<float> play_windows(int n_threads) {
   }
   program->window.ops.insert(program->window.ops.begin(), program->token.ops[0]);
   program->token.ops.clear();
-  WindowEngine engine(std::move(program), kActions, n_threads);
+  program->finish();
+  StepWindows engine(std::move(program), kActions, n_threads);
 
   const auto values = random_floats((kCalls + kRows * kLongest) * kState);
   std::vector<float> outputs;

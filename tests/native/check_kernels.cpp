@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "check.h"
-#include "engine/program.h"
+#include "program/program.h"
 
 namespace {
 

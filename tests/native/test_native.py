@@ -12,6 +12,7 @@ CSRC = Path(__file__).parents[2] / "csrc"
 SOURCES = [
     *CSRC.glob("simd/*.cpp"),
     *CSRC.glob("threads/*.cpp"),
+    *CSRC.glob("program/*.cpp"),
     *CSRC.glob("engine/*.cpp"),
     *CSRC.glob("buffer/*.cpp"),
     *Path(__file__).parent.glob("*.cpp"),

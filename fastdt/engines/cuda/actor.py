@@ -1,6 +1,7 @@
 """Sends each call to the bookkeeping that suits it: the host's, or its twin on the GPU."""
 
 import threading
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fastdt._engine import Actor
+from fastdt.compiler.binary import encode
+from fastdt.compiler.rules import EpisodeRules
 from fastdt.engines.cuda.engine import CudaEngine
 
 
@@ -17,7 +20,9 @@ class CudaActor:
 
     def __init__(self, engine: CudaEngine, num_envs: int | None) -> None:
         checkpoint, self._engine, self._gpu = engine.checkpoint, engine, engine.gpu
-        self._host = Actor.create(checkpoint.model, checkpoint.acting, num_envs, engine.native)
+        rules = EpisodeRules.of(checkpoint.model, checkpoint.acting)
+        self._host = Actor.create(encode(rules), num_envs, engine.native)
+        self._keys, self._has_horizon = rules.observation_keys, rules.horizon > 0
         self._episodes, self._num_envs = engine.episodes, num_envs
         self._predicts_rewards = checkpoint.model.reward_head
         self._busy = threading.Lock()
@@ -34,8 +39,14 @@ class CudaActor:
     def is_resident(self, value: object) -> bool:
         return isinstance(value, Tensor) and value.device.type == self._gpu.device.type
 
+    def _takes_on_gpu(self, obs: Any) -> bool:
+        """Only the host counts down a horizon."""
+        if self._has_horizon or isinstance(obs, Mapping) != bool(self._keys):
+            return False
+        return all(map(self.is_resident, [obs.get(key.name) for key in self._keys] or [obs]))
+
     def act(self, obs: Any, reward: Any, executed: Any, first: Any, env_ids: Any, /) -> Any:
-        on_gpu = type(obs) is not np.ndarray and self.is_resident(obs)
+        on_gpu = type(obs) is not np.ndarray and self._takes_on_gpu(obs)
         if self._on_gpu is (not on_gpu):
             began, given = ("host arrays", "CUDA tensors")[:: 1 if on_gpu else -1]
             raise ValueError(
@@ -55,10 +66,10 @@ class CudaActor:
         self._on_gpu = on_gpu
         return action
 
-    def reset(self, target_return: Any, env_ids: Any, /) -> None:
+    def reset(self, target_return: Any, env_ids: Any, horizon: Any = None) -> None:
         if self._on_gpu:
             self._episodes.raise_problems()
-        self._host.reset(target_return, env_ids)  # which checks both
+        self._host.reset(target_return, env_ids, horizon)  # which checks them
         rows = slice(None) if env_ids is None else self._read_ids(env_ids)
         self._was_reset[rows] = True
         if target_return is not None:
@@ -89,6 +100,14 @@ class CudaActor:
             )
         rows = () if self._num_envs is None else (self._num_envs if ids is None else len(ids),)
         index = None if ids is None else self._gpu.upload(torch.from_numpy(ids))
+        if self._keys:
+            parts = (
+                self._read(
+                    f"obs[{key.name!r}]", obs[key.name], rows + key.shape, broadcast=False
+                ).reshape(*rows, key.size)
+                for key in self._keys
+            )
+            obs = torch.cat(list(parts), -1)
         arguments = {
             "obs": (obs, episodes.observations),
             "reward": (reward, episodes.rewards),

@@ -14,7 +14,6 @@ from fastdt.engines import EngineOptions
 from fastdt.engines.cuda.episodes import DeviceEpisodes
 from fastdt.engines.cuda.gpu import Gpu, batch_sizes
 from fastdt.engines.cuda.network import Network
-from fastdt.spec import ModelSpec
 from fastdt_kernels.upload import upload
 
 # Up to this many values cross the bus sooner when a kernel addresses them than as a copy.
@@ -39,7 +38,7 @@ class _GraphMemory(NamedTuple):
 class CudaEngine:
     def __init__(self, checkpoint: Checkpoint, options: EngineOptions, gpu: Gpu) -> None:
         self.checkpoint, self.options, self.gpu = checkpoint, options, gpu
-        program = compile_policy(checkpoint.spec(ModelSpec), checkpoint.weights, fewest_ops=True)
+        program = compile_policy(checkpoint.model, checkpoint.weights, fewest_ops=True)
         n = options.num_envs
         # A call with `env_ids` takes the smallest graph that fits, and masks the spare rows.
         self.batch_sizes = batch_sizes(n)
@@ -72,7 +71,7 @@ class CudaEngine:
 
     def refill(self, checkpoint: Checkpoint) -> bool:
         """Overwrites the weights for the same model and keeps the graphs, if the caches fit."""
-        program = compile_policy(checkpoint.spec(ModelSpec), checkpoint.weights, fewest_ops=True)
+        program = compile_policy(checkpoint.model, checkpoint.weights, fewest_ops=True)
         with self.gpu.working():  # behind any rebuild that still reads the old ones
             if not self.network.refill(program):
                 return False

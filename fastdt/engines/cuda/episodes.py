@@ -138,6 +138,7 @@ class DeviceEpisodes:
         env_ids = self._env_ids.masked_fill(~accepted, -1)
         if self._rebuilds_first:
             self._network.rebuild(torch.stack([env_ids, timesteps - 1]))
+        last_actions = last_actions * (timesteps > 0)[:, None]
         inputs = torch.cat([last_actions, return_tokens[:, None], states], 1)
         n_outputs = self._model.n_outputs
         outputs = inputs.new_empty(len(inputs), n_outputs + self._model.n_reward_outputs)

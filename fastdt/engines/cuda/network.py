@@ -30,7 +30,7 @@ class Network:
             window_steps=program.window_steps,
             padded=program.padding is not None,
             sliding=program.sliding,
-            n_late=int(program.action_token),
+            n_late=program.n_action_tokens,
         )
         by_distance = read_by_distance(program.token.ops + program.window.ops + program.final.ops)
         like = torch.empty(0, dtype=dtype, device=device)

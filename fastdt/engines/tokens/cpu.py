@@ -9,6 +9,7 @@ from fastdt._util.instruction_set import instruction_set
 from fastdt._util.memory import check_fits_in_memory
 from fastdt.checkpoint import Checkpoint, Weights
 from fastdt.compiler import compile_tokens
+from fastdt.compiler.binary import encode
 from fastdt.engines import EngineOptions
 from fastdt.engines.tokens import Limits
 from fastdt.spec import TrajectorySpec
@@ -32,7 +33,7 @@ def create_cpu_token_engine(
         ": lower beam_width, samples, horizon or num_envs",
     )
     return BeamEngine.create(
-        compile_tokens(spec, _interleaved(spec, checkpoint.weights)),
+        encode(compile_tokens(spec, _interleaved(spec, checkpoint.weights))),
         options.num_envs,
         group_size,
         *limits,

@@ -12,8 +12,10 @@ from fastdt._engine import WindowEngine
 from fastdt._util.instruction_set import instruction_set
 from fastdt.checkpoint import Checkpoint
 from fastdt.compiler import compile_windows
+from fastdt.compiler.binary import encode
 from fastdt.compiler.ops import Floats
 from fastdt.compiler.program import Program
+from fastdt.compiler.rules import EpisodeRules
 from fastdt.spec import ActingSpec, ModelSpec
 
 MAX_STEPS = 4096  # in one call, over all rows. The caches for more would take gigabytes.
@@ -45,7 +47,8 @@ class Network:
     ) -> None:
         self.spec = checkpoint.spec(ModelSpec)
         self.timesteps = 0, 0  # the range of them that the last call read
-        self._longest, self._units = longest, units or ActingSpec()
+        self._longest = longest
+        self._units = encode(EpisodeRules.of(self.spec, units or ActingSpec()))
         self._program = _compile_with_heads(checkpoint, features, more_heads)
         self._make_room(usual or self.spec.context)
 
@@ -57,9 +60,7 @@ class Network:
     def _make_room(self, n_steps: int) -> None:
         program = replace(self._program, context=n_steps, window_steps=n_steps)
         threads = min(torch.get_num_threads(), _MAX_THREADS)
-        self.engine = WindowEngine.create(
-            program, self._units, self.spec.n_actions, threads, instruction_set()
-        )
+        self.engine = WindowEngine.create(encode(program), self._units, threads, instruction_set())
         self.room = n_steps  # the longest window that this engine takes
 
     def __call__(

@@ -1,4 +1,4 @@
-#include "engine/arena.h"
+#include "program/arena.h"
 
 #include <sys/mman.h>
 #include <unistd.h>

@@ -6,7 +6,8 @@
 #include <variant>
 #include <vector>
 
-#include "engine/arena.h"
+#include "program/arena.h"
+#include "program/rules.h"
 #include "simd/kernels.h"
 
 namespace fastdt {
@@ -32,7 +33,7 @@ struct Conv {
 
 struct Norm {
   Columns source, target;
-  float eps;
+  double eps;
   std::span<const float> gain, bias;
 };
 
@@ -46,11 +47,12 @@ struct Copy {
   bool accumulate;
 };
 
+enum class PositionIndex { kTimestep, kNewestTimestep, kSlotFromStart, kSlotFromEnd };
+
 struct AddPosition {
-  enum class Index { kTimestep, kNewestTimestep, kSlotFromStart, kSlotFromEnd };
   Columns target;
   std::span<const float> table;
-  Index index;
+  PositionIndex index;
 };
 
 struct Append {
@@ -62,7 +64,8 @@ struct Attend {
   Columns queries, target;
   int cache, n_heads;
   bool accumulate;
-  std::vector<simd::Distances> distances;  // for each head, or empty
+  std::vector<simd::Distances> distances;        // for each head, or empty
+  std::span<const float> slot_bias, slot_scale;  // [1 or n_heads][slots][slots], or empty
 };
 
 struct Gate {
@@ -76,8 +79,54 @@ struct Carry {
   bool store;
 };
 
-using Op =
-    std::variant<Linear, Conv, Norm, Activate, Copy, AddPosition, Append, Attend, Gate, Carry>;
+struct Elementwise {
+  struct Step {
+    simd::Function function;
+    std::optional<Columns> operand;
+    std::span<const float> constant;
+  };
+  Columns source, target;
+  std::vector<Step> steps;
+};
+
+struct Reduce {
+  Columns source, target;
+  bool max;
+};
+
+struct Gather {
+  Columns source, target;
+  std::vector<int> indices;
+  std::span<const float> fill;
+};
+
+struct Lookup {
+  Columns source, target;
+  std::span<const float> table;
+};
+
+struct Position {
+  Columns target;
+  PositionIndex index;
+};
+
+// These two read earlier tokens, whose values they keep from column `history` of the cache's rows.
+struct Delay {
+  Columns source, target;
+  int distance, history = 0;
+};
+
+struct Scan {
+  Columns decay, source, target;
+  int history = 0;
+};
+
+using Op = std::variant<Linear, Conv, Norm, Activate, Copy, AddPosition, Append, Attend, Gate,
+                        Carry, Elementwise, Reduce, Gather, Lookup, Position, Delay, Scan>;
+
+// A pass is one run of a stage over a matrix of tokens. This many rows repay the cost of reading
+// the weights, and still fit the core's caches.
+inline constexpr int kPassRows = 192;
 
 struct CacheShape {
   int n_heads, head_size;
@@ -107,14 +156,24 @@ class Program {
   // From now on the copies overwrite those made so far, in order, and must have their sizes.
   void rewind() { next_block_ = 0; }
 
-  // Throws std::invalid_argument if running the program could leave its buffers.
-  void check() const;
+  // Call it once all the public fields are set. It throws std::invalid_argument if running the
+  // program could leave its buffers, and works out what the methods below return.
+  void finish();
 
   int tokens_per_step() const { return tokens.size(); }
+  int n_slots() const { return window_steps * tokens_per_step(); }
+  // Whether an op of any stage reads this index.
+  bool reads(PositionIndex index) const { return indices_read_ >> int(index) & 1; }
+  // How many values of each token the Delay and Scan ops keep.
+  int n_history() const { return n_history_; }
+  // A block is a run of slots in which a token attends to a later one, so they are computed
+  // together. These give the block's first slot, and the slot after its last.
+  int block_start(int slot) const;
+  int block_end(int slot) const;
   // The most tokens that a head sees.
   int reach(int cache, int head) const {
     const std::vector<int>& reaches = caches[cache].reaches;
-    return reaches.empty() ? window_steps * tokens_per_step() : reaches[head];
+    return reaches.empty() ? n_slots() : reaches[head];
   }
   // What every step reads whole, in that order.
   std::span<const std::span<const float>> weights() const { return weights_; }
@@ -127,17 +186,23 @@ class Program {
   Columns outputs;
   std::vector<CacheShape> caches;
   int context, window_steps;
-  bool sliding, action_token = true;
+  bool sliding, prefix = false;
+  int n_action_tokens = 1;
   std::span<const float> padding;
+  std::optional<EpisodeRules> rules;
 
  private:
   float* take(std::size_t n_floats, bool read_whole);
+  void check() const;
+  void find_blocks(std::span<const float> slot_bias);
 
   Arena arena_;
   std::vector<std::span<float>> blocks_;
   std::vector<std::span<const float>> weights_;
   std::optional<std::size_t> next_block_;  // once rewound
   std::size_t weight_bytes_ = 0;
+  int indices_read_ = 0, n_history_ = 0;
+  std::vector<bool> continues_block_;  // by slot, or empty if there are no blocks
 };
 
 }  // namespace fastdt

@@ -1,0 +1,135 @@
+#include "program/program.h"
+
+#include <algorithm>
+#include <bit>
+#include <climits>
+#include <cmath>
+#include <cstring>
+#include <utility>
+
+#include "program/require.h"
+
+namespace fastdt {
+namespace {
+
+std::uint32_t to_bfloat16(float value) {  // to nearest, ties to even
+  const auto bits = std::bit_cast<std::uint32_t>(value);
+  return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+}  // namespace
+
+float* Program::take(std::size_t n_floats, bool read_whole) {
+  if (next_block_) {
+    require_valid(*next_block_ < blocks_.size() && blocks_[*next_block_].size() == n_floats,
+                  "refill");
+    return blocks_[(*next_block_)++].data();
+  }
+  const std::span<float> block = blocks_.emplace_back(arena_.take(n_floats), n_floats);
+  if (read_whole) weight_bytes_ += weights_.emplace_back(block).size_bytes();
+  return block.data();
+}
+
+std::span<const float> Program::keep(std::span<const float> values) {
+  if (values.empty()) return {};
+  float* copy = take(values.size(), /*read_whole=*/false);
+  std::ranges::copy(values, copy);
+  return {copy, values.size()};
+}
+
+simd::PackedWeights Program::pack(std::span<const float> weight, std::span<const float> bias,
+                                  simd::Packing packing) {
+  require_valid(!bias.empty() && !weight.empty() && weight.size() % bias.size() == 0,
+                "weight shape");
+  const int outputs = bias.size(), inputs = weight.size() / outputs;
+  // Too few columns to keep the arithmetic busy on one row at a time.
+  if (packing == simd::Packing::kSparseInput && outputs < kernels.sparse_panel_width * 3 / 4) {
+    packing = simd::Packing::kDense;
+  }
+  const int panel_width = packing == simd::Packing::kSparseInput ? kernels.sparse_panel_width
+                                                                 : kernels.dense_panel_width;
+  simd::PackedWeights packed{nullptr, keep(bias).data(), inputs, outputs, panel_width, packing};
+  const auto padded = [&](int n) {
+    return (n + kernels.lanes - 1) / kernels.lanes * kernels.lanes;
+  };
+  const std::size_t depth = packed.depth(), size = depth * padded(outputs);
+  float* panels = take(size, /*read_whole=*/true);
+
+  for (int column = 0; column < outputs; column += panel_width) {
+    const int width = std::min(panel_width, outputs - column);
+    float* row = panels + column * depth;
+    for (std::size_t k = 0; k < depth; ++k, row += padded(width)) {
+      for (int j = 0; j < width; ++j) {
+        const auto source = weight.subspan(static_cast<std::size_t>(column + j) * inputs, inputs);
+        if (packing != simd::Packing::kBfloat16) {
+          row[j] = source[k];
+          continue;
+        }
+        const std::uint32_t odd = 2 * k + 1 < source.size() ? to_bfloat16(source[2 * k + 1]) : 0;
+        const std::uint32_t pair = to_bfloat16(source[2 * k]) | odd << 16;
+        std::memcpy(row + j, &pair, sizeof pair);
+      }
+    }
+  }
+  packed.panels = panels;
+  return packed;
+}
+
+simd::Distances Program::pack_distances(std::span<const float> keys, std::span<const float> bias) {
+  const std::size_t count = bias.size(), lanes = kernels.lanes;
+  require_valid(count > 0 && keys.size() % count == 0, "distances");
+  float* reversed = take(count, /*read_whole=*/true);
+  std::ranges::reverse_copy(bias, reversed);
+  const std::size_t size = keys.size() / count;
+  float* blocks = size ? take((count + lanes - 1) / lanes * lanes * size, true) : nullptr;
+  for (std::size_t entry = 0; entry < count; ++entry) {
+    const auto key = keys.subspan((count - 1 - entry) * size, size);
+    const std::size_t lane = entry % lanes;
+    for (std::size_t i = 0; i < size; ++i)
+      blocks[(entry - lane) * size + i * lanes + lane] = key[i];
+  }
+  return {blocks, reversed, static_cast<int>(count)};
+}
+
+void Program::finish() {
+  check();
+  for (Stage* stage : {&encode, &token, &window, &final}) {
+    for (Op& any : stage->ops) {
+      const auto note = [&](auto& op) {
+        if constexpr (requires { op.index; }) indices_read_ |= 1 << int(op.index);
+        if constexpr (requires { op.slot_bias; }) find_blocks(op.slot_bias);
+        if constexpr (requires { op.history; }) {
+          require_valid(op.target.width < INT_MAX / 2 - n_history_, "history");
+          op.history = std::exchange(n_history_, n_history_ + op.target.width);
+        }
+      };
+      std::visit(note, any);
+    }
+  }
+  for (int slot = 0; slot < std::ssize(continues_block_); slot = block_end(slot)) {
+    require_valid(block_end(slot) - slot <= kPassRows, "block of tokens that see each other");
+  }
+}
+
+void Program::find_blocks(std::span<const float> slot_bias) {
+  const std::size_t n = n_slots();
+  for (std::size_t row = 0; row < slot_bias.size() / n; ++row) {
+    std::size_t last_seen = n - 1;
+    while (last_seen > row % n && std::isinf(slot_bias[row * n + last_seen])) --last_seen;
+    if (last_seen > row % n) continues_block_.resize(n);
+    for (std::size_t slot = row % n + 1; slot <= last_seen; ++slot) continues_block_[slot] = true;
+  }
+}
+
+int Program::block_start(int slot) const {
+  while (slot < std::ssize(continues_block_) && continues_block_[slot]) --slot;
+  return slot;
+}
+
+int Program::block_end(int slot) const {
+  do ++slot;
+  while (slot < std::ssize(continues_block_) && continues_block_[slot]);
+  return slot;
+}
+
+}  // namespace fastdt

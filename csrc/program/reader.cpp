@@ -1,0 +1,317 @@
+#include "program/reader.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <functional>
+#include <utility>
+
+#include "program/require.h"
+
+namespace fastdt {
+namespace {
+
+static_assert(std::endian::native == std::endian::little);
+
+constexpr char kMagic[8] = "fastdt\n";
+constexpr int kFormatVersion = 1;
+
+// Values of the format's basic types, in the order in which they lie.
+class Stream {
+ public:
+  template <typename T>
+  struct Array {
+    std::vector<int> shape;
+    std::span<const T> values;
+  };
+
+  explicit Stream(Bytes bytes) : rest_(bytes) {
+    require_valid(reinterpret_cast<std::uintptr_t>(bytes.data()) % 4 == 0, "alignment");
+    require_valid(std::memcmp(take(sizeof kMagic), kMagic, sizeof kMagic) == 0, "start");
+    require_valid(integer() == kFormatVersion, "format version");
+  }
+
+  int integer() { return scalar<std::int32_t>(); }
+  double number() { return scalar<double>(); }
+  bool flag() { return choice<bool>(true); }
+  std::vector<int> integers() {
+    return list([&] { return integer(); });
+  }
+
+  template <typename Enum>
+  Enum choice(Enum last) {
+    const int index = integer();
+    require_valid(index >= 0 && index <= static_cast<int>(last), "choice");
+    return static_cast<Enum>(index);
+  }
+
+  template <typename Read>
+  auto list(const Read& read) -> std::vector<decltype(read())> {
+    std::vector<decltype(read())> items;
+    for (int n = count(); n > 0; --n) items.push_back(read());
+    return items;
+  }
+
+  std::string text() {
+    const std::size_t n = count();
+    return {reinterpret_cast<const char*>(take((n + 3) / 4 * 4)), n};
+  }
+
+  std::vector<double> numbers() {
+    return list([&] { return number(); });
+  }
+
+  // A view of the bytes, which must have this many axes.
+  template <typename T = float>
+  Array<T> array(std::size_t n_axes) {
+    std::vector<int> shape = integers();
+    require_valid(shape.size() == n_axes, "array");
+    std::size_t size = 1;
+    for (const int side : shape) {
+      require_valid(side >= 1 && size <= rest_.size() / side, "array");
+      size *= side;
+    }
+    return {std::move(shape), {reinterpret_cast<const T*>(take(size * sizeof(T))), size}};
+  }
+  Array<float> optional_array(std::size_t n_axes) {
+    return flag() ? array(n_axes) : Array<float>{};
+  }
+  std::vector<int> indices() {
+    const std::span<const int> values = array<int>(1).values;
+    return {values.begin(), values.end()};
+  }
+
+  void expect_end() const { require_valid(rest_.empty(), "length"); }
+
+ private:
+  const std::byte* take(std::size_t size) {
+    require_valid(size <= rest_.size(), "length");
+    return std::exchange(rest_, rest_.subspan(size)).data();
+  }
+  template <typename T>
+  T scalar() {
+    T value;
+    std::memcpy(&value, take(sizeof value), sizeof value);
+    return value;
+  }
+  int count() {
+    const int n = integer();
+    require_valid(n >= 0, "count");
+    return n;
+  }
+
+  Bytes rest_;
+};
+
+// In braces, C++ evaluates a list from left to right, which is the order of the fields.
+EpisodeRules rules_from(Stream& in) {
+  const EpisodeRules rules{
+      .observation_shape = in.integers(),
+      .observation_keys = in.list([&] { return ObservationKey{in.text(), in.integers()}; }),
+      .n_actions = in.integer(),
+      .head = in.choice(Head::kCategorical),
+      .reward_head = in.flag(),
+      .reads_rewards = in.flag(),
+      .state_mean = in.numbers(),
+      .state_std = in.numbers(),
+      .state_low = in.numbers(),
+      .state_high = in.numbers(),
+      .horizon = in.integer(),
+      .horizon_restarts = in.flag(),
+      .return_scale = in.number(),
+      .return_low = in.number(),
+      .return_high = in.number(),
+      .reward_scale = in.number(),
+      .whole_returns = in.flag(),
+      .delayed_rewards = in.flag(),
+      .action_offset = in.numbers(),
+      .action_scale = in.numbers(),
+      .action_low = in.numbers(),
+      .action_high = in.numbers(),
+      .feed_back_clipped = in.flag(),
+      .sample = in.flag()};
+  rules.check();
+  return rules;
+}
+
+std::vector<CacheShape> caches_from(Stream& in) {
+  return in.list([&] {
+    return CacheShape{in.integer(), in.integer(), in.flag() ? in.integers() : std::vector<int>()};
+  });
+}
+
+// Reads what follows a program's caches, and packs the weights into the program's memory.
+struct ProgramReader {
+  Stream& in;
+  Program& program;
+  bool bfloat16;
+
+  Columns columns() { return {in.integer(), in.integer()}; }
+  simd::Activation activation() { return in.choice(simd::Activation::kSilu); }
+  PositionIndex position_index() { return in.choice(PositionIndex::kSlotFromEnd); }
+  std::span<const float> kept(std::size_t n_axes) { return program.keep(in.array(n_axes).values); }
+  std::span<const float> optional_kept(std::size_t n_axes) {
+    return program.keep(in.optional_array(n_axes).values);
+  }
+
+  Linear linear() {
+    const Columns source = columns(), target = columns();
+    const auto weight = in.array(3), bias = in.array(2);
+    Linear op{source, target, {}, activation(), in.flag()};
+    auto packing = in.flag() ? simd::Packing::kSparseInput : simd::Packing::kDense;
+    if (!in.flag() && bfloat16) packing = simd::Packing::kBfloat16;
+    require_valid(std::ranges::equal(bias.shape, std::span(weight.shape).first(2)), "bias");
+    const std::size_t n_outputs = weight.shape[1], size = n_outputs * weight.shape[2];
+    for (int group = 0; group < weight.shape[0]; ++group) {
+      op.groups.push_back(program.pack(weight.values.subspan(group * size, size),
+                                       bias.values.subspan(group * n_outputs, n_outputs), packing));
+    }
+    return op;
+  }
+
+  Conv conv() {
+    const Columns source = columns(), target = columns();
+    const auto weight = in.array(2), bias = in.array(1);
+    const auto packing = bfloat16 ? simd::Packing::kBfloat16 : simd::Packing::kDense;
+    return {source,       target,       program.pack(weight.values, bias.values, packing),
+            activation(), in.indices(), in.indices(),
+            in.integer()};
+  }
+
+  Attend attend() {
+    Attend op{columns(), columns(), in.integer(), in.integer(), in.flag()};
+    require_valid(op.cache >= 0 && op.cache < std::ssize(program.caches), "cache");
+    const CacheShape& cache = program.caches[op.cache];
+    const auto keys = in.optional_array(3), bias = in.optional_array(2);
+    if (!bias.values.empty()) {
+      const std::size_t n_heads = bias.shape[0], n = bias.shape[1];
+      const std::size_t size = keys.values.size() / bias.values.size();
+      require_valid(keys.values.empty() ||
+                        keys.shape == std::vector{bias.shape[0], bias.shape[1], cache.head_size},
+                    "distance keys");
+      require_valid(cache.reaches.empty() || cache.reaches.size() == n_heads, "reaches");
+      for (std::size_t head = 0; head < n_heads; ++head) {
+        const std::size_t count =
+            cache.reaches.empty() ? n : std::min<std::size_t>(n, cache.reaches[head]);
+        op.distances.push_back(
+            program.pack_distances(keys.values.subspan(head * n * size, count * size),
+                                   bias.values.subspan(head * n, count)));
+      }
+    }
+    op.slot_bias = optional_kept(3);
+    op.slot_scale = optional_kept(3);
+    return op;
+  }
+
+  Elementwise elementwise() {
+    Elementwise op{columns(), columns()};
+    op.steps = in.list([&] {
+      Elementwise::Step step{in.choice(simd::Function::kKeepWhere)};
+      if (in.flag()) step.operand = columns();
+      step.constant = optional_kept(1);
+      return step;
+    });
+    return op;
+  }
+
+  Op op() {
+    // In the order of the types in `Op`.
+    const std::function<Op()> readers[] = {
+        [&] { return linear(); },
+        [&] { return conv(); },
+        [&] { return Norm{columns(), columns(), in.number(), optional_kept(1), optional_kept(1)}; },
+        [&] { return Activate{columns(), activation()}; },
+        [&] { return Copy{columns(), columns(), in.flag()}; },
+        [&] { return AddPosition{columns(), kept(2), position_index()}; },
+        [&] { return Append{columns(), columns(), in.integer()}; },
+        [&] { return attend(); },
+        [&] {
+          return Gate{columns(), columns(), columns(), in.flag(), in.choice(simd::Keep::kAll)};
+        },
+        [&] { return Carry{columns(), in.flag()}; },
+        [&] { return elementwise(); },
+        [&] { return Reduce{columns(), columns(), in.flag()}; },
+        [&] { return Gather{columns(), columns(), in.indices(), kept(1)}; },
+        [&] { return Lookup{columns(), columns(), kept(2)}; },
+        [&] { return Position{columns(), position_index()}; },
+        [&] { return Delay{columns(), columns(), in.integer()}; },
+        [&] { return Scan{columns(), columns(), columns()}; }};
+    static_assert(std::size(readers) == std::variant_size_v<Op>);
+    return readers[in.choice(std::size(readers) - 1)]();
+  }
+
+  // The parts of a program that hold weights.
+  struct Weights {
+    Stage encode, token, window, final;
+    std::span<const float> padding;
+  };
+
+  Weights weights() {
+    const auto stage = [&] { return Stage{in.list([&] { return op(); }), in.integer()}; };
+    return {stage(), stage(), stage(), stage(), optional_kept(2)};
+  }
+};
+
+std::unique_ptr<Program> program_from(Stream& in, std::size_t n_bytes, const simd::Kernels& kernels,
+                                      bool bfloat16) {
+  auto result = std::make_unique<Program>(kernels, n_bytes + n_bytes / 16);
+  Program& program = *result;
+  program.caches = caches_from(in);
+  ProgramReader reader{in, program, bfloat16};
+  auto [encode, token, window, final, padding] = reader.weights();
+  program.encode = std::move(encode);
+  program.token = std::move(token);
+  program.window = std::move(window);
+  program.final = std::move(final);
+  program.padding = padding;
+  program.n_inputs = in.integer();
+  program.tokens = in.list([&] { return reader.columns(); });
+  program.n_kept = in.integer();
+  program.n_carried = in.integer();
+  program.outputs = reader.columns();
+  program.context = in.integer();
+  program.window_steps = in.integer();
+  program.sliding = in.flag();
+  program.n_action_tokens = in.integer();
+  program.prefix = in.flag();
+  if (in.flag()) program.rules = rules_from(in);
+  program.finish();
+  return result;
+}
+
+}  // namespace
+
+EpisodeRules read_rules(Bytes bytes) {
+  Stream in(bytes);
+  EpisodeRules rules = rules_from(in);
+  in.expect_end();
+  return rules;
+}
+
+std::unique_ptr<Program> read_program(Bytes bytes, const simd::Kernels& kernels, bool bfloat16) {
+  Stream in(bytes);
+  std::unique_ptr<Program> program = program_from(in, bytes.size(), kernels, bfloat16);
+  in.expect_end();
+  return program;
+}
+
+TokenProgram read_token_program(Bytes bytes, const simd::Kernels& kernels, bool bfloat16) {
+  Stream in(bytes);
+  TokenProgram program{program_from(in, bytes.size(), kernels, bfloat16)};
+  ProgramReader reader{in, *program.blocks, /*bfloat16=*/false};
+  program.embeddings = reader.kept(3);
+  program.positions = reader.kept(2);
+  program.heads = in.list([&] { return reader.linear().groups[0]; });
+  in.expect_end();
+  return program;
+}
+
+bool refill_program(Program& program, Bytes bytes, bool bfloat16) {
+  Stream in(bytes);
+  if (caches_from(in) != program.caches) return false;
+  program.rewind();
+  ProgramReader{in, program, bfloat16}.weights();
+  return true;
+}
+
+}  // namespace fastdt

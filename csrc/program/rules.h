@@ -1,0 +1,46 @@
+// How an environment's units map to a model's.
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace fastdt {
+
+enum class Head { kTanh, kLinear, kGaussian, kCategorical };
+
+struct ObservationKey {
+  std::string name;
+  std::vector<int> shape;
+};
+
+// The fields of fastdt/compiler/rules.py, in their order. fastdt.spec.ActingSpec documents them.
+// Each vector of doubles has one value, or one for each dimension.
+struct EpisodeRules {
+  std::vector<int> observation_shape;  // of a dict, once it is flattened
+  std::vector<ObservationKey> observation_keys;
+  int n_actions;
+  Head head;
+  bool reward_head, reads_rewards;
+  std::vector<double> state_mean, state_std, state_low, state_high;
+  int horizon;  // 0 if the model reads none
+  bool horizon_restarts;
+  double return_scale, return_low, return_high, reward_scale;
+  bool whole_returns, delayed_rewards;
+  std::vector<double> action_offset, action_scale, action_low, action_high;
+  bool feed_back_clipped, sample;
+
+  static constexpr int kMaxHorizon = 1 << 24;  // float32 counts exactly up to here
+
+  // Throws std::invalid_argument if the sizes disagree or are out of range.
+  void check() const;
+
+  bool discrete() const { return head == Head::kCategorical; }
+  int observation_size() const;
+  int state_size() const { return observation_size() + (horizon > 0); }
+  int n_inputs() const { return n_actions + 1 + state_size(); }
+  int n_action_outputs() const { return head == Head::kGaussian ? 2 * n_actions : n_actions; }
+  int n_reward_outputs() const { return reward_head ? n_actions + 1 : 0; }
+  int n_outputs() const { return n_action_outputs() + n_reward_outputs(); }
+};
+
+}  // namespace fastdt
