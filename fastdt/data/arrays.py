@@ -22,7 +22,7 @@ def as_array(name: str, value: Any) -> Array:
 
 
 def as_parts(name: str, value: Any, convert: Callable[[str, Any], Any] = as_array) -> Parts:
-    """An array, a dict of arrays or a list of dicts, by key. Nested keys are joined by '/'."""
+    """Takes an array, a dict of arrays or a list of dicts. Nested keys are joined by '/'."""
     if holds_objects(value) and len(value) and isinstance(value[0], Mapping):
         if any(not isinstance(step, Mapping) or step.keys() != value[0].keys() for step in value):
             raise ValueError(f"{name} does not have the same keys at every step")
@@ -48,6 +48,10 @@ def part_name(name: str, key: str) -> str:
     return f"{name}[{key!r}]" if key else name
 
 
+def take_rows(parts: Parts, rows: Any) -> Parts:
+    return {key: part[rows] for key, part in parts.items()}
+
+
 def count_rows(name: str, array: Array) -> int:
     if not array.shape:
         raise ValueError(f"{name} must be an array with a row for each step, not a single value")
@@ -65,7 +69,7 @@ def check_numeric(name: str, array: Array, advice: str = "") -> None:
 
 
 def cast(name: str, array: Array, dtype: DTypeLike) -> Array:
-    """A contiguous, aligned `dtype` array. The core refuses any infinity that this makes."""
+    """A contiguous, aligned `dtype` array. An overflow gives infinity, which the core refuses."""
     if array.dtype == dtype and array.flags.c_contiguous and array.flags.aligned:
         return array
     check_numeric(name, array)
@@ -74,7 +78,7 @@ def cast(name: str, array: Array, dtype: DTypeLike) -> Array:
 
 
 def as_column(name: str, value: Any) -> Array:
-    """One number a row, from [N] or [N, 1]."""
+    """Takes an array of shape [N] or [N, 1], and returns it as [N]."""
     array = as_array(name, value)
     check_numeric(name, array)
     if array.ndim == 1:

@@ -82,8 +82,8 @@ class Hindsight:
             raise ValueError(f"tolerance must not be negative, but is {self.tolerance}")
 
 
-class Plan:
-    """A checked request and the arrays that it fills, made once for many batches."""
+class BatchRequest:
+    """The checked arguments of a sampling call and its arrays' shapes, reused for many batches."""
 
     def __init__(
         self,
@@ -103,7 +103,7 @@ class Plan:
         if max_horizon is not None:
             max_horizon = whole_number("max_horizon", max_horizon, 1, 2**32)
         self.kind = kind
-        self.request = _buffer.Request.create(
+        self.core = _buffer.Request.create(
             batch_size=batch_size,
             context=context,
             transitions=kind is Transitions,
@@ -118,11 +118,9 @@ class Plan:
         self.reward_function = _checked(reward) if callable(reward) else None
 
         rows = (batch_size,) if kind is Transitions else (batch_size, context)
-        observations = (
-            (*rows, *layout.observation_shape),
-            np.float32 if normalize else layout.frame_dtype,
-        )
-        actions = ((*rows, *layout.action_shape), np.int64 if layout.discrete else np.float32)
+        frame_dtype = np.float32 if normalize else layout.frame_dtype
+        observations = (*rows, *layout.observation_shape), frame_dtype
+        actions = (*rows, *layout.action_shape), np.int64 if layout.discrete else np.float32
         forms: dict[str, tuple[Shape, Any]] = {
             **dict.fromkeys(("observations", "next_observations"), observations),
             "actions": actions,
@@ -132,16 +130,15 @@ class Plan:
         }
         self.shapes = [forms[name][0] for name in kind._fields]
         self.dtypes = [np.dtype(forms[name][1]) for name in kind._fields]
-        n_bytes = sum(
-            math.prod(s) * d.itemsize for s, d in zip(self.shapes, self.dtypes, strict=True)
-        )
+        pairs = zip(self.shapes, self.dtypes, strict=True)
+        n_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in pairs)
         check_fits_in_memory("the batch", n_bytes)
 
     def allocate(self) -> Any:
         return self.kind._make(map(np.empty, self.shapes, self.dtypes))
 
     def borrow(self, out: Any) -> tuple[Array, ...]:
-        """The memory of the caller's arrays or CPU tensors."""
+        """Checks the caller's arrays or CPU tensors, and returns NumPy views of them."""
         if not isinstance(out, self.kind):
             raise TypeError(f"out must be a {self.kind.__name__}, not {type(out).__name__}")
         arrays = []
@@ -175,9 +172,8 @@ def _checked(reward: Callable[[Array, Array], ArrayLike]) -> Callable[[Array, Ar
 def _core_hindsight(hindsight: Hindsight, layout: Layout) -> _buffer.Hindsight:
     if not isinstance(hindsight, Hindsight):
         raise TypeError(f"hindsight must be a Hindsight, not {type(hindsight).__name__}")
-    achieved, desired = (
-        _goal_columns(at, layout) for at in (hindsight.achieved, hindsight.desired)
-    )
+    achieved = _goal_columns(hindsight.achieved, layout)
+    desired = _goal_columns(hindsight.desired, layout)
     if len(achieved) != len(desired):
         raise ValueError(
             f"the achieved goal has {len(achieved)} values, but the desired one {len(desired)}"
@@ -197,9 +193,8 @@ def _core_hindsight(hindsight: Hindsight, layout: Layout) -> _buffer.Hindsight:
 def _goal_columns(where: str | slice, layout: Layout) -> range:
     if not isinstance(where, slice):
         if where not in layout.columns:
-            found = (
-                f"their keys are {list(layout.columns)}" if layout.columns else "they are no dict"
-            )
+            keys = list(layout.columns)
+            found = f"their keys are {keys}" if keys else "they are no dict"
             raise ValueError(
                 f"the observations have no key {where!r}: {found}. "
                 "Give Hindsight the keys or the columns of the goals"

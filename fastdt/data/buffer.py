@@ -1,5 +1,6 @@
 """`TrajectoryBuffer`, the one store behind offline training, fine-tuning and goal relabelling."""
 
+import copy
 import dataclasses
 import functools
 import operator
@@ -18,33 +19,24 @@ from fastdt import _buffer
 from fastdt._util.files import atomic_write
 from fastdt._util.plain_data import check_range, convert
 from fastdt.data import storage
-from fastdt.data.arrays import Array, Parts, as_array, as_flags, cast
-from fastdt.data.batches import Anchor, Hindsight, Padding, Plan, Transitions, Weighting, Windows
+from fastdt.data.arrays import Array, as_array, as_flags, cast
+from fastdt.data.batches import (
+    Anchor,
+    BatchRequest,
+    Hindsight,
+    Padding,
+    Transitions,
+    Weighting,
+    Windows,
+)
 from fastdt.data.environment import Environment
-from fastdt.data.episodes import Packed, one_episode
+from fastdt.data.episodes import Episode, EpisodeTable, PackedEpisodes, one_episode
 from fastdt.data.layout import Layout
 from fastdt.data.loading import Source, load_store
 from fastdt.data.processes import Snapshot, open_snapshot
 from fastdt.data.readers.tables import ReadOptions
-from fastdt.data.steps import Autoreset, Resets, Steps
-from fastdt.data.store import MAX_SEED, Settings, Store
-
-
-class Episode(NamedTuple):
-    """A copy of T steps as they were added. The fields are `add_episode`'s arguments."""
-
-    observations: Array | Parts  # T + 1 rows, or T if the final one is not known
-    actions: Array
-    rewards: Array
-    terminated: bool  # otherwise truncated
-
-
-class EpisodeTable(NamedTuple):
-    """One entry for each stored episode, oldest first."""
-
-    lengths: Array
-    returns: Array  # float64, undiscounted
-    terminated: Array
+from fastdt.data.steps import Autoreset, VectorReset, parse_reset, parse_step
+from fastdt.data.store import MAX_SEED, BufferSettings, Store
 
 
 class Normalization(NamedTuple):
@@ -84,14 +76,14 @@ class TrajectoryBuffer:
         discrete: bool | None = None,
         observation_keys: Sequence[str] = (),
     ) -> None:
-        # Samplers take only the core's lock. This one keeps a change, or a copy, in one piece.
-        self._changing = threading.Lock()
+        # This lock makes each change or copy atomic. Sampling takes only the C++ core's lock.
+        self._lock = threading.Lock()
         keys = convert("observation_keys", observation_keys, tuple[str, ...])
-        self._settings = Settings(
+        self._settings = BufferSettings(
             capacity, max_episodes, discount, delayed_rewards, seed, frame_stack, discrete, keys
         )
-        self._store: Store | None = None  # until the first action shows the layout
-        self._early_resets: list[Resets] = []
+        self._store: Store | None = None  # None until the first action completes the layout
+        self._pending_resets: list[VectorReset] = []  # those that came before the store existed
         self._snapshot: Snapshot | None = None
         _live_buffers.add(self)
 
@@ -122,15 +114,15 @@ class TrajectoryBuffer:
         """
         given = {name: value for name, value in options.items() if value is not None}
         reading = ReadOptions(max_episode_steps, env_time_limit, {} if rename is None else rename)
-        return cls._around(load_store(source, given, max_steps, reading, memory_map))
+        return cls._from_store(load_store(source, given, max_steps, reading, memory_map))
 
     def save(self, path: str | os.PathLike[str], *, trim: bool = False) -> None:
         """Writes the finished episodes, settings, statistics and random state, atomically.
 
         With `trim`, the saved capacity is the number of steps held.
         """
-        with self._changing:
-            store = self._filled()
+        with self._lock:
+            store = self._require_store()
             with atomic_write(Path(path).expanduser()) as file:
                 storage.write(store, file, trim)
 
@@ -139,7 +131,7 @@ class TrajectoryBuffer:
     ) -> None:
         """Adds T steps, with T + 1 observations, or T if the final one is not known."""
         terminated = _as_flag("terminated", terminated)
-        with self._changing:
+        with self._lock:
             episode = one_episode(self.n_episodes, observations, actions, rewards, terminated)
             store = self._store or self._new_store(self._settings.layout_of(episode))
             store.core.add(store.pack(episode), episode.first_number)
@@ -147,17 +139,17 @@ class TrajectoryBuffer:
 
     def start_episodes(self, observations: Any, env_ids: ArrayLike | None = None) -> None:
         """Takes what `reset` returned. Episodes that were still open are kept, as truncated."""
-        resets = Resets.parse(observations, env_ids)
+        resets = parse_reset(observations, env_ids)
         if len(resets.env_ids) == 0:
             return
-        with self._changing:
+        with self._lock:
             if self._store is not None:
                 resets.add_to(self._store)
                 return
-            first = self._early_resets[0] if self._early_resets else resets
+            first = self._pending_resets[0] if self._pending_resets else resets
             layout = self._settings.infer_layout(first.observations, np.zeros(1), consecutive=False)
-            resets.add_to(Store(self._settings, layout))  # only to check them now
-            self._early_resets.append(resets.copy())
+            resets.add_to(Store(self._settings, layout))  # a throwaway store, to check them
+            self._pending_resets.append(copy.deepcopy(resets))
 
     def add_steps(
         self,
@@ -181,11 +173,11 @@ class TrajectoryBuffer:
         """
         if autoreset not in (None, "next_step", "same_step"):
             convert("autoreset", autoreset, Autoreset)
-        steps = Steps.parse(observations, actions, rewards, terminated, truncated, env_ids)
+        steps = parse_step(observations, actions, rewards, terminated, truncated, env_ids)
         if len(steps.env_ids) == 0:
             return
-        with self._changing:
-            first = self._early_resets[0] if self._early_resets else steps
+        with self._lock:
+            first = self._pending_resets[0] if self._pending_resets else steps
             store = self._store or self._new_store(
                 self._settings.infer_layout(first.observations, steps.actions, consecutive=False)
             )
@@ -194,8 +186,8 @@ class TrajectoryBuffer:
 
     def end_episodes(self) -> None:
         """Stores the episodes that `add_steps` has left open, as truncated."""
-        with self._changing:
-            self._early_resets.clear()
+        with self._lock:
+            self._pending_resets.clear()
             if self._store is not None:
                 self._store.core.truncate_open_episodes()
 
@@ -227,7 +219,7 @@ class TrajectoryBuffer:
             out: arrays or CPU tensors, pinned or not, to fill and return.
         """
         options = (weighting, anchor, padding, normalize, hindsight, max_horizon)
-        return self._fill((Windows, batch_size, context, *options), seed, out)
+        return self._sample((Windows, batch_size, context, *options), seed, out)
 
     def sample_transitions(
         self,
@@ -242,11 +234,11 @@ class TrajectoryBuffer:
     ) -> Transitions:
         """Draws single steps with their successors. The arguments are those of `sample`."""
         options = (weighting, "start", "left", normalize, hindsight, max_horizon)
-        return self._fill((Transitions, batch_size, 1, *options), seed, out)
+        return self._sample((Transitions, batch_size, 1, *options), seed, out)
 
     def relabel_returns(self, *, discount: float = 1.0, delayed_rewards: bool = False) -> None:
         """Recomputes every return-to-go in place from the stored rewards, which stay."""
-        with self._changing:
+        with self._lock:
             self._settings = settings = dataclasses.replace(
                 self._settings, discount=discount, delayed_rewards=delayed_rewards
             )
@@ -261,9 +253,9 @@ class TrajectoryBuffer:
         return_scale: float | None = None,
     ) -> None:
         """Stops `normalization` from following the data. What is not given keeps its value."""
-        with self._changing:
+        with self._lock:
             mean, std, scale = self.normalization
-            self._filled().freeze(
+            self._require_store().freeze(
                 mean if state_mean is None else _per_value("state_mean", state_mean, len(mean)),
                 std if state_std is None else _per_value("state_std", state_std, len(std)),
                 scale if return_scale is None else convert("return_scale", return_scale, float),
@@ -280,17 +272,17 @@ class TrajectoryBuffer:
         if not 0 < convert("fraction", fraction, float) <= 1:
             raise ValueError(f"fraction must be above 0 and at most 1, not {fraction}")
         limits = {"max_episodes": max_episodes, "capacity": capacity}
-        with self._changing:
+        with self._lock:
             limits = {name: value for name, value in limits.items() if value is not None}
-            return self._around(self._filled().best(fraction, limits))
+            return self._from_store(self._require_store().best(fraction, limits))
 
     def episode(self, index: int) -> Episode:
         """The stored episode at this index, which counts from the oldest."""
-        with self._changing:
-            store, count = self._filled(), self.n_episodes
+        with self._lock:
+            store, count = self._require_store(), self.n_episodes
             if not -count <= operator.index(index) < count:
                 raise IndexError(f"there is no episode {index} among {count}")
-            packed = Packed(*store.core.copy(np.array([index % count], np.int64)))
+            packed = PackedEpisodes(*store.core.copy(np.array([index % count], np.int64)))
         layout = store.layout
         actions = packed.actions.view(layout.action_dtype).reshape(-1, *layout.action_shape)
         terminated = bool(packed.flags[0] & _buffer.TERMINATED)
@@ -325,7 +317,7 @@ class TrajectoryBuffer:
 
     @property
     def layout(self) -> Layout:
-        return self._filled().layout
+        return self._require_store().layout
 
     @property
     def environment(self) -> Environment:
@@ -335,12 +327,12 @@ class TrajectoryBuffer:
     @property
     def normalization(self) -> Normalization:
         """Until frozen: the mean and std of every step ever added, or 0 and 255 for images."""
-        return Normalization(*self._filled().core.normalization())
+        return Normalization(*self._require_store().core.normalization())
 
     @property
     def action_range(self) -> tuple[Array, Array]:
         """The lowest and the highest value ever added, for each dimension of the action."""
-        return self._filled().core.statistics()[3:]
+        return self._require_store().core.statistics()[3:]
 
     def __repr__(self) -> str:
         held = f"{self.n_episodes:,} episodes, {self.n_steps:,} of {self.capacity:,} steps"
@@ -351,7 +343,7 @@ class TrajectoryBuffer:
 
     def _reduce_for_process(self) -> tuple[Any, ...]:
         """Lets `multiprocessing`, and so a DataLoader, give a worker the finished episodes."""
-        with self._changing:
+        with self._lock:
             if (store := self._store) is None:
                 return functools.partial(type(self), **dataclasses.asdict(self._settings)), ()
             if self._snapshot is None or not self._snapshot.is_current(store):
@@ -361,10 +353,10 @@ class TrajectoryBuffer:
 
     @classmethod
     def _from_snapshot(cls, handle: Any, seed: int | None) -> Self:
-        return cls._around(open_snapshot(handle, seed))
+        return cls._from_store(open_snapshot(handle, seed))
 
     @classmethod
-    def _around(cls, store: Store) -> Self:
+    def _from_store(cls, store: Store) -> Self:
         buffer = cls(store.settings.capacity)
         buffer._settings = store.settings
         buffer._adopt(store)
@@ -372,37 +364,39 @@ class TrajectoryBuffer:
 
     def _new_store(self, layout: Layout) -> Store:
         store = Store(self._settings, layout)
-        for resets in self._early_resets:
+        for resets in self._pending_resets:
             resets.add_to(store)
         return store
 
     def _adopt(self, store: Store) -> None:
         if self._store is None:
-            plans = functools.lru_cache(maxsize=16, typed=True)
-            self._plan: Callable[..., Plan] = plans(functools.partial(Plan, store.layout))
+            cache = functools.lru_cache(maxsize=16, typed=True)
+            self._request: Callable[..., BatchRequest] = cache(
+                functools.partial(BatchRequest, store.layout)
+            )
             self._store = store
-            self._early_resets.clear()
+            self._pending_resets.clear()
 
-    def _filled(self) -> Store:
+    def _require_store(self) -> Store:
         if self._store is None:
             raise ValueError("the buffer is empty")
         return self._store
 
-    def _fill(self, request: tuple[Any, ...], seed: int | None, out: Any) -> Any:
-        core, plan = self._filled().core, self._plan(*request)
+    def _sample(self, arguments: tuple[Any, ...], seed: int | None, out: Any) -> Any:
+        core, request = self._require_store().core, self._request(*arguments)
         if seed is not None:
             check_range("seed", seed := operator.index(seed), 0, MAX_SEED)
-        elif self._settings.seed is None:  # a stream kept here would repeat in every forked worker
+        elif self._settings.seed is None:  # a stored random state would repeat in forked workers
             seed = int.from_bytes(os.urandom(8))
-        arrays = plan.allocate() if out is None else plan.borrow(out)
-        core.sample(plan.request, seed, arrays, plan.reward_function)
+        arrays = request.allocate() if out is None else request.borrow(out)
+        core.sample(request.core, seed, arrays, request.reward_function)
         return arrays if out is None else out
 
 
 def _renew_locks() -> None:
-    """A thread that held one at the fork does not exist in the child. The core renews its own."""
+    """A lock held at a fork would stay locked in the child. The C++ core renews its own."""
     for buffer in _live_buffers:
-        buffer._changing = threading.Lock()
+        buffer._lock = threading.Lock()
 
 
 _live_buffers: weakref.WeakSet[TrajectoryBuffer] = weakref.WeakSet()

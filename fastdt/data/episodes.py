@@ -1,4 +1,4 @@
-"""Episodes on their way into the buffer: as a user gave them, then packed for the core."""
+"""The forms that episodes take: for the user, from a reader, and packed for the C++ core."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,12 +14,30 @@ from fastdt.data.arrays import (
     check_rows,
     count_rows,
     part_name,
+    take_rows,
 )
 
 
+class Episode(NamedTuple):
+    """A copy of T steps as they were added. The fields are `add_episode`'s arguments."""
+
+    observations: Array | Parts  # T + 1 rows, or T if the final one is not known
+    actions: Array
+    rewards: Array
+    terminated: bool  # otherwise truncated
+
+
+class EpisodeTable(NamedTuple):
+    """One entry for each stored episode, oldest first."""
+
+    lengths: Array
+    returns: Array  # float64, undiscounted
+    terminated: Array
+
+
 @dataclass(frozen=True)
-class Episodes:
-    """Episodes laid end to end, in any number type."""
+class EpisodeBlock:
+    """Whole episodes laid end to end, still in the number types of their source."""
 
     observations: Parts  # [steps, ...]
     final_observations: Parts | None  # [episodes, ...]
@@ -31,8 +49,8 @@ class Episodes:
     first_number: int  # of the first episode, for messages
 
 
-class Packed(NamedTuple):
-    """The arrays of `PackedEpisodes` in csrc/buffer/episodes.h."""
+class PackedEpisodes(NamedTuple):
+    """The arrays of the C++ struct of this name, in csrc/buffer/episodes.h."""
 
     lengths: Array
     flags: Array
@@ -41,9 +59,9 @@ class Packed(NamedTuple):
     actions: Array
     rewards: Array
 
-    def head(self, episodes: int) -> "Packed":
+    def head(self, episodes: int) -> "PackedEpisodes":
         steps = self.lengths[:episodes].sum()
-        return Packed(*(a[:episodes] for a in self[:3]), *(a[:steps] for a in self[3:]))
+        return PackedEpisodes(*(a[:episodes] for a in self[:3]), *(a[:steps] for a in self[3:]))
 
 
 def one_episode(
@@ -53,7 +71,7 @@ def one_episode(
     rewards: Any,
     terminated: bool,
     next_observations: Any = None,
-) -> Episodes:
+) -> EpisodeBlock:
     """An episode of T steps, from T or T + 1 observations."""
     where = f" of episode {number}"
     rewards = as_column("rewards" + where, rewards)
@@ -78,9 +96,9 @@ def one_episode(
         last = as_parts("next_observations" + where, next_observations)
         for key, part in last.items():
             check_rows(part_name("next_observations", key) + where, part, steps)
-    return Episodes(
-        observations={key: part[:steps] for key, part in parts.items()},
-        final_observations=last and {key: part[-1:] for key, part in last.items()},
+    return EpisodeBlock(
+        observations=take_rows(parts, slice(steps)),
+        final_observations=last and take_rows(last, slice(-1, None)),
         has_final=np.array([last is not None]),
         actions=actions,
         rewards=rewards,

@@ -9,7 +9,7 @@ import numpy as np
 from fastdt import _buffer
 from fastdt._util.plain_data import PlainData, check_range
 from fastdt.data.arrays import Array, Parts, cast, check_numeric, count_rows, part_name
-from fastdt.data.episodes import Episodes, Packed
+from fastdt.data.episodes import EpisodeBlock, PackedEpisodes
 from fastdt.spec import MAX_VALUES, ObservationKey, Shape
 
 ATARI_STACK = 4
@@ -60,7 +60,7 @@ class Layout(PlainData):
 
     @property
     def step_bytes(self) -> int:
-        """With its reward and return-to-go."""
+        """The bytes of one stored step, with its reward and return-to-go."""
         return self.frame_size * self.frame_dtype.itemsize + 4 * self.action_size + 8
 
     @cached_property
@@ -78,7 +78,7 @@ class Layout(PlainData):
         )
 
     def encode_observations(self, parts: Parts, name: str = "observations", at: str = "") -> Array:
-        """[rows, *observation_shape]. `at` follows the array's name in messages."""
+        """Returns [rows, *observation_shape]. In messages, `at` follows the array's name."""
         if parts.keys() != (self.columns.keys() or {""}):
             given = "is an array" if "" in parts else f"has the keys {sorted(parts)}"
             raise ValueError(
@@ -109,10 +109,10 @@ class Layout(PlainData):
             )
         encoded = cast(name, actions, self.action_dtype)
         if self.discrete and encoded is not actions:
-            encoded[encoded != actions] = -1  # a fraction or overflow: the core says where
+            encoded[encoded != actions] = -1  # not an int32, so make the core report its place
         return encoded
 
-    def pack(self, episodes: Episodes) -> Packed:
+    def pack(self, episodes: EpisodeBlock) -> PackedEpisodes:
         at = f" of episode {episodes.first_number}"
         stack, lengths = self.frame_stack, episodes.lengths
         observations = self.encode_observations(episodes.observations, at=at)
@@ -130,7 +130,7 @@ class Layout(PlainData):
             _check_stacks(stacks, finals, episodes)
             edges = np.concatenate([stacks[ends - lengths, :-1], finals[:, -1:]], axis=1)
         flags = episodes.terminated * _buffer.TERMINATED + episodes.has_final * _buffer.HAS_FINAL
-        return Packed(
+        return PackedEpisodes(
             lengths.astype(np.int64),
             flags.astype(np.uint8),
             edges,
@@ -139,7 +139,7 @@ class Layout(PlainData):
             cast("rewards" + at, episodes.rewards, np.float32),
         )
 
-    def unpack_observations(self, episode: Packed) -> Array | Parts:
+    def unpack_observations(self, episode: PackedEpisodes) -> Array | Parts:
         """One episode's observations as they were added, the final one included if known."""
         edges = episode.edges.view(self.frame_dtype).reshape(self.frame_stack, -1)
         frames = episode.frames.view(self.frame_dtype).reshape(-1, self.frame_size)
@@ -160,7 +160,7 @@ def infer_layout(
     discrete: bool | None,
     consecutive: bool,
 ) -> Layout:
-    """The layout of rows that are one episode's steps if `consecutive`, or else resets."""
+    """The rows are one episode's steps if `consecutive`, and otherwise episodes' first ones."""
     for key, part in observations.items():
         count_rows(part_name("observations", key), part)
     count_rows("actions", actions)
@@ -191,7 +191,7 @@ def _look_stacked(images: Array, consecutive: bool) -> bool:
 
 
 def _first_break(stacks: Array) -> int | None:
-    """The first of [steps, stack, frame] that is not its predecessor moved on by a frame."""
+    """The first step of [steps, stack, frame] that is not the one before, shifted by a frame."""
     rows = max(1, _COMPARED_BYTES // stacks[0].size)
     for start in range(0, len(stacks) - 1, rows):
         run = stacks[start : start + rows + 1]
@@ -200,7 +200,7 @@ def _first_break(stacks: Array) -> int | None:
     return None
 
 
-def _check_stacks(stacks: Array, finals: Array, episodes: Episodes) -> None:
+def _check_stacks(stacks: Array, finals: Array, episodes: EpisodeBlock) -> None:
     for i, steps in enumerate(np.split(stacks, episodes.lengths.cumsum()[:-1])):
         step = _first_break(steps)
         if step is None and episodes.has_final[i] and (finals[i, :-1] != steps[-1, 1:]).any():

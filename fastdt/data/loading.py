@@ -14,7 +14,7 @@ from fastdt._util.plain_data import convert, whole_number
 from fastdt.data import readers, storage
 from fastdt.data.readers.names import check_rename
 from fastdt.data.readers.tables import Dataset, ReadOptions, StartOver
-from fastdt.data.store import Settings, Store, count_within
+from fastdt.data.store import BufferSettings, Store, count_within
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
@@ -26,7 +26,7 @@ def load_store(
     reading: ReadOptions,
     memory_map: bool | None,
 ) -> Store:
-    """`options` are the fields of `Settings` that the caller gave."""
+    """`options` are the fields of `BufferSettings` that the caller gave."""
     max_steps, max_episode_steps, env_time_limit = (
         None if value is None else whole_number(name, value, 1, _buffer.MAX_STEPS)
         for name, value in (
@@ -37,14 +37,16 @@ def load_store(
     )
     check_rename(rename := convert("rename", reading.rename, dict[str, Any]))
     reading = ReadOptions(max_episode_steps, env_time_limit, rename)
-    known = [field.name for field in dataclasses.fields(Settings)]
+    known = [field.name for field in dataclasses.fields(BufferSettings)]
     if unknown := options.keys() - known:
         raise TypeError(
             f"there is no option {min(unknown)!r}, only max_steps, max_episode_steps, "
             f"env_time_limit, rename, memory_map, {', '.join(known)}"
         )
     convert("memory_map", memory_map, bool | None)
-    dataclasses.replace(Settings(1), **options)  # a bad option is not the file's fault
+    dataclasses.replace(
+        BufferSettings(1), **options
+    )  # check now, or the error would blame the file
     if not isinstance(source, str | os.PathLike):
         return _fill(readers.read_object(source, reading), options, max_steps)
 
@@ -78,13 +80,16 @@ def _fill(dataset: Dataset, options: dict[str, Any], max_steps: int | None) -> S
         return _add_blocks(dataset, options, max_steps)
     except StartOver as again:
         dataset = dataset._replace(blocks=again.blocks)
-    return _add_blocks(dataset, options, max_steps)  # once the first store has been freed
+    return _add_blocks(dataset, options, max_steps)  # outside `except`, so the old store is freed
 
 
 def _add_blocks(dataset: Dataset, options: dict[str, Any], max_steps: int | None) -> Store:
     room = min(dataset.steps, max_steps or dataset.steps)
-    settings = dataclasses.replace(Settings(max(room, 1), discrete=dataset.discrete), **options)
+    settings = dataclasses.replace(
+        BufferSettings(max(room, 1), discrete=dataset.discrete), **options
+    )
     store, episodes, steps = None, 0, 0
+    # True while the actions could be discrete ones that were saved as floats.
     whole_actions = settings.discrete is None
     for block in dataset.blocks:
         if store is None:

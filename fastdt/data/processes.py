@@ -11,7 +11,7 @@ from fastdt.data.store import Store
 
 
 class Snapshot:
-    """A store's episodes in a file without a name, which every worker maps and so shares."""
+    """A store's episodes in a temporary file. Every worker maps it, so they share one copy."""
 
     def __init__(self, store: Store) -> None:
         self._state = _state_of(store)

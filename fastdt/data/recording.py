@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from fastdt.data.arrays import Array, Parts, as_parts
+from fastdt.data.arrays import Parts, as_parts, take_rows
 from fastdt.data.buffer import TrajectoryBuffer
 
 
@@ -12,7 +12,7 @@ def record[Step: tuple[Any, ...]](
 ) -> Iterator[Step]:
     """Adds each step of `fastdt.envs.rollout` to the buffer, then passes it on.
 
-    Of dict observations, a buffer that holds episodes takes the keys that those have.
+    If the buffer already holds dict observations, only the keys that it has are added.
     """
     keys = list(buffer.layout.columns) if buffer.n_episodes else []
     playing: set[int] = set()
@@ -22,7 +22,8 @@ def record[Step: tuple[Any, ...]](
             observations, following = _only(keys, observations), _only(keys, following)
         if not playing.issuperset(ids.tolist()):
             is_new = [env_id not in playing for env_id in ids.tolist()]
-            buffer.start_episodes(_rows(observations, is_new), ids[is_new])
+            firsts = take_rows(as_parts("observations", observations), is_new)
+            buffer.start_episodes(firsts.get("", firsts), ids[is_new])
             playing.update(ids.tolist())
         buffer.add_steps(
             following, actions, rewards, terminated, truncated, ids, autoreset="next_step"
@@ -34,8 +35,3 @@ def record[Step: tuple[Any, ...]](
 def _only(keys: list[str], observations: Any) -> Parts:
     parts = as_parts("observations", observations)
     return {key: part for key, part in parts.items() if key in keys} or parts
-
-
-def _rows(observations: Any, mask: list[bool]) -> Array | dict[str, Array]:
-    parts = {key: part[mask] for key, part in as_parts("observations", observations).items()}
-    return parts.get("", parts)

@@ -1,7 +1,6 @@
-"""One call's rows from a vector environment, on their way to the core."""
+"""What a vector environment's `reset` and `step` return, checked for the C++ core."""
 
-import copy
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -21,57 +20,21 @@ from fastdt.data.store import Store
 Autoreset = Literal["next_step", "same_step"]
 
 
-class Resets(NamedTuple):
+class VectorReset(NamedTuple):
     env_ids: Array
     observations: Parts
-
-    @classmethod
-    def parse(cls, observations: Any, env_ids: Any) -> Self:
-        parts = as_parts("observations", observations)
-        rows = count_rows("observations", next(iter(parts.values())))
-        if env_ids is None:
-            return cls(np.arange(rows, dtype=np.int64), parts)
-        ids = as_column("env_ids", env_ids)
-        if ids.dtype.kind not in "iu" and rows:
-            raise ValueError(f"env_ids must hold integers, not {ids.dtype}")
-        check_rows("env_ids", ids, rows, "observations")
-        return cls(ids.astype(np.int64), parts)
-
-    def copy(self) -> Self:
-        return copy.deepcopy(self)
 
     def add_to(self, store: Store) -> None:
         store.core.start_episodes(self.env_ids, store.encode_observations(self.observations))
 
 
-class Steps(NamedTuple):
+class VectorStep(NamedTuple):
     env_ids: Array
     observations: Parts
     actions: Array
     rewards: Array
     terminated: Array
     truncated: Array
-
-    @classmethod
-    def parse(
-        cls,
-        observations: Any,
-        actions: Any,
-        rewards: Any,
-        terminated: Any,
-        truncated: Any,
-        env_ids: Any,
-    ) -> Self:
-        steps = cls(
-            *Resets.parse(observations, env_ids),
-            as_array("actions", actions),
-            cast("rewards", as_column("rewards", rewards), np.float32),
-            as_flags("terminated", terminated),
-            as_flags("truncated", truncated),
-        )
-        for name in cls._fields[2:]:
-            check_rows(name, getattr(steps, name), len(steps.env_ids), "observations")
-        return steps
 
     def add_to(self, store: Store, autoreset: Autoreset | None) -> None:
         store.core.add_steps(
@@ -83,3 +46,30 @@ class Steps(NamedTuple):
             self.truncated,
             autoreset,
         )
+
+
+def parse_reset(observations: Any, env_ids: Any) -> VectorReset:
+    parts = as_parts("observations", observations)
+    rows = count_rows("observations", next(iter(parts.values())))
+    if env_ids is None:
+        return VectorReset(np.arange(rows, dtype=np.int64), parts)
+    ids = as_column("env_ids", env_ids)
+    if ids.dtype.kind not in "iu" and rows:
+        raise ValueError(f"env_ids must hold integers, not {ids.dtype}")
+    check_rows("env_ids", ids, rows, "observations")
+    return VectorReset(ids.astype(np.int64), parts)
+
+
+def parse_step(
+    observations: Any, actions: Any, rewards: Any, terminated: Any, truncated: Any, env_ids: Any
+) -> VectorStep:
+    step = VectorStep(
+        *parse_reset(observations, env_ids),
+        as_array("actions", actions),
+        cast("rewards", as_column("rewards", rewards), np.float32),
+        as_flags("terminated", terminated),
+        as_flags("truncated", truncated),
+    )
+    for name in VectorStep._fields[2:]:
+        check_rows(name, getattr(step, name), len(step.env_ids), "observations")
+    return step

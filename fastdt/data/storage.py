@@ -18,12 +18,12 @@ from fastdt._util.plain_data import check_range, convert
 from fastdt.data.arrays import Array
 from fastdt.data.environment import Environment
 from fastdt.data.layout import Layout
-from fastdt.data.store import Settings, Store, count_within
+from fastdt.data.store import BufferSettings, Store, count_within
 
 FORMAT = "fastdt.buffer"
 VERSION = 2
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
-_MAP_ABOVE_BYTES = PHYSICAL_MEMORY // 4  # a smaller file is read whole, and is then free to change
+_MAP_ABOVE_BYTES = PHYSICAL_MEMORY // 4  # a smaller file is read whole, so it may change later
 _DTYPES = {"F64": "<f8", "I64": "<i8", "F32": "<f4", "I32": "<i4", "U8": "u1"}
 _STATISTICS = ("mean", "squared_deviations", "action_low", "action_high")
 
@@ -76,7 +76,7 @@ def read(
     opened = os.fstat(file.fileno())
     entries, description, start = _read_header(file)
     layout = Layout(**description["layout"])
-    settings = Settings(**description["settings"] | options)
+    settings = BufferSettings(**description["settings"] | options)
     _check_keeps_layout(options, settings, layout)
     (episodes,), (steps,) = entries["lengths"]["shape"], entries["rewards"]["shape"]
     check_range("the number of episodes", episodes, 0, steps)
@@ -120,8 +120,8 @@ def read(
     return store
 
 
-def check_room(settings: Settings, episodes: int, steps: int) -> None:
-    """Loading never evicts."""
+def check_room(settings: BufferSettings, episodes: int, steps: int) -> None:
+    """Refuses a dataset that does not fit, since loading must not drop episodes silently."""
     for name, needed in (("capacity", steps), ("max_episodes", episodes)):
         if needed > (getattr(settings, name) or needed):
             raise ValueError(
@@ -130,7 +130,7 @@ def check_room(settings: Settings, episodes: int, steps: int) -> None:
             )
 
 
-def _check_keeps_layout(options: dict[str, Any], settings: Settings, layout: Layout) -> None:
+def _check_keeps_layout(options: dict[str, Any], settings: BufferSettings, layout: Layout) -> None:
     stored = {
         "frame_stack": layout.frame_stack,
         "discrete": layout.discrete,
@@ -159,7 +159,7 @@ def _read_header(file: BinaryIO) -> tuple[dict[str, Any], dict[str, Any], int]:
             f"{VERSION}. Upgrade fastdt"
         )
     description = json.loads(metadata["description"])
-    if metadata["version"] == "1":  # which stated no environment
+    if metadata["version"] == "1":  # version 1 stored no environment
         description["environment"] = {}
     return entries, description, 8 + length
 

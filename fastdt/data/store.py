@@ -11,17 +11,17 @@ import numpy as np
 from fastdt import _buffer
 from fastdt._util.memory import check_fits_in_memory
 from fastdt._util.plain_data import PlainData, check_range
-from fastdt.data.arrays import Array, Parts
+from fastdt.data.arrays import Array, Parts, take_rows
 from fastdt.data.environment import Environment
-from fastdt.data.episodes import Episodes, Packed
+from fastdt.data.episodes import EpisodeBlock, PackedEpisodes
 from fastdt.data.layout import Layout, infer_layout
 
 MAX_SEED = 2**64 - 1
-BLOCK_BYTES = 2**21  # copied at a time: enough to hide Python, little enough to stay cached
+BLOCK_BYTES = 2**21  # a block of this size outweighs Python's overhead, and stays in the cache
 
 
 @dataclass(frozen=True)
-class Settings(PlainData):
+class BufferSettings(PlainData):
     """`TrajectoryBuffer`'s arguments."""
 
     capacity: int
@@ -54,15 +54,14 @@ class Settings(PlainData):
             self.select(observations), actions, self.frame_stack, self.discrete, consecutive
         )
 
-    def layout_of(self, episodes: Episodes) -> Layout:
-        steps = episodes.lengths[0]
-        first = {key: part[:steps] for key, part in episodes.observations.items()}
+    def layout_of(self, episodes: EpisodeBlock) -> Layout:
+        first = take_rows(episodes.observations, slice(episodes.lengths[0]))
         return self.infer_layout(first, episodes.actions, consecutive=True)
 
 
 class Store:
     def __init__(
-        self, settings: Settings, layout: Layout, environment: Environment | None = None
+        self, settings: BufferSettings, layout: Layout, environment: Environment | None = None
     ) -> None:
         self.settings, self.layout = settings, layout
         self.environment = environment or Environment()
@@ -74,7 +73,7 @@ class Store:
     def encode_observations(self, parts: Parts) -> Array:
         return self.layout.encode_observations(self.settings.select(parts))
 
-    def pack(self, episodes: Episodes) -> Packed:
+    def pack(self, episodes: EpisodeBlock) -> PackedEpisodes:
         if self.settings.observation_keys:
             finals = episodes.final_observations
             episodes = dataclasses.replace(
@@ -88,10 +87,10 @@ class Store:
         self.core.freeze(mean, std, return_scale)
         self.frozen = True
 
-    def blocks(self, indices: Array, lengths: Array) -> Iterator[Packed]:
+    def blocks(self, indices: Array, lengths: Array) -> Iterator[PackedEpisodes]:
         """Copies of the episodes at `indices`, of these `lengths`, a few at a time."""
         for first, stop in block_ranges(lengths, self.layout.step_bytes):
-            yield Packed(*self.core.copy(indices[first:stop].astype(np.int64)))
+            yield PackedEpisodes(*self.core.copy(indices[first:stop].astype(np.int64)))
 
     def best(self, fraction: float, limits: Mapping[str, Any]) -> "Store":
         """See `TrajectoryBuffer.best`. `limits` replace fields of the settings."""
@@ -116,7 +115,7 @@ def count_within(lengths: Array, steps: int) -> int:
 
 
 def block_ranges(lengths: Array, step_bytes: int) -> Iterator[tuple[int, int]]:
-    """Runs of whole episodes that hold about `BLOCK_BYTES`."""
+    """Groups episodes into blocks of about `BLOCK_BYTES`, as (first, stop) indices."""
     ends, first = lengths.cumsum(), 0
     while first < len(lengths):
         limit = ends[first] - lengths[first] + BLOCK_BYTES // max(step_bytes, 1)

@@ -19,7 +19,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from fastdt._util import pickles
 from fastdt._util.memory import check_fits_in_memory
 from fastdt.data.arrays import Array, as_flags, check_rows
-from fastdt.data.episodes import Episodes, one_episode
+from fastdt.data.episodes import EpisodeBlock, one_episode
 from fastdt.data.layout import ATARI_STACK
 from fastdt.data.readers import npz
 from fastdt.data.readers.tables import Dataset
@@ -52,7 +52,8 @@ class Shard:
         if added <= size:
             return [range(added)]
         cursor = added % size
-        # A logged shard's last row is left from the lap before, and not worth a second pass.
+        # A logged shard's last row is left from before the ring wrapped. It is skipped, because
+        # reading it first would decompress the file twice.
         return [range(cursor)] if cursor == size - 1 else [range(cursor, size), range(cursor)]
 
 
@@ -70,7 +71,7 @@ def read(shards: list[Shard]) -> Dataset:
     return Dataset(steps, episodes, discrete=True)
 
 
-def _read_shard(shard: Shard, numbers: Iterator[int]) -> Iterator[Episodes]:
+def _read_shard(shard: Shard, numbers: Iterator[int]) -> Iterator[EpisodeBlock]:
     order = np.concatenate([np.arange(rows.start, rows.stop) for rows in shard.written_rows()])
     actions, rewards, terminals = (
         shard.read(f"$store$_{name}") for name in ("action", "reward", "terminal")

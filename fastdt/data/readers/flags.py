@@ -1,6 +1,6 @@
-"""A table's end flags: those that its names reveal, and those that they do not."""
+"""A table's end flags, and the unknown arrays that look like end flags."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,23 @@ from fastdt.data.readers.names import END_FLAGS, MARKERS, Rename, suggests_flag
 from fastdt.data.readers.rows import LazyTable, as_rows
 
 FLAG_ROLES = (*END_FLAGS, "not_dones", *MARKERS)
-_RARE = 0.25  # the most rows that a flag with no telling name marks
+_RARE = 0.25  # the largest share of rows that a flag without a flag-like name may mark
+
+
+def of_next_row(mask: Array) -> Array:
+    return np.append(mask[1:], False)
+
+
+def flagged_rows(flags: Mapping[str, Array], roles: tuple[str, ...], steps: int) -> Array:
+    """A mask of the rows that the flags of these roles mark as an episode's last."""
+    mask = np.zeros(steps, bool)
+    for role in flags.keys() & roles:
+        mask |= of_next_row(flags[role]) if role == "episode_starts" else flags[role]
+    return mask
+
+
+def has_terminals(roles: Container[str]) -> bool:
+    return "terminals" in roles or "dones" in roles
 
 
 def with_dones(flags: dict[str, Array]) -> dict[str, Array]:
@@ -21,7 +37,7 @@ def with_dones(flags: dict[str, Array]) -> dict[str, Array]:
 
 
 def is_terminated(flags: Mapping[str, Array], at_time_limit: Any = np.False_) -> Array:
-    """From some of `END_FLAGS`. `dones` also covers time-outs, unless they can be told apart."""
+    """`dones` counts as terminated, except at a time-out or, without those, the time limit."""
     if "terminals" in flags:
         return flags["terminals"]
     if "dones" in flags:
@@ -30,7 +46,7 @@ def is_terminated(flags: Mapping[str, Array], at_time_limit: Any = np.False_) ->
     return np.asarray(False)
 
 
-def other_flags(
+def unknown_flags(
     table: Mapping[str, Any],
     used: Mapping[str, str],
     rename: Rename,
@@ -40,7 +56,8 @@ def other_flags(
 ) -> Iterator[tuple[str, Array]]:
     """The name and the marked rows of each unused array that looks like an end flag.
 
-    That is a 0 or 1 a row under a name that suggests it or, with `any_name`, with rare, single 1s.
+    Such an array holds 0 or 1 for each row, and its name suggests a flag. With `any_name`, it is
+    enough that its 1s are rare and never adjacent.
     """
     for key in table:
         name = f"{prefix}{key}"
@@ -55,7 +72,7 @@ def other_flags(
             value = table[key]
             if isinstance(value, Mapping):
                 if not prefix:  # no deeper, because an HDF5 group can hold itself
-                    yield from other_flags(value, used, rename, steps, any_name, f"{name}/")
+                    yield from unknown_flags(value, used, rename, steps, any_name, f"{name}/")
                 continue
             if not (is_suggested or any_name):
                 continue
@@ -66,13 +83,13 @@ def other_flags(
         values = np.asarray(rows).ravel()
         if values.dtype.kind not in "biuf" or not ((values == 0) | (values == 1)).all():
             continue
-        marked = values == (2 * values.sum() <= steps)  # the rarer value, as in `masks`
+        marked = values == (2 * values.sum() <= steps)  # the rarer value: `masks` marks with 0
         is_rare = marked.mean() <= _RARE and not (marked[1:] & marked[:-1]).any()
         if is_suggested or is_rare:
             yield name, marked
 
 
-def check_other_flags(
+def check_unknown_flags(
     flags: Iterator[tuple[str, Array]], is_last: Array, locate: Callable[[int], str]
 ) -> None:
     """Refuses a flag that would end episodes elsewhere than `is_last` does."""

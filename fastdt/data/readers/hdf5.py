@@ -60,8 +60,8 @@ class _Group(Mapping[str, Any]):
         return len(self._group)
 
 
-class _Rows(LazyRows):
-    """Reads on to the end of a chunk and keeps the rest, so that each chunk is inflated once."""
+class _ChunkedRows(LazyRows):
+    """Reads to the end of a chunk and keeps the rest, so that each chunk is decompressed once."""
 
     def __init__(self, dataset: h5py.Dataset) -> None:
         self._dataset, self._name = dataset, dataset.name
@@ -103,7 +103,7 @@ class _MappedRows(LazyRows):
         self._rows = values.reshape(self.shape)
 
     def __getitem__(self, rows: Any) -> Array:
-        self._mapping.madvise(mmap.MADV_DONTNEED)  # or earlier blocks would count as our memory
+        self._mapping.madvise(mmap.MADV_DONTNEED)  # release the pages of earlier blocks
         return self._rows[rows]
 
 
@@ -116,15 +116,15 @@ def _lazy(parent: h5py.Group, name: str) -> Any:
     if node.chunks:
         # Room for one chunk: with less, HDF5 reads it value by value, and more is never used.
         shape, dtype, cache = node.shape, node.dtype, math.prod(node.chunks) * node.dtype.itemsize
-        del node  # while an array is open, its cache stays as it is
-        return _Rows(parent.require_dataset(name, shape, dtype, rdcc_nbytes=cache))
+        del node  # HDF5 cannot resize the cache of an open array
+        return _ChunkedRows(parent.require_dataset(name, shape, dtype, rdcc_nbytes=cache))
     is_plain = (
         node.id.get_storage_size() == node.nbytes > BLOCK_BYTES
         and node.id.get_offset() is not None
         and node.id.get_type() == h5py.h5t.py_create(node.dtype)
         and node.dtype.kind in "iuf"
     )
-    return _MappedRows(node) if is_plain else _Rows(node)
+    return _MappedRows(node) if is_plain else _ChunkedRows(node)
 
 
 def episode_groups(
@@ -169,7 +169,7 @@ def _count_rows(file: h5py.Group, name: str) -> int:
 
 
 def _read(parent: h5py.h5g.GroupID, name: str) -> Array | dict[str, Any]:
-    """Through h5py's low-level interface: its objects cost more than a short array's data."""
+    """Uses h5py's low-level interface, because its objects cost more than a short array."""
     node = h5py.h5o.open(parent, name.encode())
     if isinstance(node, h5py.h5g.GroupID):  # Minari names a tuple's entries _index_N
         return {key.removeprefix("_index_"): _read(node, key) for key in map(bytes.decode, node)}

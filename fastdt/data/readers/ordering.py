@@ -1,4 +1,9 @@
-"""Which row of a flat table follows which, when several environments wrote in turns."""
+"""Restores the order of a flat table's rows, when several environments wrote in turns.
+
+A jump is a row whose `next_observations` is not the next row's observation. A run is a series of
+rows up to a jump or an end flag. Without ids, runs are joined like dominoes: one run's last
+`next_observations` is its successor's first observation.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -16,15 +21,20 @@ _SHUFFLED = (
 )
 
 
-class Order(NamedTuple):
-    rows: Array | None  # [steps]: the table's rows, with each environment's together. None: as is
-    breaks: Array  # [steps], in that order: whether the next row is known not to follow this one
-    # [steps], if observations often repeat: the rows inside a run whose outcome begins another.
-    reaches_start: Array = np.zeros(0, bool)
+class RowOrder(NamedTuple):
+    rows: Array | None  # [steps]: each environment's rows together, or None if they are in order
+    jumps: Array | None  # [steps], in that order. None if there are no `next_observations`
+    # [steps], only if observations often repeat: the rows inside a run whose next observation is
+    # also the first of some run. An episode could end there without a jump.
+    reaches_start: Array | None = None
 
 
-def order_by_ids(ids: dict[str, Array], flagged: Array, has_next: bool) -> Order:
-    """From `env_ids` and `episode_ids`. `flagged` says which rows have an end flag."""
+def order_by_ids(
+    ids: dict[str, Array], flagged: Array, has_next: bool
+) -> tuple[Array | None, Array]:
+    """Returns `RowOrder.rows` and, in that order, where the next row has another id."""
+    if not ids:
+        return None, np.zeros(len(flagged), bool)
     rows, breaks = np.arange(len(flagged)), np.zeros(len(flagged), bool)
     if "env_ids" in ids:
         rows = np.argsort(ids["env_ids"], kind="stable")
@@ -46,7 +56,7 @@ def order_by_ids(ids: dict[str, Array], flagged: Array, has_next: bool) -> Order
                     "an episode's number recurs after other episodes, so its rows could be one "
                     "episode or several. Give each episode a number of its own, and an end flag"
                 )
-    return Order(None if (np.diff(rows) == 1).all() else rows, breaks)
+    return None if (np.diff(rows) == 1).all() else rows, breaks
 
 
 def _changes(ids: Array) -> Array:
@@ -54,28 +64,28 @@ def _changes(ids: Array) -> Array:
 
 
 def find_jumps(observations: Parts, next_observations: Parts, steps: int) -> Array:
-    """[steps]: where the next row does not begin with this row's outcome. The last is false."""
+    """A mask of the jumps. The last row has none."""
     jumps = np.zeros(steps, bool)
     for key, part in observations.items():
         for start, stop in _ranges(part, steps - 1):
-            outcomes, following = next_observations[key][start:stop], part[start + 1 : stop + 1]
-            jumps[start:stop] |= differing_rows(outcomes, following)
+            expected, actual = next_observations[key][start:stop], part[start + 1 : stop + 1]
+            jumps[start:stop] |= differing_rows(expected, actual)
     return jumps
 
 
-def differing_rows(outcomes: Array, following: Array, skipped: Array | None = None) -> Array:
+def differing_rows(expected: Array, actual: Array, skipped: Array | None = None) -> Array:
     """[rows]: where the two differ by more than rounding, except in the `skipped` rows."""
-    differs, unequal = np.zeros(len(outcomes), bool), outcomes != following
+    differs, unequal = np.zeros(len(expected), bool), expected != actual
     if skipped is not None:
         unequal[skipped] = False
     if not unequal.any():
         return differs
-    differs[np.flatnonzero(unequal) // outcomes[0:1].size] = True
-    floats = [array.dtype for array in (outcomes, following) if array.dtype.kind == "f"]
+    differs[np.flatnonzero(unequal) // expected[0:1].size] = True
+    floats = [array.dtype for array in (expected, actual) if array.dtype.kind == "f"]
     if floats:
         rounding = 2 * max(float(np.finfo(dtype).eps) for dtype in [np.dtype("f"), *floats])
         with np.errstate(all="ignore"):
-            a, b = outcomes[differs].astype(float), following[differs].astype(float)
+            a, b = expected[differs].astype(float), actual[differs].astype(float)
             close = np.abs(a - b) <= rounding * np.abs(np.nan_to_num(b)).max(axis=0)
         # A NaN observation is reported later, and must not renumber episodes.
         differs[differs] = ~(close | np.isnan(b)).reshape(len(a), -1).all(axis=1)
@@ -83,40 +93,43 @@ def differing_rows(outcomes: Array, following: Array, skipped: Array | None = No
 
 
 def check_few_jumps(jumps: Array, flagged: Array) -> None:
-    """Time-outs explain some jumps without a flag, but not one at most rows."""
+    """Unmarked time-outs explain some jumps, but jumps at most rows mean shuffled data."""
     if (jumps & ~flagged).sum() > max(10, 0.4 * (~flagged).sum()):
         raise ValueError(_SHUFFLED)
 
 
-def order_by_outcomes(
+def order_by_next_observations(
     observations: Parts, next_observations: Parts, flagged: Array, time_limit: int | None
-) -> Order:
-    """Joins runs of rows wherever one's last outcome is a later one's first observation."""
+) -> RowOrder:
+    """Joins the runs, or refuses a table in which that could be done in several ways."""
     steps = len(flagged)
     jumps = find_jumps(observations, next_observations, steps)
     if not (jumps & ~flagged).any():
-        return Order(None, jumps)
+        return RowOrder(None, jumps)
     lasts = np.flatnonzero(np.append((jumps | flagged)[:-1], True))
-    firsts, is_open = np.r_[0, lasts[:-1] + 1], ~flagged[lasts]
+    firsts, is_open = np.r_[0, lasts[:-1] + 1], ~flagged[lasts]  # an open run has no end flag
     lengths = lasts + 1 - firsts
-    states, outcomes = _hash_rows(observations, next_observations, steps)
-    start_keys, end_keys = states[firsts], outcomes[lasts]
+    states, next_states = _hash_rows(observations, next_observations, steps)
+    start_keys, end_keys = states[firsts], next_states[lasts]
     successors, is_ambiguous = _link(start_keys, end_keys, is_open)
     is_linked, is_start = successors >= 0, ~np.isin(np.arange(len(firsts)), successors)
     n_open, n_links = is_open.sum(), (is_open & is_linked).sum()
 
-    moves = np.flatnonzero(states != outcomes)[:_SAMPLED_ROWS]
+    # Equal observations prove a link only if they rarely repeat, which a grid world's do.
+    moves = np.flatnonzero(states != next_states)[:_SAMPLED_ROWS]
     are_distinct = len(np.unique(states[moves])) >= 0.9 * len(moves)
     # A new episode could have taken the place of one that stood at the same observation.
     is_ambiguous |= bool(np.isin(end_keys[is_open & is_linked], start_keys[is_start]).any())
     loose = is_open & ~is_linked
+    # A run that continues in an earlier row shows that the rows were shuffled.
     n_backward = np.isin(end_keys[loose], start_keys[is_start]).sum() if are_distinct else 0
     if n_backward > max(1, 0.1 * n_open):
         raise ValueError(_SHUFFLED)
     check_few_jumps(np.isin(np.arange(steps), lasts[loose]), flagged)
     if n_links and are_distinct and not is_ambiguous:
         return _chained(firsts, lengths, successors, is_start)
-    # Runs that time out have one length, and their outcomes begin other runs only by chance.
+    # The rows may still be in order: then the open runs timed out, so they have one length, and
+    # their few links are coincidences.
     cut_off = lengths[:-1][is_open[:-1]]
     is_chance = 2 * n_links < n_open and not (cut_off % cut_off.min()).any()
     if n_links and not is_chance and (cut_off != time_limit).any():
@@ -126,15 +139,15 @@ def order_by_outcomes(
             "in order, pass the environment's time limit as max_episode_steps"
         )
     if are_distinct:
-        return Order(None, jumps)
-    reaches_start = np.isin(outcomes, start_keys)
+        return RowOrder(None, jumps)
+    reaches_start = np.isin(next_states, start_keys)
     reaches_start[lasts] = False
-    return Order(None, jumps, reaches_start)
+    return RowOrder(None, jumps, reaches_start)
 
 
 def _link(start_keys: Array, end_keys: Array, is_open: Array) -> tuple[Array, bool]:
     """Each run's successor or -1, and whether any run could have followed several."""
-    # A flagged run is followed too: its flag may stay on, or its outcome may be the reset.
+    # A flagged run may have a successor too, if its flag is sticky or it ends with the reset.
     keys, counts = np.unique(start_keys, return_counts=True)
     may_lead = np.isin(end_keys, keys) & (is_open | np.isin(end_keys, keys[counts == 1]))
     runs = np.flatnonzero(may_lead | np.isin(start_keys, end_keys[may_lead]))
@@ -151,7 +164,7 @@ def _link(start_keys: Array, end_keys: Array, is_open: Array) -> tuple[Array, bo
     return successors, is_ambiguous
 
 
-def _chained(firsts: Array, lengths: Array, successors: Array, is_start: Array) -> Order:
+def _chained(firsts: Array, lengths: Array, successors: Array, is_start: Array) -> RowOrder:
     runs, following = [], successors.tolist()
     for run in np.flatnonzero(is_start).tolist():
         while run >= 0:
@@ -160,7 +173,7 @@ def _chained(firsts: Array, lengths: Array, successors: Array, is_start: Array) 
     rows = concatenated_ranges(firsts[runs], lengths[runs])
     breaks = np.zeros(len(rows), bool)
     breaks[lengths[runs].cumsum()[:-1] - 1] = successors[runs[:-1]] < 0
-    return Order(rows, breaks)
+    return RowOrder(rows, breaks)
 
 
 def concatenated_ranges(firsts: Array, lengths: Array) -> Array:
@@ -168,7 +181,7 @@ def concatenated_ranges(firsts: Array, lengths: Array) -> Array:
 
 
 def _hash_rows(observations: Parts, next_observations: Parts, steps: int) -> Array:
-    """[2, steps]: numbers that are equal for equal rows of the two."""
+    """[2, steps]: a hash of each observation, and of each next observation."""
     hashes, rng = np.zeros((2, steps), np.uint64), np.random.default_rng(0)
     for key, part in observations.items():
         factors = rng.integers(2**64, size=part[:1].size, dtype=np.uint64) | np.uint64(1)

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
-from fastdt.data.arrays import Array, as_array
+from fastdt.data.arrays import Array, Parts, as_array
 from fastdt.spec import Shape
 
 
@@ -32,13 +32,21 @@ class LazyTable(Mapping[str, Any]):
         """Whether this is a nested table or has at most one number a row."""
 
 
-class ReorderedRows(LazyRows):
+class _ReorderedRows(LazyRows):
     def __init__(self, rows: Any, order: Array) -> None:
         self._rows, self._order = rows, order
         self.shape, self.nbytes = rows.shape, rows.nbytes
 
     def __getitem__(self, rows: Any) -> Array:
         return self._rows[self._order[rows]]
+
+
+def reordered(rows: Any, order: Array | None) -> Any:
+    return rows if order is None else _ReorderedRows(rows, order)
+
+
+def reordered_parts(parts: Parts, order: Array | None) -> Parts:
+    return {key: reordered(part, order) for key, part in parts.items()}
 
 
 def as_rows(name: str, value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What every reader takes and gives, and episodes that come one table each."""
+"""The types that all readers share, and the reader for a table that holds one episode."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,13 +15,13 @@ from fastdt.data.arrays import (
     count_rows,
 )
 from fastdt.data.environment import Environment
-from fastdt.data.episodes import Episodes, one_episode
-from fastdt.data.readers.boundaries import any_flag
+from fastdt.data.episodes import EpisodeBlock, one_episode
 from fastdt.data.readers.flags import (
     FLAG_ROLES,
-    check_other_flags,
+    check_unknown_flags,
+    flagged_rows,
     is_terminated,
-    other_flags,
+    unknown_flags,
     with_dones,
 )
 from fastdt.data.readers.names import END_FLAGS, MARKERS, Rename, find_names
@@ -32,14 +32,18 @@ from fastdt.data.readers.rows import as_rows
 class ReadOptions(NamedTuple):
     """The arguments of `TrajectoryBuffer.load` that say how to read a table."""
 
-    max_episode_steps: int | None
-    env_time_limit: int | None
+    max_episode_steps: int | None  # always applies
+    env_time_limit: int | None  # applies unless the data contradict it
     rename: Rename
+
+    @property
+    def time_limit(self) -> int | None:
+        return self.max_episode_steps or self.env_time_limit
 
 
 class Dataset(NamedTuple):
-    steps: int  # at most
-    blocks: Iterator[Episodes]
+    steps: int  # an upper bound
+    blocks: Iterator[EpisodeBlock]
     discrete: bool | None = None  # if the file says
     environment: Environment = Environment()
 
@@ -47,14 +51,14 @@ class Dataset(NamedTuple):
 class StartOver(Exception):
     """Raised by `Dataset.blocks` when the blocks so far were split wrongly."""
 
-    def __init__(self, blocks: Iterator[Episodes]) -> None:
+    def __init__(self, blocks: Iterator[EpisodeBlock]) -> None:
         self.blocks = blocks  # all of them, split correctly
 
 
 def read_episode(
     number: int, table: Mapping[str, Any], rename: Rename, is_one_episode: bool
-) -> Episodes:
-    """is_one_episode: whether the format says so, whatever the table's flags are."""
+) -> EpisodeBlock:
+    """With `is_one_episode`, the format guarantees it, so flags inside the table are ignored."""
     where = f" of episode {number}"
     names = find_names(table, rename, where)
     columns = {role: table[name] for role, name in names.items()}
@@ -65,7 +69,7 @@ def read_episode(
         if role in MARKERS and value.shape[:1] != (steps,):
             continue
         flags[role] = as_flags(name, np.atleast_1d(value))
-        if value.ndim:  # else one flag for the episode
+        if value.ndim:  # a single value is the flag of the whole episode
             check_rows(name, flags[role], steps)
     flags = with_dones(flags)
     episode = one_episode(
@@ -79,13 +83,13 @@ def read_episode(
     if not is_one_episode:
         _check_is_one_episode(episode, names, flags, columns.get("next_observations"))
         if len(table) > len(names):
-            others = other_flags(table, names, rename, steps)
-            check_other_flags(others, np.arange(steps) == steps - 1, f"step {{}}{where}".format)
+            others = unknown_flags(table, names, rename, steps)
+            check_unknown_flags(others, np.arange(steps) == steps - 1, f"step {{}}{where}".format)
     return episode
 
 
 def _check_is_one_episode(
-    episode: Episodes, names: dict[str, str], flags: dict[str, Array], next_observations: Any
+    episode: EpisodeBlock, names: dict[str, str], flags: dict[str, Array], next_observations: Any
 ) -> None:
     steps, observations = len(episode.rewards), episode.observations
 
@@ -99,19 +103,19 @@ def _check_is_one_episode(
 
     jumps = None
     if next_observations is not None:
-        outcomes = as_parts(names["next_observations"], next_observations)
-        if all(k in outcomes and outcomes[k].shape == p.shape for k, p in observations.items()):
-            jumps = find_jumps(observations, outcomes, steps)
+        following = as_parts(names["next_observations"], next_observations)
+        if all(k in following and following[k].shape == p.shape for k, p in observations.items()):
+            jumps = find_jumps(observations, following, steps)
     for role, flag in flags.items():
         if role in MARKERS:
-            if (inner := any_flag(flags, (role,), steps)[:-1]).any():
+            if (inner := flagged_rows(flags, (role,), steps)[:-1]).any():
                 raise refuse(role, "marks an end", inner.argmax())
         elif role in END_FLAGS and (resumed := flag[:-1] & ~flag[1:]).any():
             # A flag that stays on for some steps says that a goal is reached, as in AntMaze.
             stays_on = 3 * (flag[:-1] & flag[1:]).sum() >= 2 * resumed.sum() + 2
             if not stays_on or (jumps is not None and jumps[flag].any()):
                 raise refuse(role, "is set", resumed.argmax())
-    # If it differs at every step, it is something else, and says nothing about resets.
+    # An array that jumps at every step is not the next observation, so it shows no resets.
     if jumps is not None and jumps.any() and not (steps > 3 and jumps[:-1].all()):
         raise refuse("next_observations", "is not the next observation", jumps.argmax())
 
@@ -131,5 +135,5 @@ def read_episode_list(tables: Sequence[Any], rename: Rename) -> Dataset:
 
 def read_episodes(
     tables: Iterable[tuple[int, Any]], rename: Rename, is_one_episode: bool = False
-) -> Iterator[Episodes]:
+) -> Iterator[EpisodeBlock]:
     return (read_episode(number, table, rename, is_one_episode) for number, table in tables)
