@@ -52,9 +52,9 @@ def run(seed: int) -> dict[str, float | None]:
     }
 
 
-class _Scripted:
+class _Exported:
     def __init__(self, file: Path) -> None:
-        self._module = torch.jit.load(file)
+        self._module = torch.export.load(file).module()
 
     def act(self, obs: Array, *_: Any, **__: Any) -> Array:
         return self._module(torch.from_numpy(obs)).numpy()
@@ -63,7 +63,7 @@ class _Scripted:
 def _cql(data: TrajectoryBuffer, seed: int) -> Agent:
     episodes = [data.episode(i) for i in range(data.n_episodes)]
     with tempfile.TemporaryDirectory() as name:
-        arrays, policy = Path(name, "data.npz"), Path(name, "policy.pt")
+        arrays, policy = Path(name, "data.npz"), Path(name, "policy.pt2")
         np.savez(
             arrays,
             observations=np.concatenate([episode.observations[:-1] for episode in episodes]),
@@ -72,4 +72,4 @@ def _cql(data: TrajectoryBuffer, seed: int) -> Agent:
             terminals=np.isin(np.arange(data.n_steps), data.episodes.lengths.cumsum() - 1),
         )
         in_subprocess(d3rlpy.PYTHON, d3rlpy.train_cql, str(arrays), str(policy), CQL_STEPS, seed)
-        return _Scripted(policy)
+        return _Exported(policy)

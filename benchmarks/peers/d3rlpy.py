@@ -54,6 +54,7 @@ def time_update(name: str) -> float:
 def train_cql(arrays: str, policy: str, steps: int, seed: int) -> None:
     """CQL with d3rlpy's defaults, but a learning rate and target updates for a short run."""
     import d3rlpy
+    import torch
 
     d3rlpy.seed(seed)
     data = d3rlpy.dataset.MDPDataset(**np.load(arrays))
@@ -62,4 +63,13 @@ def train_cql(arrays: str, policy: str, steps: int, seed: int) -> None:
     algorithm.build_with_dataset(data)
     for _ in range(steps):
         algorithm.update(data.sample_transition_batch(config.batch_size))
-    algorithm.save_policy(policy)
+
+    # d3rlpy's `save_policy` needs `torch.jit.trace`, which PyTorch no longer has.
+    class Greedy(torch.nn.ModuleList):
+        def forward(self, observations: torch.Tensor) -> torch.Tensor:
+            return algorithm.impl.predict_best_action(observations)
+
+    module = Greedy(algorithm.impl.q_function)
+    example = torch.zeros(2, *algorithm.observation_shape)
+    exported = torch.export.export(module, (example,), dynamic_shapes=[{0: torch.export.Dim.AUTO}])
+    torch.export.save(exported, policy)

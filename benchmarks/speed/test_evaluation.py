@@ -2,6 +2,7 @@
 
 from benchmarks.harness import timed
 from benchmarks.peers.training import as_transformers, usual_evaluation
+from benchmarks.speed.common import require
 from fastdt import Policy
 from fastdt.cli.evaluate import DEFAULT_NUM_ENVS
 from fastdt.envs import evaluate
@@ -12,6 +13,7 @@ PEER_EPISODES = 3  # it plays them one after another, so each step costs the sam
 
 
 def test_100_hopper_episodes(benchmark, compare):
+    require("mujoco")
     checkpoint = Policy.load(HOPPER).checkpoint
     model, step_seconds = as_transformers(checkpoint), []
     for threads in range(1, CORES + 1):
