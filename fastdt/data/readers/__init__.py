@@ -1,6 +1,7 @@
 """Recognising other projects' dataset files by their content, and opening them as episodes."""
 
 import os
+import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -59,7 +60,11 @@ def open_dataset(path: Path, options: ReadOptions) -> Iterator[Dataset]:
         with hdf5.open_dataset(path, options) as dataset:
             yield dataset
     elif start.startswith(_ZIP):
-        with npz.open_arrays(path) as arrays:
+        with zipfile.ZipFile(path) as archive:
+            if not (arrays := npz.NpzTable(archive)):
+                raise ValueError(
+                    "it is a zip archive, such as torch.save writes, with no .npy arrays"
+                )
             yield read_object(arrays, options)
     elif start.startswith(_NPY):
         with path.open("rb") as file:

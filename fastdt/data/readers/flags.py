@@ -7,7 +7,8 @@ import numpy as np
 
 from fastdt.data.arrays import Array
 from fastdt.data.readers.names import END_FLAGS, MARKERS, Rename, suggests_flag
-from fastdt.data.readers.rows import LazyTable, as_rows
+from fastdt.data.readers.npz import NpzTable
+from fastdt.data.readers.rows import as_rows
 
 FLAG_ROLES = (*END_FLAGS, "not_dones", *MARKERS)
 _RARE = 0.25  # the largest share of rows that a flag without a flag-like name may mark
@@ -67,7 +68,7 @@ def unknown_flags(
         if not (is_suggested or any_name or "info" in name.lower()):
             continue
         try:
-            if isinstance(table, LazyTable) and not table.is_cheap(key):
+            if isinstance(table, NpzTable) and not table.is_cheap(key):
                 continue
             value = table[key]
             if isinstance(value, Mapping):

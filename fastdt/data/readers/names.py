@@ -1,4 +1,4 @@
-"""What the arrays of a table are, judged by their names."""
+"""Finds each array's role, such as "rewards" or "timeouts", from its name."""
 
 import functools
 import re

@@ -3,15 +3,12 @@
 import math
 import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
 from fastdt._util import pickles
 from fastdt._util.memory import check_fits_in_memory
-from fastdt.data.readers.rows import LazyTable
 from fastdt.spec import Shape
 
 
@@ -31,7 +28,7 @@ def read_npy(name: str, file: IO[bytes]) -> Any:
     return np.lib.format.read_array(file, allow_pickle=False)
 
 
-class _Folder(LazyTable):
+class NpzTable(Mapping[str, Any]):
     """The members under a prefix. Names such as `observations/position` make a nested dict."""
 
     def __init__(self, archive: zipfile.ZipFile, prefix: str = "") -> None:
@@ -44,11 +41,12 @@ class _Folder(LazyTable):
             raise KeyError(name)
         member = f"{self._prefix}{name}.npy"
         if member not in self._archive.namelist():
-            return _Folder(self._archive, f"{self._prefix}{name}/")
+            return NpzTable(self._archive, f"{self._prefix}{name}/")
         with self._archive.open(member) as file:
             return read_npy(name, file)
 
     def is_cheap(self, name: str) -> bool:
+        """Whether this is a nested table, or has at most one number for each row."""
         if (member := f"{self._prefix}{name}.npy") not in self._archive.namelist():
             return True
         with self._archive.open(member) as file:
@@ -60,11 +58,3 @@ class _Folder(LazyTable):
 
     def __len__(self) -> int:
         return len(self._names)
-
-
-@contextmanager
-def open_arrays(path: Path) -> Iterator[Mapping[str, Any]]:
-    with zipfile.ZipFile(path) as archive:
-        if not (arrays := _Folder(archive)):
-            raise ValueError("it is a zip archive, such as torch.save writes, with no .npy arrays")
-        yield arrays

@@ -1,7 +1,6 @@
 """Arrays whose rows are read only when they are needed."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from typing import Any
 
 from fastdt.data.arrays import Array, Parts, as_array
@@ -22,14 +21,6 @@ class LazyRows(ABC):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return self[: len(self)] if self.shape else self[()]
-
-
-class LazyTable(Mapping[str, Any]):
-    """Arrays in a file that are read whole when they are asked for."""
-
-    @abstractmethod
-    def is_cheap(self, name: str) -> bool:
-        """Whether this is a nested table or has at most one number a row."""
 
 
 class _ReorderedRows(LazyRows):
