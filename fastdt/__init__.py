@@ -12,19 +12,17 @@ __all__ = ["Planner", "Policy", "TrajectoryBuffer", "accelerate", "finetune", "l
 _LAZY = {
     "TrajectoryBuffer": "fastdt.data",
     "accelerate": "fastdt.interop.accelerate",
-    "train": "fastdt.training.offline",
-    "finetune": "fastdt.training.online_dt",
-    "learn": "fastdt.training.methods",
-    "Planner": "fastdt.training.planner",
+    "train": "fastdt.training.api",
+    "finetune": "fastdt.training.api",
+    "learn": "fastdt.training.api",
+    "Planner": "fastdt.training.methods.tdm",
 }
 
 if TYPE_CHECKING:
     from fastdt.data import TrajectoryBuffer
     from fastdt.interop.accelerate import accelerate
-    from fastdt.training.methods import learn
-    from fastdt.training.offline import train
-    from fastdt.training.online_dt import finetune
-    from fastdt.training.planner import Planner
+    from fastdt.training.api import finetune, learn, train
+    from fastdt.training.methods.tdm import Planner
 else:
 
     def __getattr__(name: str) -> object:

@@ -11,7 +11,7 @@ from fastdt.envs import collection, make_envs
 from fastdt.envs.agents import load_agent
 from fastdt.envs.rollout import Agent
 from fastdt.interop import load_checkpoint
-from fastdt.training.loop import Result
+from fastdt.training.run.loop import Result
 
 NUM_ENVS = 50
 

@@ -10,7 +10,7 @@ from fastdt import Policy, learn
 from fastdt.checkpoint import Checkpoint
 from fastdt.envs.rollout import Agent
 from fastdt.interop import load_checkpoint
-from fastdt.training.run_folder import METRICS
+from fastdt.training.run.folder import METRICS
 
 ENV, LENGTH, N_TESTS = "fastdt/Corridor-v0", 30, 1000
 RECIPE: dict[str, Any] = {
@@ -22,7 +22,7 @@ RECIPE: dict[str, Any] = {
     "n_layers": 2,
     "context": 64,
     "learning_rate": 2e-3,  # at 5e-3, a solved task is now and then lost again
-    "trace_decay": 0.5,  # the final reward then adds little variance to earlier steps
+    "gae_lambda": 0.5,  # the final reward then adds little variance to earlier steps
 }
 
 

@@ -14,8 +14,8 @@ from fastdt.data.arrays import Array
 from fastdt.envs.rollout import Agent
 from fastdt.envs.tasks.point_mass import PointMass
 from fastdt.interop import load_checkpoint
-from fastdt.training.feedforward import new_feedforward
-from fastdt.training.run_folder import METRICS
+from fastdt.training.parts.off_policy import new_feedforward
+from fastdt.training.run.folder import METRICS
 
 ENV, N_TESTS, N_PLANNED = "fastdt/PointMass-v0", 200, 50
 STAGES = (200, 400, 800, 1400)  # updates. Each resumption anneals the rate to zero again.

@@ -23,7 +23,7 @@ from fastdt.models.untrained import untrained
 from fastdt.planning.engine import Plan, PlanningEngine
 from fastdt.planning.self_check import random_steps
 from fastdt.spec import ActingSpec, SearchSpec, TrajectorySpec
-from fastdt.training.trajectory_config import PAPER_MODEL
+from fastdt.training.methods.trajectory_transformer import PAPER_MODEL
 
 # Each plan is followed to its end, which fills the history. Only the steps that plan are timed.
 CASES = {

@@ -17,8 +17,8 @@ from fastdt.envs import make_envs
 from fastdt.models import DecisionTransformer
 from fastdt.models.untrained import untrained
 from fastdt.spec import ActingSpec, ModelSpec
-from fastdt.training.processes import use_threads
-from fastdt.training.rounds import play, playing_policy
+from fastdt.training.run.processes import use_threads
+from fastdt.training.run.rounds import play, playing_policy
 
 TARGET, ROUNDS, THREADS = 5, 2, (1, 2)
 GYM = ModelSpec((11,), 3, head="gaussian")

@@ -10,12 +10,11 @@ from benchmarks.workloads import RECIPES
 from fastdt import TrajectoryBuffer
 from fastdt.checkpoint import Checkpoint
 from fastdt.models import DecisionTransformer
-from fastdt.training.config import TrainConfig
-from fastdt.training.imitation import Imitation
-from fastdt.training.processes import Processes
-from fastdt.training.reward_head import with_reward_head
-from fastdt.training.settings import PRESETS
-from fastdt.training.specs import derive_specs
+from fastdt.training.methods.decision_transformer import Imitation, TrainConfig
+from fastdt.training.parts.reward_head import with_reward_head
+from fastdt.training.parts.specs import derive_specs
+from fastdt.training.run.processes import Processes
+from fastdt.training.run.settings import PRESETS
 
 TARGET = 2
 

@@ -7,12 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 import typer
 
 from fastdt._util.plain_data import convert
 from fastdt.checkpoint import Checkpoint
 from fastdt.interop import load_checkpoint
+from fastdt.interop.facts_file import read_facts, with_files
 
 
 def whole(lowest: float = -math.inf, highest: float = math.inf, **details: Any) -> Any:
@@ -91,55 +91,19 @@ def _parse_value(text: str) -> Any:
 def open_checkpoint(
     source: str, facts_file: Path | None, facts: list[str] | None, **overrides: Any
 ) -> Checkpoint:
-    facts_file = facts_file and facts_file.expanduser()
-    given = _with_files(_read_facts(facts_file), facts_file.parent) if facts_file else {}
-    given |= _with_files(parse_assignments(facts), Path())
+    given = read_facts(facts_file) if facts_file else {}
+    given |= with_files(parse_assignments(facts), Path())
     given |= {name: value for name, value in overrides.items() if value is not None}
     try:
         checkpoint = load_checkpoint(source, **given)
-    except TypeError as error:  # a fact of that name does not exist
+    except TypeError as error:  # There is no fact of that name.
         raise ValueError(error) from error
     if overrides.get("target_return") is not None and not checkpoint.model.return_token:
         raise ValueError("the policy reads no return-to-go, so a target would change nothing")
     return checkpoint
 
 
-def _with_files(facts: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """An array can be given as a .npy file. Paths start from `folder`."""
-    for name, value in facts.items():
-        if isinstance(value, str) and name == "config":
-            facts[name] = folder / Path(value).expanduser()
-        elif isinstance(value, str) and value.endswith(".npy"):
-            try:  # mapped, so that a damaged header cannot ask for more memory than the file has
-                facts[name] = np.lib.format.open_memmap(folder / Path(value).expanduser(), "r")
-            except (ValueError, EOFError) as error:
-                raise ValueError(f"{name}: {value} is not an array of numbers ({error})") from None
-    return facts
-
-
 def require_target(checkpoint: Checkpoint) -> None:
     """For the commands that play episodes."""
     if checkpoint.acting.target_return is None and checkpoint.model.return_token:
         raise ValueError("the checkpoint has no default target return, so give one (--target)")
-
-
-def _read_facts(file: Path) -> dict[str, Any]:
-    if file.stat().st_size > 2**30:
-        raise ValueError(f"{file} is over 1 GiB, so it is no facts file")
-    try:
-        facts = json.loads(file.read_bytes(), object_pairs_hook=_without_conflicts)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{file} is not valid JSON: {error}") from None
-    if not isinstance(facts, dict):
-        raise ValueError(f'{file} must hold one JSON object, such as {{"context": 20}}')
-    return facts
-
-
-def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Python would keep the last of two values for one name."""
-    named: dict[str, Any] = {}
-    for name, value in pairs:
-        if name in named and named[name] != value:
-            raise ValueError(f"it gives {name} two values")
-        named[name] = value
-    return named

@@ -3,7 +3,6 @@
 import dataclasses
 import inspect
 import os
-import typing
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -13,10 +12,11 @@ import typer
 from fastdt.checkpoint import FILE_NAME
 from fastdt.cli import options
 from fastdt.cli.output import print_json
-from fastdt.training.config import RunConfig
+from fastdt.training.methods import read_config
+from fastdt.training.run.settings import FORMER_NAMES
 
 if TYPE_CHECKING:
-    from fastdt.training.loop import Result
+    from fastdt.training.run.loop import Result
 
 Out = Annotated[Path, typer.Option(help="The run's folder.")]
 
@@ -52,44 +52,39 @@ def _command(
 
 
 def command(
-    kind: type[RunConfig], variant: type[RunConfig] | None = None
+    method: str, variant: str | None = None
 ) -> Callable[[Callable[..., "Result"]], Callable[..., None]]:
     """Makes a command of a function that passes its last, `**` parameter on to a method.
 
-    The settings that only the `variant` has get a panel of their own.
+    The settings that only the method `variant` has get a panel of their own.
     """
-    flags = _flags(kind, kind.names(), "Settings")
+    flags = _flags(method, "Settings")
     if variant:
-        names = [name for name in variant.names() if name not in kind.names()]
-        flags += _flags(variant, names, f"{variant.__name__.removesuffix('Config')} settings")
+        extra = _flags(variant, "Trajectory settings")
+        flags |= {name: flag for name, flag in extra.items() if name not in flags}
 
     def decorate(start: Callable[..., "Result"]) -> Callable[..., None]:
         def run(**arguments: Any) -> None:
             _command(start=start, **arguments)
 
         own, shared = (list(inspect.signature(f).parameters.values()) for f in (start, _command))
-        run.__signature__ = inspect.Signature([*own[:-1], *shared[:-2], *flags])  # type: ignore[attr-defined]
+        run.__signature__ = inspect.Signature([*own[:-1], *shared[:-2], *flags.values()])  # type: ignore[attr-defined]
         run.__doc__ = start.__doc__
         return run
 
     return decorate
 
 
-def _flags(kind: type[RunConfig], names: list[str], panel: str) -> list[inspect.Parameter]:
+def _flags(method: str, panel: str) -> dict[str, inspect.Parameter]:
     """A flag that is not given is None, so that the file's value or the preset's holds."""
-    explained = {  # a method that only changes a default leaves the help to its base
-        name: typing.get_args(hint)
-        for base in reversed(kind.__mro__)
-        for name, hint in inspect.get_annotations(base).items()
-        if hasattr(hint, "__metadata__")
-    }
-    flags = []
-    for name in filter(explained.__contains__, names):
-        (value, text), default = explained[name], getattr(kind, name)
-        shown = default is not None and str(default)
-        make: Any = options.whole if value | None == int | None else typer.Option
-        option = make(help=text, show_default=shown, rich_help_panel=panel)
-        annotation = Annotated[value | None, option]  # type: ignore[valid-type]
+    config, flags = read_config(method), {}
+    for name, (kind, text, *_) in dict(config.declarations()).items():
+        default = getattr(config, name)
+        shown = {"help": text, "show_default": default is not None and str(default)}
+        names = (name, FORMER_NAMES[name]) if name in FORMER_NAMES else ()
+        spellings = (f"--{each.replace('_', '-')}" for each in names)
+        make: Any = options.whole if kind | None == int | None else typer.Option
+        annotation = Annotated[kind | None, make(*spellings, **shown, rich_help_panel=panel)]  # type: ignore[valid-type]
         keyword = inspect.Parameter.KEYWORD_ONLY
-        flags.append(inspect.Parameter(name, keyword, default=None, annotation=annotation))
+        flags[name] = inspect.Parameter(name, keyword, default=None, annotation=annotation)
     return flags

@@ -7,13 +7,11 @@ import typer
 
 import fastdt
 from fastdt.cli import options, runs
-from fastdt.training.config import TrainConfig
-from fastdt.training.online_configs import FinetuneConfig
-from fastdt.training.settings import Preset
-from fastdt.training.trajectory_config import Model, TrajectoryConfig
+from fastdt.training.parts.config import Model
+from fastdt.training.run.settings import Preset
 
 if TYPE_CHECKING:
-    from fastdt.training.loop import Result
+    from fastdt.training.run.loop import Result
 
 _DATASET = "A file, a folder or a Minari id."
 _Rename = Annotated[
@@ -22,7 +20,7 @@ _Rename = Annotated[
 ]
 
 
-@runs.command(TrainConfig, TrajectoryConfig)
+@runs.command("decision_transformer", "trajectory_transformer")
 def run(
     dataset: Annotated[str, typer.Argument(help=_DATASET)],
     out: runs.Out,
@@ -44,7 +42,7 @@ def run(
     return fastdt.train(dataset, out, init=start, model=model, preset=preset, **settings)
 
 
-@runs.command(FinetuneConfig)
+@runs.command("online_dt")
 def finetune(
     checkpoint: options.Source,
     data: Annotated[str, typer.Option(metavar="DATASET", help=_DATASET)],

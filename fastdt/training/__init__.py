@@ -1,1 +1,23 @@
-"""From a dataset to a policy. Only the settings can be imported without PyTorch."""
+"""From a dataset or an environment to a policy.
+
+`api.py` has the entry points. Each file in methods/ is one algorithm with its settings, parts/ has
+what several of them share, and run/ has the loop, the folder and the rest of a run.
+"""
+
+from typing import TYPE_CHECKING
+
+from fastdt._util.extras import require
+
+__all__ = ["fuse"]
+
+if TYPE_CHECKING:
+    from fastdt.training.parts.fused_model import fuse
+else:
+
+    def __getattr__(name: str) -> object:  # The command line imports this package without PyTorch.
+        if name != "fuse":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        require("torch", extra="torch")
+        from fastdt.training.parts.fused_model import fuse
+
+        return fuse

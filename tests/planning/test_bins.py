@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fastdt.bins import Bins
-from fastdt.training.trajectory_config import TrajectoryConfig
+from fastdt.training.methods.trajectory_transformer import TrajectoryConfig
 
 RNG = np.random.default_rng(0)
 COLUMNS = {

@@ -6,8 +6,8 @@ import signal
 import pytest
 
 from fastdt.interop import load_checkpoint
-from fastdt.training.rounds import Rounds, stored_buffer
-from fastdt.training.run_folder import RunFolder
+from fastdt.training.run.folder import RunFolder
+from fastdt.training.run.rounds import Rounds, stored_buffer
 from tests.training.runs import interrupt_at, logged, same_weights
 
 

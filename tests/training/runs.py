@@ -6,7 +6,7 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from fastdt import TrajectoryBuffer
-from fastdt.training.imitation import Imitation
+from fastdt.training.parts.supervised import SupervisedLearner
 
 TINY = {"width": 16, "n_layers": 2, "n_heads": 2, "context": 4, "batch_size": 8, "steps": 12}
 TINY_FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in TINY.items()]
@@ -40,7 +40,7 @@ def logged(folder, name):
     return {line["step"]: line[name] for line in lines if name in line}
 
 
-def interrupt_at(monkeypatch, when, action, learner=Imitation):
+def interrupt_at(monkeypatch, when, action, learner=SupervisedLearner):
     update = learner.update
 
     def interrupted(self, step):

@@ -9,7 +9,7 @@ import pytest
 import fastdt
 from fastdt import Policy, TrajectoryBuffer
 from fastdt.interop import load_checkpoint
-from fastdt.training.channels import is_outlier
+from fastdt.training.parts.channels import is_outlier
 
 pytestmark = pytest.mark.usefixtures("no_curves")
 

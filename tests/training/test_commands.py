@@ -8,8 +8,8 @@ import imageio.v2 as imageio
 import numpy as np
 import pytest
 
-from fastdt.training.config import TrainConfig
-from fastdt.training.settings import gather_settings, with_preset
+from fastdt.training.methods.decision_transformer import TrainConfig
+from fastdt.training.run.settings import gather_settings, with_preset
 from tests.episodes import SMALL, random_checkpoint
 from tests.training.runs import TINY_FLAGS, random_data
 

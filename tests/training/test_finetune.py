@@ -13,8 +13,8 @@ from torch import distributions
 from fastdt import Policy, finetune, train
 from fastdt.envs import Evaluation, make_envs
 from fastdt.interop import load_checkpoint
-from fastdt.training.losses import entropy
-from fastdt.training.online_dt import with_distribution
+from fastdt.training.methods.online_dt import with_distribution
+from fastdt.training.parts.losses import entropy
 from tests.episodes import SMALL, VARIANTS, assert_close, play, random_checkpoint, random_episode
 from tests.training.online import assert_resumes_exactly, buffer_in
 from tests.training.runs import logged, random_data

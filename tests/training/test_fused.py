@@ -14,11 +14,11 @@ from fastdt.models import DecisionTransformer
 from fastdt.models.layers import StateEncoder
 from fastdt.models.trajectory_transformer import TrajectoryTransformer
 from fastdt.spec import ModelSpec, TrajectorySpec
-from fastdt.training.contrastive import bidirectional
 from fastdt.training.parts import fused
+from fastdt.training.parts.contrastive import bidirectional
 from fastdt.training.parts.dropout import seed_dropout
 from fastdt.training.parts.fused_model import FusedBlock, fuse, fused_attention
-from fastdt.training.processes import use_threads
+from fastdt.training.run.processes import use_threads
 
 SPEC = ModelSpec(state_shape=(5,), n_actions=3, width=32, n_layers=2, context=7)
 ON_IMAGES = replace(

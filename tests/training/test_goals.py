@@ -12,10 +12,8 @@ from fastdt.envs import evaluate
 from fastdt.interop import load_checkpoint
 from fastdt.models import DecisionTransformer
 from fastdt.spec import ObservationKey
-from fastdt.training.feedforward import feedforward
-from fastdt.training.her import backed_up
-from fastdt.training.off_policy import Steps
-from fastdt.training.online_configs import OffPolicyConfig
+from fastdt.training.methods.her import HERConfig, bellman_target
+from fastdt.training.parts.off_policy import TransitionBatch, feedforward
 from tests import episodes
 from tests.episodes import assert_close
 from tests.training.online import assert_resumes_exactly
@@ -113,15 +111,15 @@ def test_the_engine_runs_the_network_that_was_trained(fastdt, tmp_path):
 
 
 def test_values_stop_at_the_goal_and_stay_possible():
-    config = OffPolicyConfig(discount=0.5, **POINT)
+    config = HERConfig(discount=0.5, **POINT)
     rewards, terminated = torch.tensor([-1.0, 0, -1, 0]), torch.tensor([False, True, False, False])
     steps, following = (
-        Steps(None, None, rewards, None, terminated, None),
+        TransitionBatch(None, None, rewards, None, terminated, None),
         torch.tensor([-1.0, -1, -9, 9]),
     )
-    assert backed_up(steps, following, config).tolist() == [-1.5, 0, -2, 0]
+    assert bellman_target(steps, following, config).tolist() == [-1.5, 0, -2, 0]
     dense = replace(config, goal_reward="dense")
-    assert backed_up(steps, following, dense).tolist() == [-1.5, 0, -5.5, 0]
+    assert bellman_target(steps, following, dense).tolist() == [-1.5, 0, -5.5, 0]
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,9 @@ import pytest
 import torch
 
 from fastdt.models.untrained import untrained
-from fastdt.training.config import TrainConfig
-from fastdt.training.imitation import Imitation
-from fastdt.training.processes import Processes, use_device
-from fastdt.training.specs import derive_specs
+from fastdt.training.methods.decision_transformer import Imitation, TrainConfig
+from fastdt.training.parts.specs import derive_specs
+from fastdt.training.run.processes import Processes, use_device
 from tests.training.runs import TINY, random_data
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

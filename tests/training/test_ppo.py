@@ -19,11 +19,10 @@ from fastdt.interop import load_checkpoint
 from fastdt.models import DecisionTransformer
 from fastdt.models.untrained import untrained
 from fastdt.spec import ActingSpec, ModelSpec
-from fastdt.training import contrastive
-from fastdt.training.batches import ToModelUnits
-from fastdt.training.online_configs import PPOConfig
-from fastdt.training.ppo import PPO
-from fastdt.training.segments import Played
+from fastdt.training.methods.ppo import PPO, PPOConfig, gae
+from fastdt.training.parts import contrastive
+from fastdt.training.parts.batches import ToModelUnits
+from fastdt.training.parts.segments import RolloutBatch
 from tests.training.online import assert_resumes_exactly
 from tests.training.runs import logged, random_data
 
@@ -31,7 +30,8 @@ pytestmark = pytest.mark.usefixtures("no_curves")
 
 CPU, CORRIDOR = torch.device("cpu"), "fastdt/Corridor-v0"
 SMALL = {"width": 16, "n_heads": 2, "context": 4, "random_episodes": 4, "eval_episodes": 0}
-GTRXL = ModelSpec((3,), 4, 16, 2, 2, 5, "sliding", "categorical", return_token=False)
+GTRXL = ModelSpec((3,), 4, width=16, n_layers=2, n_heads=2, context=5, return_token=False)
+GTRXL = replace(GTRXL, attention="sliding", head="categorical")
 GTRXL = replace(GTRXL, gated=True, relative_positions=True, action_token=False, n_timesteps=0)
 AGENTS = {
     "gtrxl": GTRXL,
@@ -68,19 +68,21 @@ def model_of(spec):
     return DecisionTransformer.from_checkpoint(untrained(spec, ActingSpec()))
 
 
-def played_of(data, spec=GTRXL):
-    return Played(data, ToModelUnits(spec, ActingSpec(), CPU), CPU)
+def rollouts_of(data, spec=GTRXL):
+    return RolloutBatch(data, ToModelUnits(spec, ActingSpec(), CPU), CPU)
 
 
 @pytest.mark.parametrize("spec", AGENTS.values(), ids=AGENTS)
 @torch.no_grad()
 def test_segments_give_each_episode_what_it_gets_alone(spec):
     data, model = random_data(choices=4), model_of(spec)
-    played = played_of(data, spec)
-    outputs = torch.full((len(played.rewards), 4), math.nan)
-    for segment in played.run(model, np.array([3, 0, 4, 1, 2]), 3):
-        outputs[segment.slots[segment.observed]] = model.head(segment.features[segment.observed])
-    for index, start in enumerate(played.starts):
+    rollouts = rollouts_of(data, spec)
+    outputs = torch.full((len(rollouts.rewards), 4), math.nan)
+    for segment in rollouts.segments(model, np.array([3, 0, 4, 1, 2]), 3):
+        outputs[segment.indices[segment.has_observation]] = model.head(
+            segment.features[segment.has_observation]
+        )
+    for index, start in enumerate(rollouts.starts):
         states, actions, *_ = data.episode(index)
         actions, steps = torch.eye(4)[[*actions, 0]], torch.arange(len(states))
         alone = model(steps[None] * 0.0, torch.tensor(states)[None], actions[None], steps[None])
@@ -96,18 +98,18 @@ def test_the_trainer_sees_what_the_engine_saw(agent, tmp_path, monkeypatch):
 
     def compared(self):
         begin_round(self)
-        played = self._played
-        for segment in played.run(self._model, np.arange(len(played.lengths)), 3):
-            outputs = self._model.head(segment.features[segment.acted]).detach()
-            chosen = outputs[segment.actions[segment.acted].bool()]
+        rollouts = self._rollouts
+        for segment in rollouts.segments(self._model, np.arange(len(rollouts.lengths)), 3):
+            outputs = self._model.head(segment.features[segment.has_action]).detach()
+            chosen = outputs[segment.actions[segment.has_action].bool()]
             assert (outputs.amax(-1) - chosen).max() < 1e-4
             choices.extend(outputs.argmax(-1).tolist())
 
-    def decided(data, envs, config, new_agent=fastdt.training.ppo._new_agent):
+    def decided(data, envs, config, new_agent=fastdt.training.methods.ppo._new_agent):
         start = new_agent(data, envs, config)
         return untrained(start.model, start.acting)
 
-    monkeypatch.setattr("fastdt.training.ppo._new_agent", decided)
+    monkeypatch.setattr("fastdt.training.methods.ppo._new_agent", decided)
     monkeypatch.setattr(PPO, "_begin_round", compared)
     monkeypatch.setattr(PPO, "behavior", PPO.checkpoint)
     settings = SMALL | agent | {"steps": 1, "episodes_per_round": 150, "sample": False}
@@ -119,7 +121,7 @@ def test_only_a_time_out_is_bootstrapped():
     data = TrajectoryBuffer(10)
     for terminated in (True, False):
         data.add_episode(np.zeros((3, 3)), [0, 1], [1, 2], terminated)
-    advantages = played_of(data).advantages(np.array([3.0, 4, 8, 3, 4, 8]), 0.5, 0.25)
+    advantages = gae(rollouts_of(data), np.array([3.0, 4, 8, 3, 4, 8]), 0.5, 0.25)
     last = np.array([2 - 4, 2 + 0.5 * 8 - 4])
     first = 1 + 0.5 * 4 - 3 + 0.5 * 0.25 * last
     np.testing.assert_allclose(advantages, [first[0], last[0], 0, first[1], last[1], 0])
@@ -127,13 +129,13 @@ def test_only_a_time_out_is_bootstrapped():
 
 @pytest.mark.parametrize(("terminates", "worth"), [(True, 1.75), (False, 2)])
 def test_values_reach_past_a_time_out(terminates, worth, tmp_path, monkeypatch):
-    students = []
-    monkeypatch.setattr(PPO, "probe", lambda self, step: students.append(self) or 0.0)
+    learners = []
+    monkeypatch.setattr(PPO, "probe", lambda self, step: learners.append(self) or 0.0)
     settings = SMALL | {"n_layers": 0, "lstm": True, "discount": 0.5, "learning_rate": 0.02}
     settings |= {"steps": 60, "updates_per_round": 6, "minibatches": 1, "episodes_per_round": 8}
     options = {"terminates": terminates}
     fastdt.learn("ppo", tmp_path, env="tests/Lamp-v0", env_options=options, **settings)
-    first_returns = students[-1]._targets[2, students[-1]._played.starts]
+    first_returns = learners[-1]._targets[2, learners[-1]._rollouts.starts]
     np.testing.assert_allclose(first_returns, worth, atol=0.05)
 
 
@@ -161,7 +163,7 @@ def test_resuming_is_exact(env, options, tmp_path, monkeypatch):
         fastdt.learn("ppo", out, **settings)
 
     assert_resumes_exactly(start, tmp_path, monkeypatch)
-    divergences = logged(tmp_path / "whole", "divergence")
+    divergences = logged(tmp_path / "whole", "approx_kl")
     assert max(divergences[1], divergences[5]) < 1e-7 < divergences[4]
 
 

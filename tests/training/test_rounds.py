@@ -10,8 +10,8 @@ from gymnasium.spaces import Box, Dict, Discrete, Text
 
 from fastdt import Policy, TrajectoryBuffer, finetune, learn
 from fastdt.spec import ObservationKey
-from fastdt.training.processes import use_threads
-from fastdt.training.rounds import playing_policy
+from fastdt.training.run.processes import use_threads
+from fastdt.training.run.rounds import playing_policy
 from tests.episodes import SMALL, VARIANTS, random_checkpoint, random_episode
 from tests.training.online import buffer_in
 

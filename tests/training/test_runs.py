@@ -16,8 +16,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from fastdt import Policy, TrajectoryBuffer, train
 from fastdt.interop import load_checkpoint
-from fastdt.training.fingerprint import fingerprint
-from fastdt.training.run_folder import RunFolder
+from fastdt.training.run.folder import RunFolder
+from fastdt.training.run.learner import fingerprint
 from tests.training.runs import (
     TINY,
     TINY_FLAGS,

@@ -11,16 +11,15 @@ from fastdt import Policy
 from fastdt.interop import load_checkpoint
 from fastdt.models import DecisionTransformer
 from fastdt.models.untrained import untrained
-from fastdt.training.batches import ToModelUnits
-from fastdt.training.config import TrainConfig
-from fastdt.training.imitation import Imitation
-from fastdt.training.losses import action_loss
-from fastdt.training.optimizer import learning_rate
+from fastdt.training.methods.decision_transformer import Imitation, TrainConfig
 from fastdt.training.parts import fused
+from fastdt.training.parts.batches import ToModelUnits
 from fastdt.training.parts.dropout import add_dropped, dropped, seed_dropout
-from fastdt.training.processes import Processes
-from fastdt.training.settings import PRESETS
-from fastdt.training.specs import derive_specs
+from fastdt.training.parts.losses import action_loss
+from fastdt.training.parts.optimizer import learning_rate
+from fastdt.training.parts.specs import derive_specs
+from fastdt.training.run.processes import Processes
+from fastdt.training.run.settings import PRESETS
 from tests.test_interop import FACTS, transformers_model
 from tests.training.runs import TINY, logged, random_data, same_weights
 

@@ -10,7 +10,7 @@ import torch
 from fastdt import Policy, learn
 from fastdt.interop import load_checkpoint
 from fastdt.latency import synthetic_inputs
-from fastdt.training.batches import ToModelUnits
+from fastdt.training.parts.batches import ToModelUnits
 from tests.episodes import SMALL, assert_close, play, random_checkpoint, random_episode
 from tests.training.online import assert_resumes_exactly, buffer_in
 from tests.training.runs import random_data

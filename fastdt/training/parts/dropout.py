@@ -11,25 +11,25 @@ from torch.nn import functional
 _LEVELS = 2**16  # of the random numbers, so a rate is met to within one part in this many
 
 
-class _Source(threading.local):
-    """One for each thread, where PyTorch has one for all, so that threads train repeatably."""
+class _Generator(threading.local):
+    """Each thread has its own generator, so that training on several threads is repeatable."""
 
     def __init__(self) -> None:
         self.bits = np.random.SFC64()
 
 
-_source = _Source()
+_generator = _Generator()
 
 
 def seed_dropout(seed: int, device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)
     else:
-        _source.bits = np.random.SFC64(seed)
+        _generator.bits = np.random.SFC64(seed)
 
 
 def draw_noise(size: int) -> NDArray[np.int16]:
-    return _source.bits.random_raw(-(-size // 4)).view(np.int16)[:size]
+    return _generator.bits.random_raw(-(-size // 4)).view(np.int16)[:size]
 
 
 def last_dropped(rate: float) -> int:
@@ -38,9 +38,9 @@ def last_dropped(rate: float) -> int:
 
 
 def _mask(like: Tensor, rate: float) -> Tensor:
-    """Zero with probability `rate`, and otherwise what keeps the mean."""
+    """Each value is 0 with probability `rate`, and otherwise 1 / (1 - rate)."""
     noise, last = torch.from_numpy(draw_noise(like.numel())), last_dropped(rate)
-    noise.clamp_(last, last + 1).sub_(last)  # far quicker than comparing
+    noise.clamp_(last, last + 1).sub_(last)  # This gives 0 or 1, far sooner than a comparison.
     return noise.view(like.shape).to(like.dtype).mul_(1 / (1 - rate))
 
 

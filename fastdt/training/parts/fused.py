@@ -14,12 +14,12 @@ from fastdt._engine import TrainingKernels
 from fastdt._util.instruction_set import instruction_set
 from fastdt.training.parts.dropout import draw_noise, last_dropped
 
-_LANES = 16  # every width must be a multiple
-_FEWEST_ROWS = 128  # a product packs its weights on every call, which fewer rows do not repay
+_LANES = 16  # Every width must be a multiple of this.
+_FEWEST_ROWS = 128  # With fewer rows, packing the weights on each call costs more than it saves.
 
 
 def suits(x: Tensor, *widths: int) -> bool:
-    """Where an op has several threads, PyTorch's kernels share them and these would not."""
+    """Whether the kernels can take x. They use one thread, so with more PyTorch's are faster."""
     return (
         x.requires_grad
         and torch.is_grad_enabled()
@@ -38,7 +38,7 @@ def suits_product(x: Tensor, weight: Tensor) -> bool:
 
 
 def can_bypass(layer: nn.Module) -> bool:
-    """Whether its weight and bias are all there is to a call: no hook, adapter or the like."""
+    """Whether a call uses only the layer's weight and bias, with no hook or adapter."""
     hooked = layer._forward_pre_hooks or layer._forward_hooks or layer._backward_hooks
     return type(layer) in (nn.Linear, nn.Conv2d) and not hooked
 
@@ -52,7 +52,7 @@ def _kernels() -> TrainingKernels:
     return TrainingKernels.create(instruction_set())
 
 
-def _view(x: Tensor | None) -> Any:
+def _array(x: Tensor | None) -> Any:
     return None if x is None else x.detach().numpy()
 
 
@@ -70,7 +70,7 @@ def _product(
     gate: Tensor | None = None,
 ) -> Tensor:
     result = left.new_empty(len(left), right.shape[1])
-    arrays = _view(result), _view(left), _view(right), _view(bias), _view(gate)
+    arrays = _array(result), _array(left), _array(right), _array(bias), _array(gate)
     _kernels().multiply(*arrays, relu, sparse)
     return result
 
@@ -89,17 +89,17 @@ class _Fused(torch.autograd.Function):
     """`forward` saves its `n_inputs` differentiable inputs first, and then whatever else."""
 
     n_inputs: int
-    gradients: Callable[..., tuple[Tensor | None, ...]]  # of ctx, at_output and all that is saved
+    gradients: Callable[..., tuple[Tensor | None, ...]]  # of ctx, grad_output and all that is saved
     plain: Callable[..., Tensor]  # the same function in PyTorch's ops: of ctx, the rest, the inputs
 
     @classmethod
-    def backward(cls, ctx: Any, at_output: Tensor) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors  # activation checkpointing hands them out only once
+    def backward(cls, ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors  # Activation checkpointing hands them out only once.
         if torch.is_grad_enabled():  # create_graph: these gradients will be differentiated
             plain = partial(cls.plain, ctx, *saved[cls.n_inputs :])
-            gradients = torch.func.vjp(plain, *saved[: cls.n_inputs])[1](at_output)
+            gradients = torch.func.vjp(plain, *saved[: cls.n_inputs])[1](grad_output)
         else:
-            gradients = cls.gradients(ctx, at_output, *saved)
+            gradients = cls.gradients(ctx, grad_output, *saved)
         return *gradients, *[None] * (len(ctx.needs_input_grad) - cls.n_inputs)
 
 
@@ -114,9 +114,9 @@ class _Linear(_Fused):
         return _product(x, weight.T, bias)
 
     @staticmethod
-    def gradients(ctx: Any, at_output: Tensor, *saved: Tensor) -> tuple[Tensor, ...]:
-        (x, weight, _), at_output = saved, at_output.contiguous()
-        return _product(at_output, weight), _product(at_output.T, x), at_output.sum(0)
+    def gradients(ctx: Any, grad_output: Tensor, *saved: Tensor) -> tuple[Tensor, ...]:
+        (x, weight, _), grad_output = saved, grad_output.contiguous()
+        return _product(grad_output, weight), _product(grad_output.T, x), grad_output.sum(0)
 
     @staticmethod
     def plain(ctx: Any, *inputs: Tensor) -> Tensor:
@@ -136,15 +136,15 @@ class ReluMlp(_Fused):
         return _product(hidden, weight_out.T, bias_out, sparse=True)
 
     @staticmethod
-    def gradients(ctx: Any, at_output: Tensor, *saved: Tensor) -> tuple[Tensor, ...]:
-        (x, weight_in, _, weight_out, _, hidden), at_output = saved, at_output.contiguous()
-        at_hidden = _product(at_output, weight_out, gate=hidden)
+    def gradients(ctx: Any, grad_output: Tensor, *saved: Tensor) -> tuple[Tensor, ...]:
+        (x, weight_in, _, weight_out, _, hidden), grad_output = saved, grad_output.contiguous()
+        grad_hidden = _product(grad_output, weight_out, gate=hidden)
         return (
-            _product(at_hidden, weight_in, sparse=True),
-            _product(at_hidden.T, x, sparse=True),
-            at_hidden.sum(0),
-            _product(hidden.T, at_output, sparse=True).T.contiguous(),
-            at_output.sum(0),
+            _product(grad_hidden, weight_in, sparse=True),
+            _product(grad_hidden.T, x, sparse=True),
+            grad_hidden.sum(0),
+            _product(hidden.T, grad_output, sparse=True).T.contiguous(),
+            grad_output.sum(0),
         )
 
     @staticmethod
@@ -163,23 +163,23 @@ class ReluConv(_Fused):
             sizes = ((size - weight.shape[-1]) // stride + 1 for size in images.shape[2:])
             output = images.new_empty(len(images), *sizes, len(weight))
             arrays = _channels_last(images), _channels_last(weight), output
-            _kernels().relu_conv([*map(_view, arrays)], stride, _view(bias.contiguous()))
-        else:  # the observations, which need have no zeros
+            _kernels().relu_conv([*map(_array, arrays)], stride, _array(bias.contiguous()))
+        else:  # These are the observations, which may have no zeros to skip.
             output = _channels_last(torch.conv2d(images, weight, bias, stride).relu_())
         ctx.save_for_backward(images, weight, bias, output)
         ctx.stride = stride
         return output.movedim(-1, 1)
 
     @staticmethod
-    def gradients(ctx: Any, at_output: Tensor, *saved: Tensor) -> tuple[Tensor | None, ...]:
+    def gradients(ctx: Any, grad_output: Tensor, *saved: Tensor) -> tuple[Tensor | None, ...]:
         images, weight, _ = arrays = *map(_channels_last, saved[:2]), saved[-1]
-        at_images = torch.zeros_like(images) if ctx.needs_input_grad[0] else None
-        at_weight, at_bias = torch.zeros_like(weight), weight.new_zeros(len(weight))
-        gradients = map(_view, (at_images, at_weight, _channels_last(at_output), at_bias))
-        _kernels().relu_conv_backward([*map(_view, arrays)], ctx.stride, *gradients)
-        if at_images is not None:
-            at_images = at_images.movedim(-1, 1)
-        return at_images, at_weight.movedim(-1, 1), at_bias
+        grad_images = torch.zeros_like(images) if ctx.needs_input_grad[0] else None
+        grad_weight, grad_bias = torch.zeros_like(weight), weight.new_zeros(len(weight))
+        gradients = map(_array, (grad_images, grad_weight, _channels_last(grad_output), grad_bias))
+        _kernels().relu_conv_backward([*map(_array, arrays)], ctx.stride, *gradients)
+        if grad_images is not None:
+            grad_images = grad_images.movedim(-1, 1)
+        return grad_images, grad_weight.movedim(-1, 1), grad_bias
 
     @staticmethod
     def plain(ctx: Any, output: Tensor, images: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -195,32 +195,34 @@ class Attention(_Fused):
     def forward(
         ctx: Any, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, dropout: float
     ) -> Tensor:
-        """The first three are contiguous."""
+        """The queries, keys and values must be contiguous."""
         (n_rows, n_queries, n_heads, _), n_keys = queries.shape, keys.shape[1]
         visible = visible.expand(n_rows, 1, n_queries, n_keys).contiguous()
         noise = None
-        if dropout:  # the same as PyTorch's path would draw, and a vector of slack
+        if dropout:  # This is the noise that `dropped` would draw, padded by one vector.
             noise = np.append(draw_noise(n_heads * visible.numel()), np.zeros(_LANES, np.int16))
-        mixed = torch.empty_like(queries)
+        attended = torch.empty_like(queries)
         weights = queries.new_empty(n_rows, n_heads, n_queries, n_keys + -n_keys % _LANES)
-        ctx.save_for_backward(queries, keys, values, mixed, weights, visible)
+        ctx.save_for_backward(queries, keys, values, attended, weights, visible)
         ctx.n_reached, ctx.scale = np.empty((n_rows, n_queries), np.int32), 1 / (1 - dropout)
-        *arrays, saved = map(_view, (queries, keys, values, mixed, weights))
+        *arrays, saved = map(_array, (queries, keys, values, attended, weights))
         _kernels().attend(
-            arrays, saved, ctx.n_reached, ctx.scale, _view(visible), noise, last_dropped(dropout)
+            arrays, saved, ctx.n_reached, ctx.scale, _array(visible), noise, last_dropped(dropout)
         )
-        return mixed
+        return attended
 
     @staticmethod
-    def gradients(ctx: Any, at_mixed: Tensor, *saved: Tensor) -> tuple[Tensor, ...]:
+    def gradients(ctx: Any, grad_attended: Tensor, *saved: Tensor) -> tuple[Tensor, ...]:
         gradients = [torch.empty_like(x) for x in saved[:3]]
-        *arrays, weights, _ = map(_view, saved)
-        views = [_view(x) for x in (*gradients, at_mixed.contiguous())]
+        *arrays, weights, _ = map(_array, saved)
+        views = [_array(x) for x in (*gradients, grad_attended.contiguous())]
         _kernels().attend_backward(arrays, weights, ctx.n_reached, ctx.scale, views)
         return tuple(gradients)
 
     @staticmethod
-    def plain(ctx: Any, mixed: Tensor, weights: Tensor, visible: Tensor, *inputs: Tensor) -> Tensor:
+    def plain(
+        ctx: Any, attended: Tensor, weights: Tensor, visible: Tensor, *inputs: Tensor
+    ) -> Tensor:
         queries, keys, values = (x.transpose(1, 2) for x in inputs)
         scores = (queries @ keys.mT / math.sqrt(keys.shape[-1])).where(visible, -math.inf)
         kept = weights[..., : keys.shape[2]] > 0

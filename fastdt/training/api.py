@@ -1,0 +1,111 @@
+"""`fastdt.train`, `fastdt.finetune` and `fastdt.learn`"""
+
+from typing import Any, Literal
+
+from fastdt._util.plain_data import convert
+from fastdt.checkpoint import Checkpoint
+from fastdt.data import TrajectoryBuffer
+from fastdt.data.loading import Source
+from fastdt.interop import load_checkpoint
+from fastdt.policy import Policy
+from fastdt.training.methods import load
+from fastdt.training.parts.config import Model, field_names
+from fastdt.training.run.launch import FilePath, Plan, launch
+from fastdt.training.run.loop import Result
+from fastdt.training.run.settings import gather_settings, with_preset
+
+Method = Literal["upside-down", "her", "tdm", "ppo"]
+
+
+def train(
+    dataset: Source | TrajectoryBuffer,
+    out: FilePath,
+    *,
+    config: FilePath | None = None,
+    init: FilePath | Policy | Checkpoint | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    **settings: Any,
+) -> Result:
+    """Trains a policy into the folder `out`, which `Policy.load` then takes.
+
+    Args:
+        dataset: a buffer, or whatever `TrajectoryBuffer.load` reads.
+        config: a TOML file of settings.
+        init: the policy to start from. A foreign file that needs facts comes as a `Policy`.
+        resume: continue the run in `out`, if there is one, with its settings.
+        overwrite: replace the run in `out`.
+        settings: `env`, `steps`, `preset` and the others of docs/training.md. With
+            `model="trajectory"` it is a Trajectory Transformer: see docs/planning.md.
+    """
+    given = gather_settings(config, settings)
+    model = convert("model", given.pop("model", None), Model | None)
+
+    def plan(resumed: Checkpoint | None) -> Plan:
+        # A run that resumes does not open `init`, which may be gone by then.
+        start = resumed or (None if init is None else _as_checkpoint(init))
+        method = f"{_model_to_train(model, start, given)}_transformer"
+        return _plan(method, given, dataset, start, has_model=init is not None)
+
+    return launch(plan, out, config, resume, overwrite)
+
+
+def finetune(
+    checkpoint: FilePath | Policy | Checkpoint,
+    dataset: Source | TrajectoryBuffer,
+    out: FilePath,
+    *,
+    config: FilePath | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    **settings: Any,
+) -> Result:
+    """Improves a policy in the environment `env`, starting from the dataset's best episodes.
+
+    The arguments are those of `train`, and docs/methods.md has the further settings.
+    """
+    given = gather_settings(config, settings)
+    plan = _plan("online_dt", given, dataset, _as_checkpoint(checkpoint), has_model=True)
+    return launch(lambda _: plan, out, config, resume, overwrite)
+
+
+def learn(
+    method: Method,
+    out: FilePath,
+    *,
+    config: FilePath | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    **settings: Any,
+) -> Result:
+    """Learns a policy in the environment `env`, from no data.
+
+    The other arguments are those of `train`. docs/methods.md and docs/memory.md have the settings.
+    """
+    plan = _plan(convert("method", method, Method), gather_settings(config, settings))
+    return launch(lambda _: plan, out, config, resume, overwrite)
+
+
+def _plan(method: str, given: dict[str, Any], *inputs: Any, has_model: bool = False) -> Plan:
+    """`inputs` are passed on to the method's `prepare`."""
+    kind, prepare = load(method)
+    settings = with_preset(kind, given, has_model)
+    return Plan(method, kind, settings, lambda setup: prepare(setup, *inputs))
+
+
+def _model_to_train(model: Model | None, start: Checkpoint | None, given: dict[str, Any]) -> Model:
+    if start:
+        stored: Model = "trajectory" if start.plans else "decision"
+        if model not in (None, stored):
+            raise ValueError(f"the checkpoint to go on from has model={stored!r}, not {model!r}")
+        model = stored
+    if model != "trajectory":
+        own, other = (load(f"{x}_transformer")[0] for x in ("decision", "trajectory"))
+        for name in sorted((given.keys() & field_names(other)) - {*field_names(own)}):
+            raise ValueError(f"{name} is a Trajectory Transformer's setting (--model trajectory)")
+    return model or "decision"
+
+
+def _as_checkpoint(source: FilePath | Policy | Checkpoint) -> Checkpoint:
+    source = source.checkpoint if isinstance(source, Policy) else source
+    return source if isinstance(source, Checkpoint) else load_checkpoint(source)

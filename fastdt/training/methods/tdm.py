@@ -1,0 +1,186 @@
+"""Temporal difference models (Pong et al., 2018), and `fastdt.Planner`, which plans with one."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Annotated as Setting
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.spaces import Discrete
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from fastdt._util.plain_data import whole_number
+from fastdt.checkpoint import Checkpoint
+from fastdt.countdown import Countdown
+from fastdt.data import Hindsight
+from fastdt.data.arrays import Array, as_column, as_parts, check_rows
+from fastdt.envs import Envs
+from fastdt.models import DecisionTransformer
+from fastdt.spec import MAX_HORIZON, ActingSpec, ModelSpec
+from fastdt.training.parts import specs
+from fastdt.training.parts.batches import ToModelUnits
+from fastdt.training.parts.config import OffPolicyConfig, between
+from fastdt.training.parts.goals import ACHIEVED, DESIRED
+from fastdt.training.parts.off_policy import (
+    ActorCritic,
+    FirstEpisodes,
+    TransitionBatch,
+    critic_spec,
+    play_first,
+    run_actor_critic,
+)
+from fastdt.training.run.folder import RunFolder
+from fastdt.training.run.learner import Learner, Setup, split_prefix
+from fastdt.training.run.rounds import Rounds, stored_buffer
+
+_N_OFFSETS = 8192
+
+
+@dataclass(frozen=True)
+class TDMConfig(OffPolicyConfig):
+    horizon: Setting[int, "The most steps ahead that it predicts.", between(1, MAX_HORIZON)] = 10
+
+
+def prepare(setup: Setup[TDMConfig]) -> Learner:
+    config = setup.config
+
+    def is_continuous(envs: Envs) -> None:
+        if isinstance(envs.action_space, Discrete):
+            raise ValueError(f"TDM needs continuous actions, but {config.env}'s are discrete")
+
+    first = play_first(config, is_continuous)
+    model, acting = specs.with_horizon(
+        first.model, first.acting, config.horizon, config.horizon / 4
+    )
+    first = first._replace(model=model, acting=replace(acting, horizon_restarts=True))
+    return Rounds(TDM(first, setup), setup, first.env_steps)
+
+
+class TDM(ActorCritic[TDMConfig]):
+    """The critic predicts how the achieved goal will have moved when the horizon runs out.
+
+    With f for where it then is, Q(s, a, g, τ) = -|f - g|, an entry for each of the goal's values.
+    The backup is on f and not on Q, which could not tell on which side of the goal f lies.
+    """
+
+    def __init__(self, first: FirstEpisodes, setup: Setup[TDMConfig]) -> None:
+        columns = first.data.layout.columns
+        self._achieved, self._desired = columns[ACHIEVED], columns[DESIRED]
+        self._n_critic_outputs = self._achieved.stop - self._achieved.start
+        super().__init__(first, setup)
+
+    def _td_target(self, batch: TransitionBatch) -> Tensor:
+        _, later = run_actor_critic(self._targets, batch.next_states)
+        goes_on = (batch.horizons > 1) & ~batch.terminated
+        return (batch.next_states - batch.states)[:, self._achieved] + later * goes_on[:, None]
+
+    def _q_values(self, states: Tensor, outputs: Tensor) -> Tensor:
+        return -(states[:, self._achieved] + outputs - states[:, self._desired]).abs()
+
+
+class Planner:
+    """Pursues any reward with the model of a `fastdt learn tdm` run, in PyTorch.
+
+    At each step it draws goals, predicts where the policy would be at the horizon if it pursued
+    each, and takes the first action towards the one whose prediction pays best.
+
+    Args:
+        run: the run's folder.
+        reward: from achieved goals [N, G], in the environment's units, to N rewards.
+        num_envs: gives every argument and result a leading axis of environments.
+        horizon: how far ahead the first plan looks, up to the run's own. It counts down to 1,
+            and then begins again.
+        candidates: goals drawn a step.
+    """
+
+    def __init__(
+        self,
+        run: str | os.PathLike[str],
+        reward: Callable[[Array], ArrayLike],
+        *,
+        num_envs: int | None = None,
+        horizon: int | None = None,
+        candidates: int = 256,
+        seed: int | None = None,
+    ) -> None:
+        state = RunFolder(run).load()
+        if state is None or state.data_fingerprint != "tdm":
+            raise ValueError(f"{run} holds no run of `fastdt learn tdm`")
+        model, acting = state.checkpoint.spec(ModelSpec), state.checkpoint.acting
+        assert acting.horizon
+        horizon = acting.horizon if horizon is None else horizon
+        horizon = whole_number("horizon", horizon, 1, acting.horizon)
+        candidates = whole_number("candidates", candidates, 1, 2**16)
+        if num_envs is not None:
+            num_envs = whole_number("num_envs", num_envs, 1, 2**12)
+        self._reward, self._acting, self._n_candidates = reward, acting, candidates
+        self._batched = num_envs is not None
+        # Without a seed none is kept, since forked workers would all draw alike from it.
+        self._rng = None if seed is None else np.random.default_rng(seed)
+        self._countdown = Countdown(horizon, True, num_envs)
+        self._units = ToModelUnits(model, acting, torch.device("cpu"))
+        data = stored_buffer(state.tensors)
+        self._layout = data.layout
+        self._achieved, self._desired = (data.layout.columns[key] for key in (ACHIEVED, DESIRED))
+        # Candidates are drawn as in training. Elsewhere, a search would exploit the model's errors.
+        relabelled = Hindsight(probability=1, reward="dense")
+        seen = data.sample_transitions(
+            _N_OFFSETS, normalize=False, hindsight=relabelled, seed=0
+        ).observations
+        self._offsets = seen[:, self._desired] - seen[:, self._achieved]
+        weights = {name: x.numpy() for name, x in split_prefix(state.tensors, "critic.")[0].items()}
+        critic = Checkpoint(critic_spec(model, self._offsets.shape[1]), ActingSpec(), weights)
+        self._networks = {
+            "policy": DecisionTransformer.from_checkpoint(state.checkpoint),
+            "critic": DecisionTransformer.from_checkpoint(critic),
+        }
+
+    def act(
+        self,
+        obs: Mapping[str, ArrayLike],
+        reward: ArrayLike | None = None,
+        *,
+        first: ArrayLike | None = None,
+        env_ids: ArrayLike | None = None,
+    ) -> Array:
+        """As `Policy.act`. The observation's desired goal and the earned reward play no part."""
+        steps_left = self._countdown.steps_left(first, env_ids).reshape(-1)
+        observations = self._flattened(obs, len(steps_left))[:, None].repeat(self._n_candidates, 1)
+        here = observations[..., self._achieved]
+        unit = np.array(self._acting.state_std[self._achieved])
+        rng = self._rng or np.random.default_rng()
+        observations[..., self._desired] = here + rng.choice(self._offsets, here.shape[:2])
+
+        horizons = torch.from_numpy(steps_left.repeat(self._n_candidates))
+        states = self._units.states(torch.from_numpy(observations).flatten(0, 1), horizons)
+        with torch.inference_mode():
+            unsquashed, moves = (x.numpy() for x in run_actor_critic(self._networks, states))
+        name = "the reward function's result"
+        rewards = as_column(name, self._reward(here.reshape(moves.shape) + unit * moves))
+        check_rows(name, rewards, len(moves), "its input")
+        if np.isnan(rewards).any():
+            raise ValueError(f"{name} holds NaN")
+        best = rewards.reshape(-1, self._n_candidates).argmax(1)
+
+        chosen = np.tanh(unsquashed[best + self._n_candidates * np.arange(len(best))])
+        actions = self._acting.action_offset + self._acting.action_scale * chosen
+        actions = actions.astype(np.float32)
+        self._countdown.advance(first, env_ids)
+        return actions if self._batched else actions[0]
+
+    def reset(self, *, env_ids: ArrayLike | None = None) -> None:
+        """Begins new episodes, in every environment or in `env_ids`."""
+        self._countdown.reset(self._countdown.checked(None, env_ids), env_ids)
+
+    def _flattened(self, obs: Any, n_rows: int) -> Array:
+        if isinstance(obs, Mapping):  # as in `Policy.act`, other keys are ignored
+            obs = {key: obs[key] for key in self._layout.columns if key in obs}
+        parts = {key: x if self._batched else x[None] for key, x in as_parts("obs", obs).items()}
+        flat = self._layout.encode_observations(parts, "obs")
+        check_rows("obs", flat, n_rows, "the environments")
+        if not np.isfinite(flat).all():
+            raise ValueError("obs holds NaN or infinite values")
+        return flat

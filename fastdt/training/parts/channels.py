@@ -1,0 +1,241 @@
+"""Constant channels and outliers, for which a mean and a standard deviation are the wrong units."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from fastdt.checkpoint import Checkpoint
+from fastdt.data import TrajectoryBuffer
+from fastdt.data.arrays import Array
+from fastdt.data.layout import Layout
+from fastdt.spec import UNBOUNDED, ModelSpec
+from fastdt.training.parts.config import RoundsConfig, RunConfig, hindsight_of
+from fastdt.training.parts.goals import ACHIEVED, DESIRED
+
+Kind = Literal["observations", "actions"]
+
+_ROUNDING = 8 * np.finfo(np.float32).eps  # as a share of a channel's size
+_RESIDUE = 1e-12  # what float64 arithmetic can leave of a zero
+_TINY = 1e-5  # a range this small, also as a share of the size, may be accumulated rounding
+_FAR = 20  # times the distance from the median within which 99% of the distinct values lie
+_RARE = 0.001  # as a share of the steps
+_SMALLEST_SENTINEL = 99  # in magnitude: a missing value is marked by 99, 255, -9999 and the like
+_LEAST_GOAL_SPREAD = 0.1  # of a goal's value, as a share of the widest one's
+_SAMPLED_STEPS = 2**14
+_MOST_NAMED = 20
+
+
+class Channels(NamedTuple):
+    """Each value of an observation or an action, over all steps."""
+
+    low: Array  # outliers aside
+    high: Array
+    outliers: dict[int, Array]  # of the channels that have any
+    moments: dict[int, tuple[float, float]]  # the mean and std of those channels' other values
+
+    @property
+    def constant(self) -> Array:
+        return _within_rounding(self.low, self.high)
+
+    @property
+    def middle(self) -> Array:
+        """It is exact in float32, so that training and acting subtract the same number."""
+        return ((self.low + self.high) / 2).astype(np.float32).astype(float)
+
+
+def survey(data: TrajectoryBuffer, kind: Kind) -> Channels:
+    """Reads every step, since a sample would take a rare event's flag for a constant."""
+    sample = getattr(data.sample(_SAMPLED_STEPS, 1, normalize=False, seed=0), kind)
+    sample = sample.reshape(_SAMPLED_STEPS, -1)
+    low, high = sample.min(0).astype(float), sample.max(0).astype(float)
+    for rows in _episodes(data, kind):
+        low, high = np.minimum(low, rows.min(0)), np.maximum(high, rows.max(0))
+    channels = Channels(low, high, {}, {})
+
+    # Only the channels that reach far beyond the sample are worth sorting in full.
+    near_low, near_high = np.array([_near_range(column) for column in sample.T]).T
+    suspects = np.flatnonzero(((low < near_low) | (high > near_high)) & ~channels.constant)
+    if len(suspects):
+        columns = np.concatenate([rows[:, suspects] for rows in _episodes(data, kind)]).T
+        for index, column in zip(suspects.tolist(), columns, strict=True):
+            if (far := is_outlier(column)).any():
+                rest = column[~far].astype(float)
+                low[index], high[index] = rest.min(), rest.max()
+                channels.outliers[index] = column[far]
+                channels.moments[index] = rest.mean(), rest.std()
+    return channels
+
+
+def is_outlier(column: Array) -> Array:
+    """Values far from all the others, if they are rare or look like a sentinel."""
+    low, high = _near_range(column)
+    far = (column < low) | (column > high)
+    if not _is_rare(int(far.sum()), len(column)):  # A noisy switch's two levels are not outliers.
+        far &= np.abs(column) >= _SMALLEST_SENTINEL
+    # If the other values are constant, the far ones are the channel's only signal.
+    return far & ~_within_rounding(column[~far].min(), column[~far].max())
+
+
+def action_range(data: TrajectoryBuffer, wanted: Sequence[bool] | Array) -> tuple[Array, Array]:
+    """The data's own bounds, for the dimensions `wanted`. A few outliers lie beyond them."""
+    channels = survey(data, "actions")
+    for index, values in channels.outliers.items():
+        if not wanted[index]:
+            continue
+        found = (
+            f"action[{index}] lies from {channels.low[index]:.4g} to {channels.high[index]:.4g}, "
+            f"except in {len(values):,} of {data.n_steps:,} steps, with values like {values[0]:g}"
+        )
+        if data.layout.discrete or not _is_rare(len(values), data.n_steps):
+            raise ValueError(
+                f"{found}. If those mark missing values, remove them. If they are real actions, "
+                "name the environment (--env)"
+            )
+        warnings.warn(f"{found}. Those are clipped", stacklevel=2)
+    constant, middle = channels.constant, channels.middle
+    return np.where(constant, middle, channels.low), np.where(constant, middle, channels.high)
+
+
+def survey_states(data: TrajectoryBuffer, config: RunConfig) -> Channels:
+    """The channels as training sees them. With hindsight, the two goals share their range."""
+    channels = survey(data, "observations")
+    if hindsight_of(config):
+        one, other = data.layout.columns[ACHIEVED], data.layout.columns[DESIRED]
+        for side, outermost in ((channels.low, np.minimum), (channels.high, np.maximum)):
+            side[one] = side[other] = outermost(side[one], side[other])
+    return channels
+
+
+def with_channel_units(new: Checkpoint, data: TrajectoryBuffer, config: RunConfig) -> Checkpoint:
+    """An untrained policy that ignores constant channels, and whose units ignore outliers."""
+    if len(new.model.state_shape) > 1 or data.layout.images:
+        return new
+    model, acting, channels = new.spec(ModelSpec), new.acting, survey_states(data, config)
+    mean, std = (np.resize(x, model.state_size) for x in (acting.state_mean, acting.state_std))
+    size = len(channels.low)  # The state may end with one more value, the horizon.
+    mean[:size], std[:size] = _moments(channels, data, config)
+    acting = replace(acting, state_mean=tuple(mean), state_std=tuple(std))
+    online = isinstance(config, RoundsConfig)  # Then later episodes may leave these ranges.
+    low, high = state_bounds(channels, data.layout, online=online)
+    if not online and (high < UNBOUNDED).any():
+        acting = replace(acting, state_low=tuple(low), state_high=tuple(high))
+
+    # An input of zero gives no gradient, so its weights stay zero until it varies.
+    weights = dict(new.weights)
+    first = f"embed_state.{'dense.0' if model.dense else 'project'}.weight"
+    weights[first] = weights[first].copy()
+    weights[first][:, np.flatnonzero(channels.constant)] = 0
+    if model.action_token and acting.action_low and acting.action_high:
+        varies = np.not_equal(acting.action_low, acting.action_high)
+        weights["embed_action.weight"] = weights["embed_action.weight"] * varies
+    return Checkpoint(model, acting, weights)
+
+
+def state_bounds(channels: Channels, layout: Layout, online: bool = False) -> tuple[Array, Array]:
+    """What observations are clipped to: one value if constant. A warning names such channels."""
+    if (constant := channels.constant).any():
+        names, until = _names(np.flatnonzero(constant).tolist(), layout), " until that changes"
+        warnings.warn(
+            f"the policy ignores what was constant in the data{until * online}: {names}",
+            stacklevel=2,
+        )
+    if channels.outliers:
+        warnings.warn(
+            f"outliers such as {next(iter(channels.outliers.values()))[0]:g} are left out of the "
+            f"normalisation of {_names(list(channels.outliers), layout)}",
+            stacklevel=2,
+        )
+    return _bounds(channels)
+
+
+def with_varying_channels(
+    start: Checkpoint, data: TrajectoryBuffer, config: RunConfig
+) -> Checkpoint:
+    """A trained policy that may now learn from the channels that are no longer constant."""
+    acting = start.acting
+    if len(start.model.state_shape) > 1 or not (acting.state_low and acting.state_high):
+        return start
+    channels = survey_states(data, config)
+    names = "state_mean", "state_std", "state_low", "state_high"
+    units = np.array([np.resize(getattr(acting, name), start.model.state_size) for name in names])
+    new = np.array([*_moments(channels, data, config), *_bounds(channels)])
+    freed = np.flatnonzero((units[2] == units[3])[: new.shape[1]] & ~channels.constant)
+    units[:, freed] = new[:, freed]  # Their weights are zero, so this changes no action.
+    changes: dict[str, Any] = dict(zip(names, units, strict=True))
+    return replace(start, acting=replace(acting, **changes))
+
+
+def _moments(channels: Channels, data: TrajectoryBuffer, config: RunConfig) -> tuple[Array, Array]:
+    """The mean and the standard deviation to normalise by."""
+    mean, std = (np.array(x, float) for x in data.normalization[:2])
+    constant, tiny = channels.constant, _is_tiny(channels)
+    mean[constant] = channels.middle[constant]
+    std[constant] = np.maximum(abs(mean[constant]), 1)
+    std[tiny] = (channels.high - channels.low)[tiny] / 4  # The buffer may not scale these.
+    for index, moments in channels.moments.items():
+        mean[index], std[index] = moments
+    if hindsight_of(config):  # Both goals get the same units, as one replaces the other.
+        one, other = data.layout.columns[ACHIEVED], data.layout.columns[DESIRED]
+        seen = data.sample(_SAMPLED_STEPS, 1, normalize=False, seed=0).observations[:, 0]
+        both = np.concatenate([seen[:, one], seen[:, other]], dtype=float)
+        usual = ~np.apply_along_axis(is_outlier, 0, both)
+        spread = np.where(constant[one], 0, both.std(0, where=usual))
+        mean[one] = mean[other] = np.where(constant[one], mean[one], both.mean(0, where=usual))
+        # Goals are reached by their distance, so jitter along a still axis must not look large.
+        std[one] = std[other] = spread.clip(min=_LEAST_GOAL_SPREAD * spread.max() or 1)
+    return mean, std
+
+
+def _bounds(channels: Channels) -> tuple[Array, Array]:
+    # A tiny channel may be rounding error, which could be far larger on another machine.
+    clipped, margin = _is_tiny(channels), channels.high - channels.low
+    clipped[list(channels.outliers)] = True
+    low = np.where(clipped, channels.low - margin, -UNBOUNDED)
+    high = np.where(clipped, channels.high + margin, UNBOUNDED)
+    low[channels.constant] = high[channels.constant] = channels.middle[channels.constant]
+    return low.clip(-UNBOUNDED, UNBOUNDED), high.clip(-UNBOUNDED, UNBOUNDED)
+
+
+def _episodes(data: TrajectoryBuffer, kind: Kind) -> Iterator[Array]:
+    """[steps, channels] of each. The final observation leads to no action, and is left out."""
+    for index in range(data.n_episodes):
+        episode = data.episode(index)
+        rows, n_steps = getattr(episode, kind), len(episode.rewards)
+        parts = rows.values() if isinstance(rows, dict) else [rows]
+        yield np.concatenate([part[:n_steps].reshape(n_steps, -1) for part in parts], 1)
+
+
+def _near_range(column: Array) -> tuple[float, float]:
+    """The range of ordinary values. Each counts once, so a frequent sentinel cannot decide it."""
+    distinct = np.unique(column).astype(float)
+    centre, count = np.median(distinct), len(distinct)
+    n_farthest = min(max(count // 100, 2), count // 2)
+    radius = np.sort(np.abs(distinct - centre))[-1 - n_farthest]
+    return centre - _FAR * radius, centre + _FAR * radius
+
+
+def _is_rare(count: int, n_steps: int) -> bool:
+    return count <= max(_RARE * n_steps, 1)
+
+
+def _within_rounding(low: Array, high: Array) -> Array:
+    return high - low <= np.maximum(_ROUNDING * np.maximum(-low, high), _RESIDUE)
+
+
+def _is_tiny(channels: Channels) -> Array:
+    size = np.maximum(abs(channels.middle), 1)
+    return (channels.high - channels.low < _TINY * size) & ~channels.constant
+
+
+def _names(indices: list[int], layout: Layout) -> str:
+    """Such as obs[2:5] or obs['arm'][0], for rising indices."""
+    names = []
+    for key, columns in (layout.columns or {"": slice(0, layout.frame_size)}).items():
+        own = np.array([i - columns.start for i in indices if columns.start <= i < columns.stop])
+        for run in np.split(own, np.flatnonzero(np.diff(own) > 1) + 1) if len(own) else ():
+            where = f"{run[0]}:{run[-1] + 1}" if len(run) > 1 else run[0]
+            names.append(f"obs[{key!r}][{where}]" if key else f"obs[{where}]")
+    return ", ".join(names[:_MOST_NAMED]) + ", ..." * (len(names) > _MOST_NAMED)

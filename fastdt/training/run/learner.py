@@ -1,0 +1,130 @@
+"""What a run gives a method, and what it needs from it."""
+
+import hashlib
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastdt._util.plain_data import PlainData
+from fastdt.checkpoint import Checkpoint
+from fastdt.data import TrajectoryBuffer
+from fastdt.training.parts.config import RunConfig
+from fastdt.training.run.processes import Processes
+
+
+class Learner(Protocol):
+    """An update depends only on the saved state, the seed and the step, so resuming is exact."""
+
+    def update(self, step: int) -> dict[str, float]:
+        """Makes the update that follows `step` others. Its metrics include "loss"."""
+
+    def probe(self, step: int) -> float:
+        """The loss that this update would start from. It changes nothing."""
+
+    def checkpoint(self) -> Checkpoint:
+        """The policy as it is now."""
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Whatever else resuming needs, such as the optimiser's state."""
+
+    def restore(self, tensors: Mapping[str, Tensor]) -> None:
+        """Takes back what `tensors` gave."""
+
+    def progress(self) -> dict[str, float]:
+        """Counters to add to every line of metrics."""
+        return {}
+
+
+@dataclass(frozen=True)
+class Position(PlainData):
+    """How far a run has come."""
+
+    step: int = 0
+    seconds: float = 0.0
+    first_loss: float | None = None
+    best_return: float | None = None
+    metrics_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class State:
+    """All that resuming needs. It is saved as one file, so that its parts cannot disagree."""
+
+    settings: dict[str, Any]
+    data_fingerprint: str
+    position: Position
+    checkpoint: Checkpoint
+    tensors: Mapping[str, Tensor]  # from `Learner.tensors`
+    sampled_fingerprint: bool = False  # Format version 1 hashed only a sample of the steps.
+
+
+@dataclass
+class Setup[Config: RunConfig]:
+    """What a method makes its learner from."""
+
+    config: Config
+    device: torch.device
+    processes: Processes
+    cleanup: ExitStack  # It closes when the run ends.
+    saved: State | None  # of the run that resumes
+    data_fingerprint: str  # Without a dataset, it is the method's name.
+
+    def resumed(self, dataset: TrajectoryBuffer | None = None) -> Checkpoint | None:
+        """The policy to go on from, if the run resumes. Another dataset than its own is refused."""
+        if dataset is not None:
+            self.data_fingerprint = fingerprint(dataset)
+        if self.saved is None:
+            return None
+        expected = self.data_fingerprint
+        if dataset is not None and self.saved.sampled_fingerprint:
+            expected = _sampled_fingerprint(dataset)
+        if self.saved.data_fingerprint != expected:
+            raise ValueError(
+                "the run began on other data. To go on with this, start a new one from its policy"
+            )
+        return self.saved.checkpoint
+
+
+def split_prefix[T](named: Mapping[str, T], prefix: str) -> tuple[dict[str, T], dict[str, T]]:
+    """The entries whose names have this prefix, now without it, and then all the others."""
+    found = {name.removeprefix(prefix): x for name, x in named.items() if name.startswith(prefix)}
+    return found, {name: x for name, x in named.items() if not name.startswith(prefix)}
+
+
+def add_prefix[T](named: Mapping[str, T], prefix: str) -> dict[str, T]:
+    return {prefix + name: x for name, x in named.items()}
+
+
+def fingerprint(data: TrajectoryBuffer) -> str:
+    """A hash of every step."""
+    digest = hashlib.sha256(data.episodes.lengths.tobytes() + data.episodes.terminated.tobytes())
+    for index in range(data.n_episodes):
+        observations, actions, rewards, _ = data.episode(index)
+        parts = list(observations.values()) if isinstance(observations, dict) else [observations]
+        if isinstance(observations, np.ndarray) and (stack := data.layout.frame_stack) > 1:
+            stacks = observations.reshape(len(observations), stack, -1)
+            parts = [stacks[0], stacks[1:, -1]]  # each frame once
+        for array in (*parts, actions, rewards):
+            digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()
+
+
+def _sampled_fingerprint(data: TrajectoryBuffer) -> str:
+    """What a run of format version 1 holds: a hash of the lengths, the returns and a few steps."""
+    steps = data.sample(64, 1, normalize=False, seed=0)
+    arrays = (*data.episodes, steps.observations, steps.actions)
+    return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
+
+
+def copy_into(own: Mapping[str, Tensor], stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Fills each of a learner's tensors with the stored one of its name. Returns the others."""
+    if any(name not in stored or stored[name].shape != x.shape for name, x in own.items()):
+        raise ValueError("the run's networks do not fit its settings")
+    for name, tensor in own.items():
+        tensor.copy_(stored[name])
+    return {name: tensor for name, tensor in stored.items() if name not in own}
