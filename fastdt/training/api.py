@@ -12,7 +12,7 @@ from fastdt.training.methods import load
 from fastdt.training.parts.config import Model, field_names
 from fastdt.training.run.launch import FilePath, Plan, launch
 from fastdt.training.run.loop import Result
-from fastdt.training.run.settings import gather_settings, with_preset
+from fastdt.training.run.settings import gather_settings
 
 Method = Literal["upside-down", "her", "tdm", "ppo"]
 
@@ -45,7 +45,7 @@ def train(
         # A run that resumes does not open `init`, which may be gone by then.
         start = resumed or (None if init is None else _as_checkpoint(init))
         method = f"{_model_to_train(model, start, given)}_transformer"
-        return _plan(method, given, dataset, start, has_model=init is not None)
+        return Plan(method, given, (dataset, start), has_model=init is not None)
 
     return launch(plan, out, config, resume, overwrite)
 
@@ -65,7 +65,7 @@ def finetune(
     The arguments are those of `train`, and docs/methods.md has the further settings.
     """
     given = gather_settings(config, settings)
-    plan = _plan("online_dt", given, dataset, _as_checkpoint(checkpoint), has_model=True)
+    plan = Plan("online_dt", given, (dataset, _as_checkpoint(checkpoint)), has_model=True)
     return launch(lambda _: plan, out, config, resume, overwrite)
 
 
@@ -82,15 +82,8 @@ def learn(
 
     The other arguments are those of `train`. docs/methods.md and docs/memory.md have the settings.
     """
-    plan = _plan(convert("method", method, Method), gather_settings(config, settings))
+    plan = Plan(convert("method", method, Method), gather_settings(config, settings))
     return launch(lambda _: plan, out, config, resume, overwrite)
-
-
-def _plan(method: str, given: dict[str, Any], *inputs: Any, has_model: bool = False) -> Plan:
-    """`inputs` are passed on to the method's `prepare`."""
-    kind, prepare = load(method)
-    settings = with_preset(kind, given, has_model)
-    return Plan(method, kind, settings, lambda setup: prepare(setup, *inputs))
 
 
 def _model_to_train(model: Model | None, start: Checkpoint | None, given: dict[str, Any]) -> Model:

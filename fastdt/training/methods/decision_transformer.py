@@ -1,6 +1,7 @@
 """The Decision Transformer (Chen et al., 2021): predict the data's actions from returns-to-go."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Annotated as Setting
 from typing import Literal
 
@@ -25,7 +26,6 @@ from fastdt.training.parts.losses import action_loss, span_cost
 from fastdt.training.parts.reward_head import reward_loss, with_reward_head
 from fastdt.training.parts.supervised import SupervisedLearner
 from fastdt.training.run.learner import Learner, Setup
-from fastdt.training.run.processes import Processes
 
 
 @dataclass(frozen=True)
@@ -61,18 +61,9 @@ def prepare(
 class Imitation[Config: ImitationConfig](SupervisedLearner[Config]):
     _model_type = DecisionTransformer
 
-    def __init__(
-        self,
-        start: Checkpoint,
-        data: TrajectoryBuffer,
-        config: Config,
-        device: torch.device,
-        processes: Processes,
-    ) -> None:
-        if start.spec(ModelSpec).lstm:
-            raise ValueError("the model's LSTM reads whole episodes, so windows cannot train it")
-        super().__init__(start, data, config, device, processes)
-        self._to_model_units = ToModelUnits(start.model, start.acting, device)
+    @cached_property
+    def _to_model_units(self) -> ToModelUnits:
+        return ToModelUnits(self._model.spec, self._acting, self._device)
 
     def _summed_losses(self, size: int, seed: int, model: nn.Module) -> Tensor:
         spec, config = self._model.spec, self._config

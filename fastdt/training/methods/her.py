@@ -13,11 +13,10 @@ from fastdt.training.parts.off_policy import (
     OffPolicy,
     TransitionBatch,
     feedforward,
-    play_first,
     run_actor_critic,
 )
 from fastdt.training.run.learner import Learner, Setup
-from fastdt.training.run.rounds import Rounds
+from fastdt.training.run.rounds import Rounds, random_episodes
 
 
 @dataclass(frozen=True)
@@ -26,10 +25,9 @@ class HERConfig(OffPolicyConfig, GoalConfig):
 
 
 def prepare(setup: Setup[HERConfig]) -> Learner:
-    first = play_first(setup.config)
-    goals.check_rule_fits(first.data, setup.config)
-    learner = (DQN if first.data.layout.discrete else DDPG)(first, setup)
-    return Rounds(learner, setup, first.env_steps)
+    data, envs, env_steps = random_episodes(setup.config)
+    goals.check_rule_fits(data, setup.config)
+    return Rounds((DQN if data.layout.discrete else DDPG)(data, envs, setup), setup, env_steps)
 
 
 class DQN(OffPolicy[HERConfig]):

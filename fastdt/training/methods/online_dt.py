@@ -148,7 +148,7 @@ class OnlineDT(Imitation[FinetuneConfig], OnlineLearner):
         return math.exp(self._log_temperature.item())
 
     def _raise_target(self) -> None:
-        """Raises the target to the best return so far, or the policy would never exceed its data.
+        """Asks for the best return so far, since the policy earns no more than it is asked for.
 
         With goals, the best return shows only that some goal lay near, so no target is raised.
         """

@@ -15,7 +15,7 @@ from torch import Tensor
 from fastdt._util.plain_data import whole_number
 from fastdt.checkpoint import Checkpoint
 from fastdt.countdown import Countdown
-from fastdt.data import Hindsight
+from fastdt.data import Hindsight, TrajectoryBuffer
 from fastdt.data.arrays import Array, as_column, as_parts, check_rows
 from fastdt.envs import Envs
 from fastdt.models import DecisionTransformer
@@ -26,15 +26,13 @@ from fastdt.training.parts.config import OffPolicyConfig, between
 from fastdt.training.parts.goals import ACHIEVED, DESIRED
 from fastdt.training.parts.off_policy import (
     ActorCritic,
-    FirstEpisodes,
     TransitionBatch,
     critic_spec,
-    play_first,
     run_actor_critic,
 )
 from fastdt.training.run.folder import RunFolder
 from fastdt.training.run.learner import Learner, Setup, split_prefix
-from fastdt.training.run.rounds import Rounds, stored_buffer
+from fastdt.training.run.rounds import Rounds, random_episodes, stored_buffer
 
 _N_OFFSETS = 8192
 
@@ -45,32 +43,31 @@ class TDMConfig(OffPolicyConfig):
 
 
 def prepare(setup: Setup[TDMConfig]) -> Learner:
-    config = setup.config
-
     def is_continuous(envs: Envs) -> None:
         if isinstance(envs.action_space, Discrete):
-            raise ValueError(f"TDM needs continuous actions, but {config.env}'s are discrete")
+            raise ValueError(f"TDM needs continuous actions, but {setup.config.env}'s are discrete")
 
-    first = play_first(config, is_continuous)
-    model, acting = specs.with_horizon(
-        first.model, first.acting, config.horizon, config.horizon / 4
-    )
-    first = first._replace(model=model, acting=replace(acting, horizon_restarts=True))
-    return Rounds(TDM(first, setup), setup, first.env_steps)
+    data, envs, env_steps = random_episodes(setup.config, is_continuous)
+    return Rounds(TDM(data, envs, setup), setup, env_steps)
 
 
 class TDM(ActorCritic[TDMConfig]):
     """The critic predicts how the achieved goal will have moved when the horizon runs out.
 
-    With f for where it then is, Q(s, a, g, τ) = -|f - g|, an entry for each of the goal's values.
-    The backup is on f and not on Q, which could not tell on which side of the goal f lies.
+    If f is that prediction, Q(s, a, g, τ) = -|f - g| has an entry for each of the goal's values.
+    The TD target is for f and not for Q, which does not say on which side of the goal f lies.
     """
 
-    def __init__(self, first: FirstEpisodes, setup: Setup[TDMConfig]) -> None:
-        columns = first.data.layout.columns
+    def __init__(self, data: TrajectoryBuffer, envs: Envs, setup: Setup[TDMConfig]) -> None:
+        columns = data.layout.columns
         self._achieved, self._desired = columns[ACHIEVED], columns[DESIRED]
         self._n_critic_outputs = self._achieved.stop - self._achieved.start
-        super().__init__(first, setup)
+        super().__init__(data, envs, setup)
+
+    def _policy_specs(self, envs: Envs) -> tuple[ModelSpec, ActingSpec]:
+        horizon = self._config.horizon
+        model, acting = specs.with_horizon(*super()._policy_specs(envs), horizon, horizon / 4)
+        return model, replace(acting, horizon_restarts=True)
 
     def _td_target(self, batch: TransitionBatch) -> Tensor:
         _, later = run_actor_critic(self._targets, batch.next_states)

@@ -60,7 +60,7 @@ def prepare(setup: Setup[UpsideDownConfig]) -> Learner:
 
 
 class UpsideDown(Imitation[UpsideDownConfig], OnlineLearner):
-    """Learns which action led to a return within a horizon, then commands a little more."""
+    """Learns which action led to a return within a horizon, and explores at higher returns."""
 
     def checkpoint(self) -> Checkpoint:
         """Its default command is what the best episodes did."""

@@ -17,23 +17,23 @@ from fastdt.training.parts.goals import ACHIEVED, DESIRED
 
 Kind = Literal["observations", "actions"]
 
-_ROUNDING = 8 * np.finfo(np.float32).eps  # as a share of a channel's size
-_RESIDUE = 1e-12  # what float64 arithmetic can leave of a zero
-_TINY = 1e-5  # a range this small, also as a share of the size, may be accumulated rounding
-_FAR = 20  # times the distance from the median within which 99% of the distinct values lie
-_RARE = 0.001  # as a share of the steps
-_SMALLEST_SENTINEL = 99  # in magnitude: a missing value is marked by 99, 255, -9999 and the like
-_LEAST_GOAL_SPREAD = 0.1  # of a goal's value, as a share of the widest one's
+_ROUNDING = 8 * np.finfo(np.float32).eps  # A range below this share of the values is constant.
+_RESIDUE = 1e-12  # Rounding in float64 can turn a zero into this much.
+_TINY = 1e-5  # A range this small, or this share of the values, may be accumulated rounding.
+_FAR = 20  # An outlier lies this many times as far from the median as 99% of the distinct values.
+_RARE = 0.001  # A value is rare if it occurs in at most this share of the steps.
+_SMALLEST_SENTINEL = 99  # Missing values are often marked by 99, 255, -9999 and the like.
+_LEAST_GOAL_SPREAD = 0.1  # No value of a goal gets less than this share of the largest std.
 _SAMPLED_STEPS = 2**14
 _MOST_NAMED = 20
 
 
 class Channels(NamedTuple):
-    """Each value of an observation or an action, over all steps."""
+    """Statistics over all steps, for each value (channel) of an observation or an action."""
 
-    low: Array  # outliers aside
+    low: Array  # The range leaves the outliers out.
     high: Array
-    outliers: dict[int, Array]  # of the channels that have any
+    outliers: dict[int, Array]  # by channel, for those that have any
     moments: dict[int, tuple[float, float]]  # the mean and std of those channels' other values
 
     @property
@@ -200,7 +200,7 @@ def _bounds(channels: Channels) -> tuple[Array, Array]:
 
 
 def _episodes(data: TrajectoryBuffer, kind: Kind) -> Iterator[Array]:
-    """[steps, channels] of each. The final observation leads to no action, and is left out."""
+    """Each episode as [steps, channels]. Its final observation has no action, so is left out."""
     for index in range(data.n_episodes):
         episode = data.episode(index)
         rows, n_steps = getattr(episode, kind), len(episode.rewards)
@@ -231,7 +231,7 @@ def _is_tiny(channels: Channels) -> Array:
 
 
 def _names(indices: list[int], layout: Layout) -> str:
-    """Such as obs[2:5] or obs['arm'][0], for rising indices."""
+    """Names the channels at these sorted indices, as in obs[2:5] or obs['arm'][0]."""
     names = []
     for key, columns in (layout.columns or {"": slice(0, layout.frame_size)}).items():
         own = np.array([i - columns.start for i in indices if columns.start <= i < columns.stop])

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-_LEVELS = 2**16  # of the random numbers, so a rate is met to within one part in this many
+_LEVELS = 2**16  # The noise has this many values, so a rate is rounded to a multiple of 2**-16.
 
 
 class _Generator(threading.local):

@@ -86,16 +86,20 @@ def contiguous(*tensors: Tensor) -> list[Tensor]:
 
 
 class _Fused(torch.autograd.Function):
-    """`forward` saves its `n_inputs` differentiable inputs first, and then whatever else."""
+    """A layer whose `forward` saves its `n_inputs` differentiable inputs before anything else.
+
+    `gradients(ctx, grad_output, *saved)` is its backward pass in the kernels. That cannot be
+    differentiated again, so `plain(ctx, *other_saved, *inputs)` gives the layer in PyTorch's ops.
+    """
 
     n_inputs: int
-    gradients: Callable[..., tuple[Tensor | None, ...]]  # of ctx, grad_output and all that is saved
-    plain: Callable[..., Tensor]  # the same function in PyTorch's ops: of ctx, the rest, the inputs
+    gradients: Callable[..., tuple[Tensor | None, ...]]
+    plain: Callable[..., Tensor]
 
     @classmethod
     def backward(cls, ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors  # Activation checkpointing hands them out only once.
-        if torch.is_grad_enabled():  # create_graph: these gradients will be differentiated
+        if torch.is_grad_enabled():  # The caller passed create_graph=True.
             plain = partial(cls.plain, ctx, *saved[cls.n_inputs :])
             gradients = torch.func.vjp(plain, *saved[: cls.n_inputs])[1](grad_output)
         else:
@@ -124,7 +128,7 @@ class _Linear(_Fused):
 
 
 class ReluMlp(_Fused):
-    """Four of its six products skip the hidden values that are zero: half at first, more later."""
+    """An MLP. Four of its six products, forward and backward, skip the ReLU's zeros."""
 
     n_inputs = 5
 

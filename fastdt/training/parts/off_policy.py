@@ -2,7 +2,7 @@
 
 import copy
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,13 +19,13 @@ from fastdt.envs.rollout import Agent, RandomAgent
 from fastdt.models import DecisionTransformer
 from fastdt.policy import Policy
 from fastdt.spec import ActingSpec, ModelSpec
-from fastdt.training.parts import channels, goals, specs
+from fastdt.training.parts import channels, specs
 from fastdt.training.parts.batches import ToModelUnits
 from fastdt.training.parts.config import OffPolicyConfig, hindsight_of
 from fastdt.training.parts.fused_model import fuse
 from fastdt.training.parts.optimizer import Optimizer, learning_rate
 from fastdt.training.run.learner import Setup, add_prefix, copy_into, split_prefix
-from fastdt.training.run.rounds import OnlineLearner, draw_seed, random_episodes
+from fastdt.training.run.rounds import OnlineLearner, draw_seed
 
 
 class TransitionBatch(NamedTuple):
@@ -37,26 +37,6 @@ class TransitionBatch(NamedTuple):
     next_states: Tensor
     terminated: Tensor  # [B]
     horizons: Tensor  # [B]
-
-
-class FirstEpisodes(NamedTuple):
-    """The random episodes that a run begins with, and the specs that they call for."""
-
-    data: TrajectoryBuffer
-    env_steps: int
-    action_space: Any
-    model: ModelSpec
-    acting: ActingSpec
-
-
-def play_first(config: OffPolicyConfig, *checks: Callable[[Envs], None]) -> FirstEpisodes:
-    def has_goals(envs: Envs) -> None:
-        goals.check_env_has_goals(envs.observation_space, config.env)
-
-    data, envs, env_steps = random_episodes(config, has_goals, *checks)
-    model, acting = specs.derive_specs(data, envs, config, behavior_cloning=True)
-    acting = replace(acting, dataset_best_return=None)
-    return FirstEpisodes(data, env_steps, envs.action_space, model, acting)
 
 
 def new_feedforward(like: ModelSpec, acting: ActingSpec, seed: int) -> Checkpoint:
@@ -90,14 +70,13 @@ def feedforward(model: DecisionTransformer, states: Tensor) -> Tensor:
 class OffPolicy[Config: OffPolicyConfig](OnlineLearner):
     """Fits `_prediction` to `_td_target`. Only the network "policy" goes into the checkpoint."""
 
-    def __init__(self, first: FirstEpisodes, setup: Setup[Config]) -> None:
-        config = setup.config
+    def __init__(self, data: TrajectoryBuffer, envs: Envs, setup: Setup[Config]) -> None:
+        self.data, self._space, self._device = data, envs.action_space, setup.device
+        config = self._config = setup.config
         if (start := setup.resumed()) is None:
-            start = new_feedforward(first.model, first.acting, config.seed)
-            start = channels.with_channel_units(start, first.data, config)
-        self.data, self._space, self._acting = first.data, first.action_space, start.acting
-        self._config, self._device = config, setup.device
-        self._hindsight = hindsight_of(config)
+            start = new_feedforward(*self._policy_specs(envs), config.seed)
+            start = channels.with_channel_units(start, data, config)
+        self._acting, self._hindsight = start.acting, hindsight_of(config)
         self._units = ToModelUnits(start.model, start.acting, setup.device)
         self._networks = {
             name: fuse(DecisionTransformer.from_checkpoint(checkpoint)).to(setup.device)
@@ -107,12 +86,15 @@ class OffPolicy[Config: OffPolicyConfig](OnlineLearner):
             name: copy.deepcopy(x).requires_grad_(False) for name, x in self._networks.items()
         }
         self._optimizers = {name: Optimizer(x, config) for name, x in self._networks.items()}
-        self._pairs = [list(nn.ModuleDict(x).parameters()) for x in (self._targets, self._networks)]
+        self._parameters = list(nn.ModuleDict(self._networks).parameters())
+        self._target_parameters = list(nn.ModuleDict(self._targets).parameters())
 
     def update(self, step: int) -> dict[str, float]:
         metrics = self._learn(self._sample(step), step)
         with torch.no_grad():
-            torch._foreach_lerp_(self._pairs[0], self._pairs[1], self._config.target_rate)  # type: ignore[arg-type]
+            torch._foreach_lerp_(
+                self._target_parameters, self._parameters, self._config.target_rate
+            )  # type: ignore[arg-type]
         return metrics | {"learning_rate": learning_rate(self._config, step)}
 
     @torch.no_grad()
@@ -139,6 +121,10 @@ class OffPolicy[Config: OffPolicyConfig](OnlineLearner):
         for name, optimizer in self._optimizers.items():
             optimizer.restore(split_prefix(tensors, f"{name}/")[0])
 
+    def _policy_specs(self, envs: Envs) -> tuple[ModelSpec, ActingSpec]:
+        model, acting = specs.derive_specs(self.data, envs, self._config, behavior_cloning=True)
+        return model, replace(acting, dataset_best_return=None)
+
     def _first_weights(self, policy: Checkpoint) -> dict[str, Checkpoint]:
         return {"policy": policy}
 
@@ -153,8 +139,8 @@ class OffPolicy[Config: OffPolicyConfig](OnlineLearner):
 
     def _loss(self, batch: TransitionBatch) -> Tensor:
         with torch.no_grad():
-            expected = self._td_target(batch)
-        return functional.huber_loss(self._prediction(batch), expected)
+            target = self._td_target(batch)
+        return functional.huber_loss(self._prediction(batch), target)
 
     def _minimize(self, name: str, loss: Tensor, step: int) -> float:
         loss.backward(inputs=list(self._networks[name].parameters()))
@@ -178,7 +164,7 @@ class OffPolicy[Config: OffPolicyConfig](OnlineLearner):
         return TransitionBatch(states, actions, rewards, next_states, terminated, horizons)
 
     def _other_weights(self) -> dict[str, Tensor]:
-        """Those of the networks that the checkpoint does not hold."""
+        """The weights of the networks that the checkpoint does not hold."""
         others = {name: x for name, x in self._networks.items() if name != "policy"}
         return nn.ModuleDict(others | add_prefix(self._targets, "target_")).state_dict()
 
@@ -230,11 +216,11 @@ class _NoisyAgent:
         self._policy, self._space, self._config, self._rng = policy, space, config, rng
         self._random = RandomAgent(space, policy.num_envs or 1, draw_seed(rng))
 
-    def act(self, *seen: Any, **rows: Any) -> Array:
-        actions, space, config = self._policy.act(*seen, **rows), self._space, self._config
+    def act(self, *args: Any, **keywords: Any) -> Array:
+        actions, space, config = self._policy.act(*args, **keywords), self._space, self._config
         if actions.ndim > 1:
             noise = self._rng.normal(0, config.noise * (space.high - space.low) / 2, actions.shape)
             actions = (actions + noise).clip(space.low, space.high).astype(np.float32)
         replaced = self._rng.random(len(actions)) < config.random_actions
-        actions[replaced] = self._random.act(*seen, **rows)[replaced]
+        actions[replaced] = self._random.act(*args, **keywords)[replaced]
         return actions

@@ -71,9 +71,7 @@ class RolloutBatch:
             steps = np.arange(first, min(first + n_steps, counts.max()))
             indices = self.starts[episodes, None] + np.minimum(steps, counts[:, None] - 1)
             timesteps = self._tensor(steps).expand(indices.shape)
-            zeros = torch.zeros(
-                indices.shape, device=self._device
-            )  # for the horizon and the return
+            zeros = torch.zeros(indices.shape, device=self._device)  # no horizon, and no return
             states = self._units.states(self._tensor(self._observations[indices]), zeros)
             actions = self._units.actions(self._tensor(self._actions[indices]))
             embedded, _ = model.embed(zeros, states, actions, timesteps)

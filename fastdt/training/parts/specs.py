@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 
 _ACTING_SETTINGS = "delayed_rewards", "return_scale", "target_return", "sample"
 _SMALLEST_ATARI_SIDE = 36
-_MOST_CLIPPED = 0.75  # of one dimension's values. Unbounded Gaussian policies can exceed 0.5.
+# The bounds may clip this share of a dimension's actions. A Gaussian policy can exceed a half.
+_MOST_CLIPPED = 0.75
 _SAMPLED_PIXELS = 2**25
 _MOST_TIMESTEPS = 2**15  # more than an Atari episode may last
 
@@ -105,6 +106,8 @@ def with_horizon(
 
 def adapt(start: Checkpoint, data: TrajectoryBuffer, config: RunConfig) -> Checkpoint:
     """A trained checkpoint under this config. It keeps its units, which its weights expect."""
+    if isinstance(start.model, ModelSpec) and start.model.lstm:
+        raise ValueError("the model's LSTM reads whole episodes, so windows cannot train it")
     model, acting = _spec_settings(given := config.given())
     acting["dataset_best_return"] = best = float(data.episodes.returns.max())
     if config.env or not start.acting.env_id:

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 from fastdt._util.extras import require
 from fastdt.checkpoint import Checkpoint
+from fastdt.training import methods
 from fastdt.training.parts.config import RunConfig, field_names
 from fastdt.training.run import loop
 from fastdt.training.run.folder import CONFIG, RunFolder
-from fastdt.training.run.learner import Learner, Position, Setup, State
+from fastdt.training.run.learner import Position, Setup, State
 from fastdt.training.run.processes import join_processes, use_device
-from fastdt.training.run.settings import resumed_settings, with_current_names
+from fastdt.training.run.settings import resumed_settings, with_current_names, with_preset
 
 FilePath = str | os.PathLike[str]
 
@@ -23,9 +24,9 @@ class Plan(NamedTuple):
     """Which method to run, and how."""
 
     method: str
-    config_type: type[RunConfig]
-    settings: Mapping[str, Any]  # from the user's preset, file and flags
-    prepare: Callable[[Setup[Any]], Learner]
+    settings: Mapping[str, Any]  # from the user's file and flags
+    inputs: tuple[Any, ...] = ()  # for the method's `prepare`
+    has_model: bool = False  # whether the user gave a model to start from
 
 
 def launch(
@@ -47,7 +48,9 @@ def launch(
         if processes.rank == 0:
             stack.enter_context(folder.locked())
         saved = processes.from_first(folder.load) if resume else None
-        method, kind, given, prepare = make_plan(saved.checkpoint if saved else None)
+        plan = make_plan(saved.checkpoint if saved else None)
+        kind, prepare = methods.load(plan.method)
+        given = with_preset(kind, plan.settings, plan.has_model)
         asked = _continued(kind, saved, given) if saved else kind.of(given)
         folder.loads_best = asked.loads_best
         if not saved and processes.rank == 0 and not overwrite:
@@ -61,7 +64,8 @@ def launch(
         if saved and asked.env == (acting := saved.checkpoint.acting).env_id:
             # The policy also has the defaults that applied when the run began.
             asked = replace(asked, env_options=acting.env_options | asked.env_options)
-        learner = prepare(setup := Setup(asked, device, processes, stack, saved, method))
+        setup = Setup(asked, device, processes, stack, saved, plan.method)
+        learner = prepare(setup, *plan.inputs)
         if saved:
             learner.restore(saved.tensors)
         position = saved.position if saved else Position()

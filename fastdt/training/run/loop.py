@@ -24,7 +24,7 @@ from fastdt.training.run.learner import Learner, Position, State
 from fastdt.training.run.metrics import Metrics
 from fastdt.training.run.processes import Processes
 
-_DIVERGED_GROWTH = 100  # of the loss since the first update
+_DIVERGED_GROWTH = 100  # A loss this many times the first one counts as divergence.
 _SMALL_LOSS = 0.01
 _EVAL_ENVS = 32
 

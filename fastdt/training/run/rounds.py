@@ -22,7 +22,8 @@ from fastdt.envs import Envs, make_envs, rollout
 from fastdt.envs.rollout import Agent, RandomAgent
 from fastdt.policy import Policy
 from fastdt.spec import UNBOUNDED
-from fastdt.training.parts.config import ReplayConfig, RoundsConfig, ScratchConfig
+from fastdt.training.parts.config import ReplayConfig, RoundsConfig, ScratchConfig, hindsight_of
+from fastdt.training.parts.goals import check_env_has_goals
 from fastdt.training.run.learner import Learner, Setup
 
 _MOST_ENVS = 64
@@ -43,7 +44,7 @@ class OnlineLearner(Learner, Protocol):
         return replace(checkpoint, acting=replace(checkpoint.acting, sample=True))
 
     def explore(self, policy: Policy, rng: np.random.Generator) -> Agent:
-        """Is called before each round. It may set that policy's targets, or wrap it in noise."""
+        """Readies that policy for a round, by setting its targets or wrapping it in noise."""
 
 
 def draw_seed(rng: np.random.Generator) -> int:
@@ -168,17 +169,18 @@ class Rounds(Learner):
 
 
 def random_episodes(
-    config: ScratchConfig, *checks: Callable[[Envs], None], images: bool = False
+    config: ScratchConfig, check: Callable[[Envs], None] = lambda _: None, images: bool = False
 ) -> tuple[TrajectoryBuffer, Envs, int]:
     """Plays the random episodes from which a method with no data takes its shapes and units.
 
     It returns their buffer, the closed environments and the number of steps taken.
-    Each of `checks` may refuse the environments, before any step.
+    `check` may refuse the environments, before any step.
     """
     rng = np.random.default_rng([config.seed, 0, _RANDOM_EPISODE_SEEDS])
     with open_envs(config, config.random_episodes, rng) as envs:
-        for check in checks:
-            check(envs)
+        if hindsight_of(config):
+            check_env_has_goals(envs.observation_space, config.env)
+        check(envs)
         _check_observations(envs, images)
         _check_actions(envs)
         data = TrajectoryBuffer(
