@@ -86,15 +86,13 @@ class OffPolicy[Config: OffPolicyConfig](OnlineLearner):
             name: copy.deepcopy(x).requires_grad_(False) for name, x in self._networks.items()
         }
         self._optimizers = {name: Optimizer(x, config) for name, x in self._networks.items()}
-        self._parameters = list(nn.ModuleDict(self._networks).parameters())
-        self._target_parameters = list(nn.ModuleDict(self._targets).parameters())
+        self._weights = list[Tensor](nn.ModuleDict(self._networks).parameters())
+        self._target_weights = list[Tensor](nn.ModuleDict(self._targets).parameters())
 
     def update(self, step: int) -> dict[str, float]:
         metrics = self._learn(self._sample(step), step)
         with torch.no_grad():
-            torch._foreach_lerp_(
-                self._target_parameters, self._parameters, self._config.target_rate
-            )  # type: ignore[arg-type]
+            torch._foreach_lerp_(self._target_weights, self._weights, self._config.target_rate)
         return metrics | {"learning_rate": learning_rate(self._config, step)}
 
     @torch.no_grad()
