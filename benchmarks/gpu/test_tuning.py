@@ -18,7 +18,7 @@ from benchmarks.gpu.rehearsal import at_most, sized
 from benchmarks.harness import timed
 from fastdt.compiler import compile_policy
 from fastdt.engines.cuda.gpu import Gpu
-from fastdt.engines.cuda.network import Network
+from fastdt.engines.cuda.network import PolicyNetwork
 from fastdt_kernels import attention, decode_attention, gates, linear, mlp
 
 CASES = ["gym:1", "gym:64", "gym:4096", "online_dt:1", "atari:1", "gtrxl:1"]  # model:num_envs
@@ -40,7 +40,7 @@ class Passes:
         spec, n = checkpoint.model, at_most(int(n), 2)
         program, self.gpu = compile_policy(spec, checkpoint.weights, fewest_ops=True), Gpu("cuda")
         with self.gpu.working(), self.gpu.device:
-            network = Network(program, n, self.gpu.device, torch.float32)
+            network = PolicyNetwork(program, n, self.gpu.device, torch.float32)
             steps = torch.stack([torch.arange(n), torch.full((n,), 2 * spec.context)])
             inputs, outputs = (
                 torch.randn(n, program.n_inputs),

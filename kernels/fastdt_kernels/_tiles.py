@@ -124,6 +124,21 @@ def add_product(total: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def online_softmax(
+    peak: tl.tensor,  # [1, 1], the highest score so far
+    mass: tl.tensor,  # [1, 1], the sum of exp(score - peak)
+    mixed: tl.tensor,  # [1, width], the values summed with those weights
+    scores: tl.tensor,  # [keys, 1]
+    values: tl.tensor,  # [keys, width]
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Updates one query's peak, mass and mixed values with a further tile of keys."""
+    higher = tl.maximum(peak, tl.max(scores, 0, keep_dims=True))
+    weights, decay = tl.exp(scores - higher), tl.exp(peak - higher)
+    mass = mass * decay + tl.sum(weights, 0, keep_dims=True)
+    return higher, mass, mixed * decay + tl.sum(weights * values, 0)[None, :]
+
+
+@triton.jit
 def normalise(x: tl.tensor, inside: tl.tensor, width: tl.constexpr, eps: tl.constexpr) -> tl.tensor:
     """Each row of x [M, tile], which is zero where `inside` [1, tile] is false."""
     centred = tl.where(inside, x - tl.sum(x, 1)[:, None] / width, 0.0)

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastdt_kernels._tiles import await_inputs, block_range, launch_options, tile_size
-from fastdt_kernels.embed import Timeline
+from fastdt_kernels.timeline import Timeline
 
 
 class Pool(NamedTuple):
@@ -26,7 +26,7 @@ class Pool(NamedTuple):
         return self.n_sequences * self.ring_size + self.n_levels * self.n_beams
 
 
-class Sight(NamedTuple):
+class BeamSlots(NamedTuple):
     slots: Tensor  # [rows], as in `CacheWrite`
     visible: Tensor  # [rows, window], for `listed_attention`
     next_kind: Tensor  # [1]: the place in its step of the token after the first row's
@@ -101,7 +101,7 @@ def branch(
     lists: Tensor,  # [2, pool.n_beams, pool.n_levels], int64 and contiguous
     pool: Pool,
     timeline: Timeline,
-) -> tuple[Tensor, Sight]:
+) -> tuple[Tensor, BeamSlots]:
     """The tokens' embeddings, [rows, width]. No token sees the last one of any step.
 
     A row is its sequence (-1 if spare), position, token, depth and parent. At depth -1 it extends
@@ -110,7 +110,9 @@ def branch(
     """
     n_rows, (window, width) = len(given), positions.shape
     out = positions.new_empty(n_rows, width)
-    sight = Sight(given.new_empty(n_rows), given.new_empty(n_rows, window), given.new_empty(1))
+    beam_slots = BeamSlots(
+        given.new_empty(n_rows), given.new_empty(n_rows, window), given.new_empty(1)
+    )
     tile_width = triton.next_power_of_2(width)
     tile_rows = max(1, min(4, 1024 // tile_width))
     _branch_kernel[(triton.cdiv(n_rows, tile_rows),)](
@@ -119,9 +121,9 @@ def branch(
         positions_ptr=positions,
         lists_ptr=lists,
         out_ptr=out,
-        slots_ptr=sight.slots,
-        visible_ptr=sight.visible,
-        next_kind_ptr=sight.next_kind,
+        slots_ptr=beam_slots.slots,
+        visible_ptr=beam_slots.visible,
+        next_kind_ptr=beam_slots.next_kind,
         n_rows=n_rows,
         **pool._asdict(),
         per_step=timeline.per_step,
@@ -133,4 +135,4 @@ def branch(
         tile_width=tile_width,
         **launch_options(),
     )
-    return out, sight
+    return out, beam_slots

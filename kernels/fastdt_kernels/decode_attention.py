@@ -11,7 +11,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastdt_kernels._tiles import FEW_ROWS, await_inputs, find_ring, launch_options, tile_size
+from fastdt_kernels._tiles import (
+    FEW_ROWS,
+    await_inputs,
+    find_ring,
+    launch_options,
+    online_softmax,
+    tile_size,
+)
 
 _MOST_PARTS = 16  # the next product reads them all, in every block
 _MOST_REGISTERS = 128  # left alone, ptxas spills to stay within 64
@@ -100,10 +107,7 @@ def _decode_attention_kernel(
         if bias_ptr is not None:
             scores += tl.load(bias_ptr + entries, seen, 0.0)
         scores = tl.where(seen, scores, float("-inf"))
-        higher = tl.maximum(peak, tl.max(scores, 0, keep_dims=True))
-        weights, decay = tl.exp(scores - higher), tl.exp(peak - higher)
-        mass, peak = mass * decay + tl.sum(weights, 0, keep_dims=True), higher
-        mixed = mixed * decay + tl.sum(weights * values, 0)[None, :]
+        peak, mass, mixed = online_softmax(peak, mass, mixed, scores, values)
 
     mass = tl.where(mass == 0, 1.0, mass)
     mixed /= mass

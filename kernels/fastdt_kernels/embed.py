@@ -1,9 +1,4 @@
-"""The launch that begins a pass: makes its tokens, and works out where each belongs in a cache.
-
-A sequence is a run of steps, each of the same few tokens. A pass covers either the tokens that a
-step brings, or the *prefix*: those that come before them in the next step's window. All that varies
-is read from memory, so one captured launch serves every step of every sequence.
-"""
+"""The launch that begins a pass: makes its tokens, and works out where each belongs in a cache."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -22,27 +17,10 @@ from fastdt_kernels._tiles import (
     scale_and_shift,
     tile_size,
 )
+from fastdt_kernels.timeline import INDEX_KINDS, Timeline, locate_token, token_indices
 
 
-class Timeline(NamedTuple):
-    per_step: int  # tokens
-    context: int  # real steps in a window
-    window_steps: int  # with any padding
-    padded: bool
-    sliding: bool  # caches are rings; otherwise they begin with the window's first token
-    n_late: int = 1  # 0 or 1: a step's last token may arrive only with the next step
-
-    @property
-    def capacity(self) -> int:
-        """One step more than a window, so that a step can be given again."""
-        return (self.window_steps + 1) * self.per_step
-
-    @property
-    def prefix_tokens(self) -> int:
-        return (self.window_steps - 1) * self.per_step
-
-
-class Projection(NamedTuple):
+class InputProjection(NamedTuple):
     """Token j of sequence i is inputs[i] @ weight[j] + bias[j], plus `last[i]` for the last."""
 
     inputs: Tensor  # [n, at least n_inputs]
@@ -51,7 +29,7 @@ class Projection(NamedTuple):
     last: Tensor | None = None  # [n, width], contiguous
 
 
-class Prefix(NamedTuple):
+class KeptTokens(NamedTuple):
     """The tokens come from where earlier passes kept them."""
 
     kept: Tensor  # [sequences, capacity, width], contiguous
@@ -60,10 +38,10 @@ class Prefix(NamedTuple):
 
 class Table(NamedTuple):
     rows: Tensor  # [rows, width], contiguous; an index past the end takes the last
-    kind: str  # timestep, newest_timestep, slot_from_start or slot_from_end
+    kind: str  # one of the first four `INDEX_KINDS`
 
 
-class Scaling(NamedTuple):
+class LayerNorm(NamedTuple):
     """A layer normalisation."""
 
     eps: float
@@ -108,7 +86,7 @@ def _embed_kernel(
     weight_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     last_ptr: tl.tensor,
-    kept_ptr: tl.tensor,  # read for a prefix, and otherwise written
+    kept_ptr: tl.tensor,  # read if there is no source, and otherwise written
     padding_ptr: tl.tensor,
     gain_ptr: tl.tensor,
     shift_ptr: tl.tensor,
@@ -121,7 +99,8 @@ def _embed_kernel(
     window_steps: tl.constexpr,
     padded: tl.constexpr,
     sliding: tl.constexpr,
-    n_late: tl.constexpr,
+    n_action_tokens: tl.constexpr,
+    prompt: tl.constexpr,
     prefix: tl.constexpr,
     n_tokens: tl.constexpr,
     n_inputs: tl.constexpr,
@@ -161,16 +140,15 @@ def _embed_kernel(
     elif source_ptr is not None:
         x += tl.load(source_ptr + rows * source_stride + columns, live & inside, 0.0)
 
-    # Step 0 begins a window's length in, so that no position is negative, not even padding's.
     step = given_step + 1 if prefix else given_step
-    start, full_window = (step + window_steps) * per_step, (step + 1) * per_step
-    first_real = tl.maximum(full_window + (window_steps - context) * per_step, capacity - per_step)
-    first = full_window if padded else first_real
-    first_new = tl.maximum(start - n_late, first_real)
-    position = first + token if prefix else start - n_late + token
+    position, first, first_real, first_new = locate_token(
+        step, token, prefix, per_step, context, window_steps, padded, n_action_tokens, prompt
+    )
     # A short prefix is followed by blank tokens. They are cached too, where the step will replace
     # them, so that attention finds nothing stale there.
-    stored = cache_row >= 0 if prefix else (cache_row >= 0) & (position >= first_new)
+    stored = cache_row >= 0
+    if not prefix:  # only kept tokens can give the padding that stands before the first real one
+        stored &= position >= (first if source_ptr is None else first_new)
     counted = position - (window_steps * per_step if sliding else first)
     in_cache = counted
     if sliding:  # less some whole turns of the ring, so that no episode is too long for 32 bits
@@ -179,14 +157,14 @@ def _embed_kernel(
     if kept_ptr is not None:
         kept_ptrs = kept_ptr + (cache_row * capacity + position % capacity) * width + columns
     if source_ptr is None:
-        known = stored & inside & (position < first_new)
+        known = stored & inside & (position < first_new) if prefix else stored & inside
         x += tl.load(kept_ptrs, known & (position >= first_real), 0.0)
         if padded:
             padding_ptrs = padding_ptr + position % per_step * width + columns
             x += tl.load(padding_ptrs, known & (position < first_real), 0.0)
 
     x = activate(x, activation)
-    indices = position // per_step - window_steps, step, position - first, position - full_window
+    indices = token_indices(position, first, step, per_step, window_steps)
     for i in tl.static_range(len(table_ptrs) + 1):
         if i == n_before_norm and norm_eps is not None:
             x = normalise(x, inside, width, norm_eps)
@@ -212,20 +190,17 @@ def _embed_kernel(
         tl.store(steps_copy_ptr + steps_stride + sequence, given_step, leads)
 
 
-_TABLE_KINDS = ("timestep", "newest_timestep", "slot_from_start", "slot_from_end")
-
-
 def embed(
-    source: Projection | Prefix | Tensor,  # a tensor is [n * tokens, width]
+    source: InputProjection | KeptTokens | Tensor,  # a tensor is [n * tokens, width]
     steps: Tensor,  # [2, n], int64: each sequence's cache row (-1 if spare), and its latest step
     timeline: Timeline,
     *,
     prefix: bool = False,
     activation: str = "identity",
     tables: Sequence[Table] = (),
-    scaling: Scaling | None = None,
+    scaling: LayerNorm | None = None,
     tables_after: Sequence[Table] = (),
-    keep: Tensor | None = None,  # receives the result, for a later `Prefix`
+    keep: Tensor | None = None,  # receives the result, for a later `KeptTokens`
     steps_copy: Tensor | None = None,  # receives `steps`, and has its strides
 ) -> tuple[Tensor, Places]:
     """scaling(activation(source) + tables) + tables_after, as [n * tokens, width].
@@ -233,9 +208,9 @@ def embed(
     `steps` and a projection's inputs may lie in pinned host memory.
     """
     projection, given, kept, padding = None, None, keep, None
-    if isinstance(source, Projection):
+    if isinstance(source, InputProjection):
         projection, given, like = source, source.inputs, source.weight
-    elif isinstance(source, Prefix):
+    elif isinstance(source, KeptTokens):
         (kept, padding), like = source, source.kept
     else:
         given = like = source
@@ -278,7 +253,7 @@ def embed(
         n_inputs=n_inputs,
         width=width,
         activation=activation,
-        table_kinds=tuple(_TABLE_KINDS.index(table.kind) for table in every_table),
+        table_kinds=tuple(INDEX_KINDS.index(table.kind) for table in every_table),
         table_sizes=tuple(len(table.rows) for table in every_table),
         n_before_norm=len(tables),
         norm_eps=scaling and scaling.eps,

@@ -12,20 +12,27 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import replace
+from itertools import cycle
 from types import SimpleNamespace
+from typing import get_args
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from fastdt.compiler import compile_policy
-from fastdt.engines.cuda.network import Network
+from fastdt.compiler import compile_policy, ops
+from fastdt.engines.cuda.network import PolicyNetwork
 from fastdt.engines.cuda.tokens import TokenNetwork
 from fastdt.models.untrained import untrained
 from fastdt.spec import ActingSpec
 from fastdt_kernels import append_to_cache, causal_attention
 from fastdt_kernels.beams import Pool
 from fastdt_kernels.elementwise import elementwise
+from fastdt_kernels.history import delay, scan
+from fastdt_kernels.indexing import gather, lookup
+from fastdt_kernels.reduce import reduce
+from fastdt_kernels.slot_attention import slot_attention
+from fastdt_kernels.timeline import Timeline, position
 from fastdt_kernels.upload import upload
 from support.models import SPECS
 from tests.episodes import GTRXL, MEMORY_VARIANTS, VARIANTS
@@ -47,13 +54,37 @@ def launch_beams(n, precision):
         network.extend(torch.empty(n, 5, dtype=torch.int64), torch.empty(n, 100))
 
 
+def launch_general_ops(n, precision):
+    """The kernels that serve traced models, at a width of 128 with 20 steps of 3 tokens."""
+    with torch.device("meta"):
+        x, steps = torch.empty(3 * n, 128), torch.empty(2, n, dtype=torch.int64)
+        column, row, history = x[:, :1], x[0], torch.empty(n, 63, 128)
+        slots, table = torch.empty(n, 3, dtype=torch.int64), torch.empty(4, 60, 60)
+        cache = torch.empty(n, 63, 2, 4, 32, dtype=getattr(torch, precision))
+        for function in get_args(ops.Unary):
+            elementwise(x, [(function, None)])
+        binary = [*get_args(ops.Binary), "gate"]
+        elementwise(x, list(zip(binary, cycle([x, column, row]))))
+        reduce(x, 4, "sum")
+        reduce(torch.empty(n, 5000), 1, "max")
+        gather(x, row.int(), row)
+        lookup(column, torch.empty(1000, 128))
+        for kind, prefix in (("timestep", False), ("is_known", True)):
+            position(steps, Timeline(3, 18, 20, True, False, 1, prefix), kind, x.device, prefix)
+        delay(x, 2, slots, history)
+        scan(x, x, slots, history)
+        slot_attention(x, cache, *steps.int(), table, table, x)
+
+
 def launch_everything(model, n, precision):
+    if model == "general_ops":
+        return launch_general_ops(n, precision)
     if model == "beams":
         return launch_beams(n, precision)
     spec, dtype = MODELS[model], getattr(torch, precision)
     program = compile_policy(spec, untrained(spec, ActingSpec()).weights, fewest_ops=True)
     with torch.device("meta"):
-        network = Network(program, n, torch.device("meta"), dtype)
+        network = PolicyNetwork(program, n, torch.device("meta"), dtype)
         steps = torch.empty(2, n, dtype=torch.int64)
         inputs, outputs = torch.empty(n, program.n_inputs), torch.empty(n, program.outputs.width)
         network.step(steps, inputs, outputs, steps_copy=steps)
@@ -62,7 +93,6 @@ def launch_everything(model, n, precision):
         if model == "gym":  # the launches that only other codebases make
             cache = torch.empty(n, 64, *program.caches[0][:2], dtype=dtype)
             upload(inputs, inputs.device)
-            elementwise(inputs, "tanh", gate=inputs, residual=inputs, blend=True)
             append_to_cache(cache, cache[:, :3], steps[0], cache_rows=steps[0])
             causal_attention(cache, cache, cache, window=7, tokens_per_step=3)
 
@@ -96,7 +126,7 @@ def main(*cases):
     )
     run, seen, forms = triton.JITFunction.run, set(), set()
 
-    def compile_only(function, *arguments, grid, warmup, **options):
+    def compile_only(function, /, *arguments, grid, warmup, **options):
         named = dict(zip(function.arg_names, arguments, strict=False)) | options
         form = architecture, function.__name__, tuple(x is None for x in named.values())
         if quick and form in forms:
@@ -105,7 +135,8 @@ def main(*cases):
         kernel = run(function, *arguments, grid=grid, warmup=True, **options)
         if kernel.hash not in seen:
             seen.add(kernel.hash)
-            sizes = {key: x for key, x in named.items() if re.match("tile_|n_(in|out|parts)", key)}
+            shown = "tile_|n_(in|out|parts)|functions"
+            sizes = {key: x for key, x in named.items() if re.match(shown, key)}
             facts = {"triton": triton.__version__, "case": case, "kernel": kernel.name}
             facts["architecture"] = int(re.search(r"\.target sm_(\d+)", kernel.asm["ptx"])[1])
             print(json.dumps(facts | resources(kernel) | sizes), flush=True)

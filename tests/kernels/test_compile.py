@@ -19,7 +19,7 @@ MAX_SHARED_BYTES = 99 * 1024  # of a block on sm_86 and sm_89; sm_80 and sm_90 h
 
 
 def cases():
-    models, sizes, precisions = ("gym", "atari", "online_dt"), [1], ["float32"]
+    models, sizes, precisions = ("gym", "atari", "online_dt", "general_ops"), [1], ["float32"]
     if os.environ.get("FASTDT_THOROUGH"):
         sizes, precisions = [1, 4, 64, 4096], ["float32", "float16", "bfloat16"]
         models += "gtrxl", "coberl", "beams"
@@ -28,6 +28,11 @@ def cases():
     every += product([90], ["online_dt"], [64], ["float32", "float16"])  # long sums on `wgmma`
     every += product(ARCHITECTURES, ["coberl", "beams"], [1], ["float32"], ["quick"])
     return [":".join(map(str, case)) for case in every]
+
+
+def needed_stack(kernel):
+    """Under Triton 3.6, CUDA's sine and cosine keep an array there, to reduce huge arguments."""
+    return 32 if {"sin", "cos"} & set(kernel.get("functions", ())) else 0
 
 
 @pytest.mark.parametrize("release", ["3.6", "installed"])
@@ -46,7 +51,7 @@ def test_kernels_fit_the_gpu(release):
     compiled = {(kernel["kernel"], kernel["architecture"]) for kernel in kernels}
     assert compiled == set(product(names, ARCHITECTURES))
     assert release != "3.6" or kernels[0]["triton"].startswith("3.6.")
-    assert [kernel for kernel in kernels if kernel["spilled"]] == []
+    assert [kernel for kernel in kernels if kernel["spilled"] > needed_stack(kernel)] == []
     assert [kernel for kernel in kernels if kernel["shared"] > MAX_SHARED_BYTES] == []
     assert any(kernel["wgmma"] for kernel in kernels)
     assert [kernel for kernel in kernels if kernel["hazards"]] == []

@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-from fastdt_kernels.embed import Prefix, Projection, Scaling, Table, Timeline, embed
+from fastdt_kernels.embed import InputProjection, KeptTokens, LayerNorm, Table, embed
+from fastdt_kernels.timeline import Timeline
 from tests.kernels.twins import DEVICE, GUARD, assert_equals_twin, integers, randoms
 
 WINDOW = Timeline(per_step=3, context=4, window_steps=4, padded=False, sliding=False)
@@ -11,7 +12,7 @@ WINDOW = Timeline(per_step=3, context=4, window_steps=4, padded=False, sliding=F
 @pytest.mark.parametrize(("n_inputs", "width"), [(1, 2), (15, 128), (70, 150)])
 def test_a_step_is_projected_positioned_normalised_and_kept(n_inputs, width):
     random, rows, steps = randoms(), [2, -1, 0], [0, 3, 9]
-    source = Projection(
+    source = InputProjection(
         random(3, n_inputs + 1), random(3, n_inputs, width), random(3, width), random(3, width)
     )
     time, newest, slots, (gain, bias) = (
@@ -25,7 +26,7 @@ def test_a_step_is_projected_positioned_normalised_and_kept(n_inputs, width):
     tokens, places = embed(
         source, given, WINDOW, activation="tanh", keep=kept, steps_copy=copy,
         tables=[Table(time, "timestep"), Table(newest, "newest_timestep")],
-        scaling=Scaling(0.01, gain, bias), tables_after=[Table(slots, "slot_from_start")],
+        scaling=LayerNorm(0.01, gain, bias), tables_after=[Table(slots, "slot_from_start")],
     )  # fmt: skip
 
     x = torch.einsum("ni,tiw->ntw", source.inputs[:, :-1].double(), source.weight.double())
@@ -52,7 +53,7 @@ def test_a_prefix_holds_the_kept_tokens_of_the_next_window(padded):
         new = 100.0 + torch.arange(3 * step - 1, 3 * step + 2, device=DEVICE)[:, None]
         embed(new, integers([[0], [step]]), timeline, keep=kept)
         prefix, places = embed(
-            Prefix(kept, padding), integers([[0], [step]]), timeline, prefix=True
+            KeptTokens(kept, padding), integers([[0], [step]]), timeline, prefix=True
         )
 
         real = list(range(100 + 3 * max(0, step - 2), 100 + 3 * step + 2))

@@ -46,8 +46,10 @@ def test_the_check_at_load_covers_a_reward_head(full_cuda, attention):
 
 
 def test_a_wrong_rebuild_is_caught_at_load(full_cuda, monkeypatch):
-    rebuild = network.Network.rebuild
-    monkeypatch.setattr(network.Network, "rebuild", lambda self, steps: rebuild(self, steps * 0))
+    rebuild = network.PolicyNetwork.rebuild
+    monkeypatch.setattr(
+        network.PolicyNetwork, "rebuild", lambda self, steps: rebuild(self, steps * 0)
+    )
     with pytest.raises(RuntimeError, match=r"differs from PyTorch .* at step 2"):
         Policy(random_checkpoint(TINY), device="cuda")
 

@@ -194,7 +194,7 @@ def test_samples_follow_the_seed_and_the_distribution(cuda, head, monkeypatch):
     def constant(self, steps, inputs, results, steps_copy=None):
         results.copy_(outputs[: results.shape[1]].repeat(len(results), 1), non_blocking=True)
 
-    monkeypatch.setattr("fastdt.engines.cuda.network.Network.step", constant)
+    monkeypatch.setattr("fastdt.engines.cuda.network.PolicyNetwork.step", constant)
     monkeypatch.setattr("fastdt.engines.cuda.self_check.check_against_reference", id)
     checkpoint = random_checkpoint(replace(TINY, head=head, attention="sliding"), sample=True)
     policies = [Policy(checkpoint, device="cuda", num_envs=n, seed=seed) for seed in (1, 1, 2)]

@@ -1,4 +1,4 @@
-"""Sends each call to the bookkeeping that suits it: the host's, or its twin on the GPU."""
+"""Applies the episode rules on the host for arrays, and on the GPU for CUDA tensors."""
 
 import threading
 from collections.abc import Mapping

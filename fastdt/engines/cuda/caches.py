@@ -10,8 +10,9 @@ from fastdt.compiler.program import CacheShape
 from fastdt.engines.cuda.stage_run import StageRun
 from fastdt_kernels import cached_attention, flash
 from fastdt_kernels.decode_attention import Distances, Rings, listed_attention, ring_attention
-from fastdt_kernels.embed import Timeline
 from fastdt_kernels.linear import CacheWrite
+from fastdt_kernels.slot_attention import slot_attention
+from fastdt_kernels.timeline import Timeline
 
 
 class WindowCache:
@@ -44,6 +45,15 @@ class WindowCache:
             )  # fmt: skip
         return mixed.reshape(-1, op.target.width)
 
+    def attend_by_slot(
+        self, run: StageRun, op: ops.Attend, bias: Tensor, scale: Tensor | None
+    ) -> Tensor:
+        queries, places = run.read(op.queries), run.places
+        residual = run.read(op.target) if op.accumulate else None
+        return slot_attention(
+            queries, self.memory, places.cache_rows, places.starts, bias, scale, residual
+        )
+
 
 class RingCache:
     """For scores that depend on distance. Each head keeps only the tokens that it can see."""
@@ -73,11 +83,11 @@ class PoolCache:
         self.memory = like.new_zeros(n_slots, 2, *shape[:2])
 
     def write(self, run: StageRun, n_outputs: int) -> CacheWrite:
-        return CacheWrite(self.memory.flatten(1), run.sight.slots, n_outputs)
+        return CacheWrite(self.memory.flatten(1), run.beam_slots.slots, n_outputs)
 
     def attend(self, run: StageRun, op: ops.Attend) -> Tensor:
         residual = run.read(op.target) if op.accumulate else None
-        return listed_attention(run.read(op.queries), self.memory, run.sight.visible, residual)
+        return listed_attention(run.read(op.queries), self.memory, run.beam_slots.visible, residual)
 
 
 Cache = WindowCache | RingCache | PoolCache

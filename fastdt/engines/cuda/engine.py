@@ -9,11 +9,11 @@ from torch.cuda import CUDAGraph
 from fastdt._engine import GraphEngine
 from fastdt.checkpoint import Checkpoint
 from fastdt.compiler import compile_policy
-from fastdt.compiler.ops import AddPosition
+from fastdt.compiler.ops import AddPosition, Position
 from fastdt.engines import EngineOptions
 from fastdt.engines.cuda.episodes import DeviceEpisodes
 from fastdt.engines.cuda.gpu import Gpu, batch_sizes
-from fastdt.engines.cuda.network import Network
+from fastdt.engines.cuda.network import PolicyNetwork
 from fastdt_kernels.upload import upload
 
 # Up to this many values cross the bus sooner when a kernel addresses them than as a copy.
@@ -31,7 +31,7 @@ class _GraphMemory(NamedTuple):
 
     gpu: Gpu
     graphs: dict[int, _Graphs]
-    network: Network
+    network: PolicyNetwork
     last_steps: torch.Tensor
 
 
@@ -43,7 +43,7 @@ class CudaEngine:
         # A call with `env_ids` takes the smallest graph that fits, and masks the spare rows.
         self.batch_sizes = batch_sizes(n)
         with gpu.working():
-            self.network = Network(program, n, gpu.device, getattr(torch, options.precision))
+            self.network = PolicyNetwork(program, n, gpu.device, getattr(torch, options.precision))
             self._host = (
                 gpu.pinned((2, n), torch.int64).fill_(-1),
                 gpu.pinned((n, program.n_inputs), torch.float32),
@@ -60,7 +60,9 @@ class CudaEngine:
         ]
         steps, inputs, outputs = (x.numpy() for x in self._host)
         padded = program.padding is not None
-        tokens_move = padded or any(isinstance(op, AddPosition) for op in program.window.ops)
+        tokens_move = padded or any(
+            isinstance(op, AddPosition | Position) for op in program.window.ops
+        )
         filling_steps = 0 if tokens_move else program.context - 1
         memory = _GraphMemory(gpu, graphs, self.network, self._last_steps)
         self.native = GraphEngine.create(
@@ -70,7 +72,7 @@ class CudaEngine:
         self.episodes = DeviceEpisodes(checkpoint, options, gpu, self.network)
 
     def refill(self, checkpoint: Checkpoint) -> bool:
-        """Overwrites the weights for the same model and keeps the graphs, if the caches fit."""
+        """Overwrites the weights and keeps the graphs, if the program is otherwise the same."""
         program = compile_policy(checkpoint.model, checkpoint.weights, fewest_ops=True)
         with self.gpu.working():  # behind any rebuild that still reads the old ones
             if not self.network.refill(program):

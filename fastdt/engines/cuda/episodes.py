@@ -1,7 +1,7 @@
-"""The twin of csrc/engine/episodes.cpp for observations that are already on the GPU.
+"""The rules of csrc/engine/episodes.cpp, for observations that are already on the GPU.
 
 It is plain torch code on fixed buffers, captured in one graph with the step. The host sees no
-values, so a row that `Episodes` would refuse is skipped here, and noted for a later call to raise.
+values, so a row that the C++ code would refuse is skipped, and noted for a later call to raise.
 """
 
 import math
@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from fastdt.checkpoint import Checkpoint
+from fastdt.compiler.ops import Conv
 from fastdt.engines import EngineOptions
 from fastdt.engines.cuda.gpu import Gpu
-from fastdt.engines.cuda.network import Network
-from fastdt.spec import ModelSpec
+from fastdt.engines.cuda.network import PolicyNetwork
 
 _LARGEST_INPUT = 1e12
 _PROBLEMS = (
@@ -34,10 +34,11 @@ class DeviceEpisodes:
     """Callers fill the public buffers, each with a row for every environment, and call `act`."""
 
     def __init__(
-        self, checkpoint: Checkpoint, options: EngineOptions, gpu: Gpu, network: Network
+        self, checkpoint: Checkpoint, options: EngineOptions, gpu: Gpu, network: PolicyNetwork
     ) -> None:
         self._gpu, self._network = gpu, network
-        self._model = model = checkpoint.spec(ModelSpec)
+        self._model = model = checkpoint.model
+        program = network.program
         self._acting = acting = checkpoint.acting
         self._discrete = model.head == "categorical"
         n, device = options.num_envs, gpu.device
@@ -51,7 +52,8 @@ class DeviceEpisodes:
 
         with self._gpu.working():
             # Pixels are exact in float32, and a batch of images is large.
-            state_dtype = torch.float32 if model.convs else torch.float64
+            has_images = any(isinstance(op, Conv) for op in program.encode.ops)
+            state_dtype = torch.float32 if has_images else torch.float64
             self.observations = zeros(*model.state_shape, dtype=state_dtype)
             self.rewards, self.first, self.executed = zeros(), zeros(), zeros(*action_shape)
             self.stepping, self.was_executed = zeros(dtype=torch.bool), zeros(dtype=torch.bool)
@@ -80,7 +82,7 @@ class DeviceEpisodes:
             self._high = constant(acting.action_high or (math.inf,))
 
             # Only the GPU knows where `first` is set, and a padded step 0 needs a rebuild too.
-            ahead = options.background and model.padded_context is None
+            ahead = options.background and program.padding is None
             self._rebuilds_first = self._network.rebuilds and not ahead
             self._step_graph, self._rebuild_graph = self._gpu.capture(self._step), None
             if self._network.rebuilds and ahead:

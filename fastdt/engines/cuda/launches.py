@@ -13,18 +13,23 @@ from torch import Tensor
 from fastdt.compiler import ops
 from fastdt.compiler.ops import Columns
 from fastdt.engines.cuda import fusion
-from fastdt.engines.cuda.caches import Cache, RingCache
+from fastdt.engines.cuda.caches import Cache, RingCache, WindowCache
 from fastdt.engines.cuda.stage_run import StageRun
 from fastdt_kernels import embed
 from fastdt_kernels.decode_attention import Distances
 from fastdt_kernels.elementwise import elementwise
 from fastdt_kernels.gates import gru_gate, lstm_step
+from fastdt_kernels.history import delay, scan
+from fastdt_kernels.indexing import gather, lookup
 from fastdt_kernels.linear import Patches, linear
 from fastdt_kernels.mlp import mlp
 from fastdt_kernels.norm import norm
+from fastdt_kernels.reduce import reduce
 from fastdt_kernels.split_fp16 import SplitWeight, split_fp16
+from fastdt_kernels.timeline import Timeline, position
 
 Launch = Callable[[StageRun], None]
+Chain = list[tuple[str, Tensor | None]]  # the functions of `elementwise`
 
 
 def _matrix(op: ops.Linear) -> NDArray[np.float32]:
@@ -41,19 +46,18 @@ def _identity(columns: Columns) -> ops.Linear:
 def _launch_elementwise(op: ops.Activate | ops.Copy | ops.Gate, run: StageRun) -> None:
     match op:
         case ops.Activate():
-            result = elementwise(run.read(op.target), op.activation)
+            result = elementwise(run.read(op.target), [(op.activation, None)])
         case ops.Copy(accumulate=False):  # no kernel works in place, so both can be one tensor
             result = run.read_parts(op.source)
         case ops.Copy():
-            result = elementwise(run.read(op.source), residual=run.read(op.target))
+            result = elementwise(run.read(op.source), [("add", run.read(op.target))])
         case ops.Gate():
-            result = elementwise(
-                run.read(op.source),
-                op.activation,
-                gate=run.read(op.gate),
-                residual=None if op.keep == "none" else run.read(op.target),
-                blend=op.keep == "rest",
-            )
+            chain: Chain = [(op.activation, None), ("gate", run.read(op.gate))]
+            if op.keep != "none":
+                chain.append(("add", old := run.read(op.target)))
+            if op.keep == "rest":  # g * x + (1 - g) * old = g * (x - old) + old
+                chain.insert(1, ("subtract", old))
+            result = elementwise(run.read(op.source), chain)
     run.write(op.target, result)
 
 
@@ -63,7 +67,7 @@ class Launcher:
     dtype: torch.dtype  # of weights, caches, and the values that only products read
     num_envs: int
     caches: Sequence[Cache]
-    timeline: embed.Timeline
+    timeline: Timeline
     uploads: list[Tensor] = field(default_factory=list)  # every weight, in the order of building
     states: dict[int, Tensor] = field(default_factory=dict)  # of `Carry`, by their width
 
@@ -74,10 +78,16 @@ class Launcher:
         self.uploads.append(host.to(self.device))
         return self.uploads[-1]
 
-    def overwrite_with(self, other: "Launcher") -> None:
-        """Takes the weights of one that built the same launches. Captured graphs stay valid."""
+    def overwrite_with(self, other: "Launcher") -> bool:
+        """Takes the weights of one that built the same launches, if they have the same shapes.
+
+        Captured graphs stay valid.
+        """
+        if [x.shape for x in self.uploads] != [x.shape for x in other.uploads]:
+            return False
         for own, new in zip(self.uploads, other.uploads, strict=True):
             own.copy_(new)
+        return True
 
     def stage(self, stage: Sequence[ops.Op], later: Sequence[ops.Op]) -> list[Launch]:
         """`later` are the ops of the stages that follow."""
@@ -111,6 +121,20 @@ class Launcher:
                 return self._attend(op)
             case ops.Carry():
                 return self._carry(op)
+            case ops.Elementwise():
+                return self._elementwise(op)
+            case ops.Reduce():
+                groups = op.target.width, op.function
+                return lambda run: run.write(op.target, reduce(run.read(op.source), *groups))
+            case ops.Gather():
+                picks = self.upload(op.indices, torch.int32), self.upload(op.fill)
+                return lambda run: run.write(op.target, gather(run.read(op.source), *picks))
+            case ops.Lookup():
+                return self._lookup(op)
+            case ops.Position():
+                return lambda run: run.write(op.target, self._position(run, op.index))
+            case ops.Delay() | ops.Scan():
+                return self._along_tokens(op)
         raise AssertionError("every `AddPosition` is part of an embedding")
 
     def embedding(self, op: fusion.Embedding) -> Callable[..., None]:
@@ -130,9 +154,59 @@ class Launcher:
 
         return launch
 
-    def _scaling(self, op: ops.Norm) -> embed.Scaling:
+    def _position(self, run: StageRun, kind: str) -> Tensor:
+        """[rows, 1]. The encode and final stages have only each step's newest token."""
+        every = position(run.steps, self.timeline, kind, self.device, run.prefix)
+        return every[:, -run.n_tokens :].reshape(-1, 1)
+
+    def _zero_blanks(self, run: StageRun) -> Chain:
+        """For the ops that could make a NaN of the blank tokens that follow a short prefix.
+
+        Tiled attention gives those tokens a weight of zero, but zero times NaN is still NaN.
+        """
+        if not run.prefix:
+            return []
+        if run.is_known is None:
+            run.is_known = self._position(run, "is_known")
+        return [("keep_where", run.is_known)]
+
+    def _elementwise(self, op: ops.Elementwise) -> Launch:
+        constants = [None if x.constant is None else self.upload(x.constant) for x in op.steps]
+
+        def launch(run: StageRun) -> None:
+            chain: Chain = [
+                (step.function, run.read(step.operand) if step.operand else constant)
+                for step, constant in zip(op.steps, constants, strict=True)
+            ]
+            run.write(op.target, elementwise(run.read(op.source), chain + self._zero_blanks(run)))
+
+        return launch
+
+    def _lookup(self, op: ops.Lookup) -> Launch:
+        table = self.upload(op.table)
+
+        def launch(run: StageRun) -> None:
+            indices, chain = run.read(op.source), self._zero_blanks(run)
+            run.write(op.target, lookup(elementwise(indices, chain) if chain else indices, table))
+
+        return launch
+
+    def _along_tokens(self, op: ops.Delay | ops.Scan) -> Launch:
+        shape = self.num_envs, self.timeline.capacity, op.target.width
+        history = torch.zeros(shape, dtype=torch.float32, device=self.device)
+
+        def launch(run: StageRun) -> None:
+            source, slots = run.read(op.source), run.places.slots.view(-1, run.n_tokens)
+            if isinstance(op, ops.Delay):
+                run.write(op.target, delay(source, op.distance, slots, history))
+            else:
+                run.write(op.target, scan(run.read(op.decay), source, slots, history))
+
+        return launch
+
+    def _scaling(self, op: ops.Norm) -> embed.LayerNorm:
         gain, bias = (None if x is None else self.upload(x) for x in (op.gain, op.bias))
-        return embed.Scaling(op.eps, gain, bias)
+        return embed.LayerNorm(op.eps, gain, bias)
 
     def _affine(self, op: ops.Linear) -> tuple[Tensor, Tensor]:
         dtype = torch.float32 if op.full_precision else self.dtype
@@ -167,7 +241,7 @@ class Launcher:
                 cache=None if cache is None else cache.write(run, n_cached),
                 log_masses=log_masses,
                 summed=summed,
-                dtype=torch.float32 if cache is None else self.dtype,
+                dtype=torch.float32 if cache is None else weight.dtype,
                 out=run.destinations.get(op.target),
             )  # fmt: skip
             if returned.width > first:
@@ -190,6 +264,11 @@ class Launcher:
 
     def _attend(self, op: ops.Attend) -> Launch:
         cache = self.caches[op.cache]
+        if op.slot_bias is not None:
+            assert isinstance(cache, WindowCache)
+            bias = self.upload(op.slot_bias)
+            scale = None if op.slot_scale is None else self.upload(op.slot_scale)
+            return lambda run: run.write(op.target, cache.attend_by_slot(run, op, bias, scale))
         if not isinstance(cache, RingCache):
             return lambda run: run.write(op.target, cache.attend(run, op))
         merge = replace(_identity(op.target), accumulate=op.accumulate)

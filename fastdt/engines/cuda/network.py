@@ -12,25 +12,34 @@ from fastdt.engines.cuda.fusion import leading_embedding, read_by_distance, read
 from fastdt.engines.cuda.launches import Launcher
 from fastdt.engines.cuda.stage_run import StageRun
 from fastdt_kernels import embed, flash
+from fastdt_kernels.timeline import Timeline
 
 # The embedding kernel reads all the weights for every token, so longer states get a product.
 _MAX_EMBEDDED_INPUTS = 64
 
 
-class Network:
+def _without_weights(program: Program) -> tuple[object, ...]:
+    """A printed program gives the shapes of its arrays, and all else that its stages hold."""
+    skipped = {*program.stages, "padding", "rules"}
+    settings = {name: value for name, value in vars(program).items() if name not in skipped}
+    return str(program), settings, program.padding is None
+
+
+class PolicyNetwork:
     """Runs any valid program, without waiting for the GPU. `fewest_ops` gives the fastest."""
 
     def __init__(
         self, program: Program, num_envs: int, device: torch.device, dtype: torch.dtype
     ) -> None:
         self.program = program
-        self._timeline = timeline = embed.Timeline(
+        self._timeline = timeline = Timeline(
             per_step=len(program.tokens),
             context=program.context,
             window_steps=program.window_steps,
             padded=program.padding is not None,
             sliding=program.sliding,
-            n_late=program.n_action_tokens,
+            n_action_tokens=program.n_action_tokens,
+            prompt=program.prefix,
         )
         by_distance = read_by_distance(program.token.ops + program.window.ops + program.final.ops)
         like = torch.empty(0, dtype=dtype, device=device)
@@ -60,10 +69,16 @@ class Network:
         self._final = launcher.stage(program.final.ops, reading(program.outputs))
 
         self._prefix = None
-        if program.caches and not program.sliding and timeline.prefix_tokens:
+        has_history = any(isinstance(op, ops.Delay | ops.Scan) for op in program.window.ops)
+        if (program.caches or has_history) and not program.sliding and timeline.prefix_tokens:
             shape = num_envs, timeline.capacity, self._kept.width
             padding = None if program.padding is None else launcher.upload(program.padding)
-            self._prefix = embed.Prefix(like.new_zeros(shape, dtype=torch.float32), padding)
+            self._prefix = embed.KeptTokens(like.new_zeros(shape, dtype=torch.float32), padding)
+        # The padding's last action tokens arrive with the first real step, and a slot bias may show
+        # them its keys. So that step computes them too, from the padding.
+        self._steps_read_padding = program.padding is not None and any(
+            isinstance(op, ops.Attend) and op.slot_bias is not None for op in program.window.ops
+        )
 
     @property
     def rebuilds(self) -> bool:
@@ -89,10 +104,10 @@ class Network:
         run = StageRun(steps, values={Columns(0, program.n_inputs): inputs})
         for launch in self._encode:
             launch(run)
-        source: embed.Projection | Tensor
+        source: embed.InputProjection | Tensor
         if self._embedding:
             state = run.read(program.tokens[-1]).contiguous() if self._encode else None
-            source = embed.Projection(inputs, *self._embedding, state)
+            source = embed.InputProjection(inputs, *self._embedding, state)
         else:
             tokens = [run.read(columns) for columns in program.tokens]
             source = tokens[0] if per_step == 1 else torch.stack(tokens, 1).flatten(0, 1)
@@ -105,7 +120,9 @@ class Network:
             launch(run)
         if not self._keeps_embedding:
             embed.embed(run.read(self._kept), run.steps, self._timeline, keep=keep)
-        if self._window_moves_tokens:
+        if self._steps_read_padding and self._prefix:
+            self._begin_window(run, self._prefix)
+        elif self._window_moves_tokens:
             self._begin_window(run, run.read(self._kept))
         for launch in self._blocks:
             launch(run)
@@ -121,12 +138,13 @@ class Network:
             outputs.copy_(run.read(program.outputs), non_blocking=True)
 
     def refill(self, program: Program) -> bool:
-        """Overwrites the weights with those of the same model, unless it needs other caches."""
-        if program.caches != self.program.caches:
+        """Overwrites the weights with another program's, if it differs in nothing else."""
+        if _without_weights(program) != _without_weights(self.program):
             return False
         # All are converted before any is written, since one may not fit the precision.
-        staged = Network(program, 0, torch.device("cpu"), self._launcher.dtype)
-        self._launcher.overwrite_with(staged._launcher)
+        staged = PolicyNetwork(program, 0, torch.device("cpu"), self._launcher.dtype)
+        if not self._launcher.overwrite_with(staged._launcher):
+            return False
         self.program = program
         return True
 
@@ -144,6 +162,7 @@ class Network:
         """
         program, direct, remaining = self.program, {}, []
         every, last = program.encode.ops, len(program.tokens) - 1
+        states = program.tokens[min(program.n_action_tokens + 1, last) :]
         for i, op in enumerate(every):
             written = [x for earlier in every[:i] for x in ops.writes(earlier)]
             used = [x for later in every[i + 1 :] for x in ops.reads(later) + ops.writes(later)]
@@ -153,7 +172,7 @@ class Network:
                 and op.target in program.tokens
                 and sum(map(op.target.overlaps, used + program.tokens)) == 1
                 and not any(map(op.source.overlaps, written))
-                and (op.target != program.tokens[last] or op.source.end <= _MAX_EMBEDDED_INPUTS)
+                and (op.target not in states or op.source.end <= _MAX_EMBEDDED_INPUTS)
             ):
                 direct[program.tokens.index(op.target)] = op
             else:

@@ -9,11 +9,11 @@ from fastdt.checkpoint import Checkpoint
 from fastdt.engines import EngineOptions
 from fastdt.engines.cuda.engine import CudaEngine
 from fastdt.engines.cuda.tokens import CudaTokenEngine
-from fastdt.engines.reference import ReferenceEngine
+from fastdt.engines.reference import ReferenceEngine, create_reference_engine
 from fastdt.engines.tokens import Prefix
 from fastdt.models import DecisionTransformer
 from fastdt.models.trajectory_transformer import TrajectoryTransformer
-from fastdt.spec import ModelSpec, TrajectorySpec
+from fastdt.spec import ModelSpec, PolicySpec, TrajectorySpec
 
 # As a share of the largest output, or of 1. Float32's is far above rounding, and below what a stale
 # cache or a TF32 product does to a trained model.
@@ -26,11 +26,13 @@ def check_against_reference(engine: CudaEngine) -> None:
     model, options = engine.checkpoint.model, engine.options
     n_steps, n_episodes = model.context + 2, min(options.num_envs, 2)
     shape = (n_steps, n_episodes, engine.network.program.n_inputs)
-    inputs = np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32)
+    inputs = _random_inputs(model, shape)
 
     checked = [step for step in range(n_steps) if step < 2 or step >= model.context - 1]
-    reference = _sliding_outputs if model.attention == "sliding" else _window_outputs
-    with torch.device("cpu"):  # in float64, which neither autocast nor a matmul precision lowers
+    reference = _reference_outputs
+    if isinstance(model, ModelSpec):  # these are in float64, which no matmul precision lowers
+        reference = _sliding_outputs if model.attention == "sliding" else _window_outputs
+    with torch.device("cpu"), torch.autocast("cpu", enabled=False):
         expected = dict(zip(checked, reference(engine.checkpoint, inputs, checked), strict=True))
 
     for size in engine.batch_sizes:
@@ -42,6 +44,16 @@ def check_against_reference(engine: CudaEngine) -> None:
                 where = f"at step {step} with {size} rows"
                 _compare(outputs, expected[step][episodes], engine.kernels, options, where)
     engine.native.forget()
+
+
+def _random_inputs(model: PolicySpec, shape: tuple[int, int, int]) -> NDArray[np.float32]:
+    """[T, episodes, n_inputs]. A traced model may take one as an index, or take its logarithm."""
+    rng, n_actions = np.random.default_rng(0), model.n_actions
+    inputs = rng.uniform(-1 if isinstance(model, ModelSpec) else 0, 1, shape).astype(np.float32)
+    if model.head == "categorical":
+        inputs[..., :n_actions] = rng.integers(n_actions, size=(*shape[:2], 1)) == range(n_actions)
+    inputs[0, :, :n_actions] = 0  # there is no last action yet
+    return inputs
 
 
 def check_beams(engine: CudaTokenEngine) -> None:
@@ -92,10 +104,23 @@ def _compare(
         )
 
 
+def _reference_outputs(
+    checkpoint: Checkpoint, inputs: NDArray[np.float32], steps: list[int]
+) -> NDArray[np.floating]:
+    """inputs [T, episodes, n_inputs] -> [steps, episodes, n_outputs], for any kind of model."""
+    n_episodes = inputs.shape[1]
+    reference = create_reference_engine(checkpoint, EngineOptions("reference", n_episodes))
+    outputs = [
+        reference.step(np.arange(n_episodes), np.full(n_episodes, step), given).copy()
+        for step, given in enumerate(inputs)
+    ]
+    return np.array(outputs)[steps]
+
+
 def _window_outputs(
     checkpoint: Checkpoint, inputs: NDArray[np.float32], steps: list[int]
 ) -> NDArray[np.floating]:
-    """inputs [T, episodes, n_inputs] -> [steps, episodes, n_outputs]"""
+    """The same for a `ModelSpec`, without computing the steps that are not wanted."""
     n_episodes, outputs = inputs.shape[1], []
     reference = ReferenceEngine(checkpoint, EngineOptions(num_envs=n_episodes), double=True)
     for step, given in enumerate(inputs):

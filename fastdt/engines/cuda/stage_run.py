@@ -16,10 +16,16 @@ class StageRun:
     steps: Tensor  # [2, n]: environments (-1 for a spare row) and their timesteps
     prefix: bool = False  # the rows are the next window's known tokens, not the step's new ones
     places: embed.Places = field(init=False)
-    sight: beams.Sight = field(init=False)  # a beam search has this in their stead
+    beam_slots: beams.BeamSlots = field(init=False)  # a beam search has this in their stead
+    is_known: Tensor | None = None  # [rows, 1], once an op of a prefix has needed it
     # [rows, width], or the parts of that, as an MLP leaves them for the next kernel to add up.
     values: dict[Columns, Tensor] = field(default_factory=dict)
     destinations: dict[Columns, Tensor] = field(default_factory=dict)  # for results, if given
+
+    @property
+    def n_tokens(self) -> int:
+        """How many rows each environment has."""
+        return next(iter(self.values.values())).shape[-2] // self.steps.shape[1]
 
     def write(self, columns: Columns, value: Tensor) -> None:
         self.values = {

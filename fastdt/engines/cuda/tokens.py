@@ -21,8 +21,8 @@ from fastdt.engines.cuda.stage_run import StageRun
 from fastdt.engines.tokens import Limits, Prefix
 from fastdt.spec import TrajectorySpec
 from fastdt_kernels.beams import Pool, branch
-from fastdt_kernels.embed import Timeline
 from fastdt_kernels.linear import linear
+from fastdt_kernels.timeline import Timeline
 
 _GROUP_BEAMS = 8192  # these fill a GPU: more environments at once would only take more memory
 _HOST_COPIES = 13  # of the logits: the pinned one, and the room that a search takes to rank them
@@ -56,13 +56,15 @@ class TokenNetwork:
     def extend(self, given: Tensor, logits: Tensor) -> None:
         """The rows of `branch` -> [rows, bins], by the head that follows the first row's token."""
         run, x = StageRun(given.T[:2]), self._norm.source
-        tokens, run.sight = branch(given, *self._tables, self._lists, self._pool, self._timeline)
+        tokens, run.beam_slots = branch(
+            given, *self._tables, self._lists, self._pool, self._timeline
+        )
         run.write(x, tokens)
         for launch in self._blocks:
             launch(run)
         linear(
             run.read_parts(x), self._head_weights, self._head_biases,
-            norm_eps=self._norm.eps, choice=run.sight.next_kind, out=logits,
+            norm_eps=self._norm.eps, choice=run.beam_slots.next_kind, out=logits,
         )  # fmt: skip
 
 
