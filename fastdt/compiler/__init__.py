@@ -12,6 +12,7 @@ from fastdt.compiler.from_spec import Translator
 from fastdt.compiler.graph import Activate, Concat, Graph, Input, Linear, Node, Slice, Tokens
 from fastdt.compiler.ops import Floats
 from fastdt.compiler.passes.attention import absorb_projections, fold_single_heads
+from fastdt.compiler.passes.elementwise import fuse_elementwise, recognise_activations
 from fastdt.compiler.passes.folding import fold_linears, fold_scales
 from fastdt.compiler.passes.fusion import fuse_epilogues, stack_linears
 from fastdt.compiler.passes.newest import drop_unread_tokens
@@ -26,7 +27,7 @@ def optimise(graph: Graph, kept: Kept, fewest_ops: bool = False) -> Graph:
     `fuse_epilogues` must come last: the others take each `Linear` for a plain map, with no
     activation or residual.
     """
-    graph = fold_scales(graph)
+    graph = fuse_elementwise(fold_scales(recognise_activations(graph)))
     if not fewest_ops:
         graph = absorb_projections(drop_unread_tokens(graph), kept)
     graph = stack_linears(fold_linears(fold_single_heads(graph)))

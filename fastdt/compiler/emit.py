@@ -21,6 +21,10 @@ def emit(graph: g.Graph, kept: Kept) -> Program:
 
     by_kind = {type(node): node for node in layout.order}
     tokens, pad = by_kind[g.Tokens], by_kind.get(g.Pad)
+    n_kept = layout.n_handed_to(StageIndex.WINDOW) if window.ops else 0
+    padding = pad.padding if isinstance(pad, g.Pad) else None
+    if graph.prefix:  # the graph gives its tokens their values, by their slots
+        padding = np.zeros((len(tokens.inputs), n_kept), np.float32)
     return Program(
         encode=encode,
         token=token,
@@ -28,14 +32,14 @@ def emit(graph: g.Graph, kept: Kept) -> Program:
         final=final,
         n_inputs=by_kind[g.Input].width,
         tokens=[layout[part] for part in tokens.inputs],
-        n_kept=layout.n_handed_to(StageIndex.WINDOW) if window.ops else 0,
+        n_kept=n_kept,
         n_carried=layout.n_handed_to(StageIndex.FINAL),
         outputs=layout[graph.outputs],
         caches=[CacheShape(x.n_heads, x.width // x.n_heads, x.reaches) for x in caches],
         context=graph.context,
         window_steps=graph.window_steps,
         sliding=graph.sliding,
-        padding=pad.padding if isinstance(pad, g.Pad) else None,
+        padding=padding,
         n_action_tokens=graph.n_action_tokens,
         prefix=graph.prefix,
     )
@@ -57,6 +61,12 @@ def _linear_op(node: g.Linear, source: ops.Columns, target: ops.Columns) -> ops.
 
 def _floats(array: g.Array) -> ops.Floats:
     return np.ascontiguousarray(array, np.float32)
+
+
+def _step(function: ops.Function, right: g.Array | int | None, node: g.Elementwise, at: Layout) -> ops.Step:
+    if isinstance(right, int):
+        return ops.Step(function, operand=at[node.operands[right]])
+    return ops.Step(function, constant=None if right is None else _floats(right))
 
 
 def _ops_of(node: g.Node, at: Layout, caches: list[g.Cache]) -> Iterator[ops.Op]:
@@ -82,9 +92,25 @@ def _ops_of(node: g.Node, at: Layout, caches: list[g.Cache]) -> Iterator[ops.Op]
             yield ops.Gate(at[node.gate], at[node.source], at[node], node.activation, node.keep)
         case g.Cache():
             yield ops.Append(at[node.keys], at[node.values], caches.index(node))
-        case g.Attention(queries, cache, n_heads, keys, bias, residual):
+        case g.Attention(queries, cache, n_heads, keys, bias, residual, slot_bias, slot_scale):
             index, accumulate = caches.index(cache), residual is not None
-            yield ops.Attend(at[queries], at[node], index, n_heads, accumulate, keys, bias)
+            tables = keys, bias, slot_bias, slot_scale
+            yield ops.Attend(at[queries], at[node], index, n_heads, accumulate, *tables)
+        case g.Elementwise():
+            steps = (_step(function, right, node, at) for function, right in node.steps)
+            yield ops.Elementwise(at[node.source], at[node], tuple(steps))
+        case g.Reduce():
+            yield ops.Reduce(at[node.source], at[node], node.function)
+        case g.Gather():
+            yield ops.Gather(at[node.source], at[node], node.indices, node.fill)
+        case g.Lookup():
+            yield ops.Lookup(at[node.source], at[node], node.table)
+        case g.Position():
+            yield ops.Position(at[node], node.index)
+        case g.Delay():
+            yield ops.Delay(at[node.source], at[node], node.distance)
+        case g.Scan():
+            yield ops.Scan(at[node.decay], at[node.source], at[node])
         case g.Concat():
             offset = at[node].offset
             for part in node.parts:

@@ -7,12 +7,12 @@ token after it, and one for each step again after `Newest`. A node is never chan
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdt.compiler.ops import Floats, GateActivation, Keep, Patches, PositionIndex
+from fastdt.compiler.ops import Floats, Function, Indices, GateActivation, Keep, Patches, PositionIndex
 from fastdt.spec import Activation
 
 Array = NDArray[np.floating]
@@ -38,7 +38,7 @@ class Node:
         for name, value in vars(self).items():
             if isinstance(value, Node):
                 changes[name] = new(value)
-            elif isinstance(value, tuple) and isinstance(value[0], Node):
+            elif isinstance(value, tuple) and value and isinstance(value[0], Node):
                 changes[name] = tuple(map(new, value))
         unchanged = all(value == getattr(self, name) for name, value in changes.items())
         return self if unchanged else replace(self, **changes)  # type: ignore[type-var]
@@ -148,7 +148,7 @@ class Norm(Node):
 
 @dataclass(eq=False, repr=False)
 class ScaleShift(Node):
-    """source * scale + shift, with constants. It follows a `Linear` or a `Norm`."""
+    """source * scale + shift, with constants."""
 
     source: Node
     scale: Array  # [width]
@@ -205,6 +205,69 @@ class Attention(Node):
     distance_keys: Floats | None = None
     distance_bias: Floats | None = None
     residual: Node | None = None
+    slot_bias: Floats | None = None
+    slot_scale: Floats | None = None
+
+
+@dataclass(eq=False, repr=False)
+class Elementwise(Node):
+    """A binary step's right side is a constant, or the index of one of the `operands`."""
+
+    source: Node
+    steps: list[tuple[Function, Array | int | None]]
+    operands: tuple[Node, ...] = ()
+
+
+@dataclass(eq=False, repr=False)
+class Reduce(Node):
+    source: Node
+    size: int
+    function: Literal["sum", "max"]
+
+    def _width(self) -> int:
+        return self.size
+
+
+@dataclass(eq=False, repr=False)
+class Gather(Node):
+    source: Node
+    indices: Indices
+    fill: Floats
+
+    def _width(self) -> int:
+        return len(self.indices)
+
+
+@dataclass(eq=False, repr=False)
+class Lookup(Node):
+    source: Node
+    table: Floats
+
+    def _width(self) -> int:
+        return self.table.shape[1]
+
+
+@dataclass(eq=False, repr=False)
+class Position(Node):
+    """The index of each step or token that `rows` has a value for."""
+
+    rows: Node
+    index: PositionIndex
+
+    def _width(self) -> int:
+        return 1
+
+
+@dataclass(eq=False, repr=False)
+class Delay(Node):
+    source: Node
+    distance: int
+
+
+@dataclass(eq=False, repr=False)
+class Scan(Node):
+    decay: Node
+    source: Node
 
 
 @dataclass(eq=False, repr=False)

@@ -1,8 +1,8 @@
 """The few operations that engines implement. Engines know these, and no architecture.
 
 An op works on a matrix with one row for each token, and names its operands by their columns.
-A target overlaps no other operand, but `Norm`, `Gate` and `Elementwise` may write exactly over their
-source. The order of the ops, of their fields and of each `Literal` is part of the binary format.
+A target overlaps no other operand, but `Norm`, `Gate` and `Elementwise` may write exactly over
+their source. The order of the ops, of their fields and of each `Literal` is part of the format.
 """
 
 from dataclasses import dataclass, fields
@@ -230,9 +230,10 @@ class Carry(_Op):
 
 
 class Step(NamedTuple):
-    """One function of an `Elementwise`. A binary one has an operand or a constant as its right side.
+    """One function of an `Elementwise`. 
 
-    That is as wide as the target, or has one value for the whole row.
+    A binary one's right side is the operand or the constant. That is as wide as the target, or has
+    one value for the whole row.
     """
 
     function: Function

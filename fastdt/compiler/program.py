@@ -38,8 +38,8 @@ class Program:
 
     An op reads only columns that were written before it. One `Append` fills each cache, ahead of
     the `Attend` ops that read it, which all have distances or all have none. In the token stage
-    they need `sliding` attention. `Delay` and `Scan` belong to the window stage. The other rules are
-    in csrc/program/check.cpp.
+    they need `sliding` attention. `Delay` and `Scan` belong to the window stage. The other rules
+    are in csrc/program/check.cpp.
     """
 
     caches: list[CacheShape]

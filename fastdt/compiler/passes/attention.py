@@ -19,7 +19,9 @@ def fold_single_heads(graph: Graph) -> Graph:
 
     def rule(node: Node, users: Users) -> Node | None:
         match node:
-            case Attention(Linear() as queries, Cache(Linear() as keys), 1, distance_bias=None):
+            case Attention(
+                Linear() as queries, Cache(Linear() as keys), 1, distance_bias=None, slot_scale=None
+            ) if keys.source.width == keys.width:
                 cache = replace(node.cache, keys=keys.source)
                 return replace(node, queries=_transposed(keys, queries, 1), cache=cache)
             case Linear(Attention(cache=Cache(values=Linear() as values), n_heads=1) as attention):
@@ -50,10 +52,10 @@ def absorb_projections(graph: Graph, kept: Kept) -> Graph:
     def rule(node: Node, _: Users) -> Node | None:
         match node:
             case Attention(
-                queries, Cache(Linear() as keys, Linear() as values), n_heads, distance_bias=None
+                queries, Cache(Linear() as keys, Linear() as values), n_heads, distance_bias=None, slot_scale=None
             ) if node.cache in chosen and keys.source is values.source:
                 cache = Cache(keys.source, values.source, n_heads=1)
-                sums = Attention(_transposed(keys, queries, n_heads), cache, n_heads)
+                sums = replace(node, queries=_transposed(keys, queries, n_heads), cache=cache)
                 return Linear(
                     sums, _by_head(values.weight, n_heads), _by_head(values.bias, n_heads)
                 )

@@ -15,7 +15,9 @@ def fold_scales(graph: Graph) -> Graph:
             case ScaleShift(Linear() as linear, scale, shift) if len(users[linear]) == 1:
                 weight = linear.weight * scale[:, None]
                 return replace(linear, weight=weight, bias=linear.bias * scale + shift)
-            case ScaleShift(Norm() as norm, scale, shift):
+            case ScaleShift(ScaleShift() as first, scale, shift) if len(users[first]) == 1:
+                return ScaleShift(first.source, first.scale * scale, first.shift * scale + shift)
+            case ScaleShift(Norm(gain=None) as norm, scale, shift):
                 if not all(isinstance(user, Linear) for user in users[node]):
                     return replace(norm, gain=scale, bias=shift)
             case Linear(ScaleShift(source, scale, shift), weight, bias):

@@ -9,6 +9,9 @@ from fastdt.compiler.graph import (
     Newest,
     Node,
     Pad,
+    Position,
+    Delay,
+    Scan,
     Tokens,
     Users,
     rewrite,
@@ -21,7 +24,7 @@ def drop_unread_tokens(graph: Graph) -> Graph:
 
     In a transformer, that is all of the last layer but its keys and values.
     """
-    needs_all = Cache, Tokens, Pad, AddPosition
+    needs_all = Cache, Tokens, Pad, AddPosition, Position, Delay, Scan
     for_every_token = set(walk(*(node for node in walk(graph) if isinstance(node, needs_all))))
 
     @cache

@@ -11,6 +11,9 @@ from fastdt.compiler.graph import (
     Newest,
     Node,
     Pad,
+    Position,
+    Delay,
+    Scan,
     State,
     Tokens,
     users_of,
@@ -35,12 +38,12 @@ def find_stages(graph: Graph, kept: Kept) -> dict[Node, StageIndex]:
     users = users_of(nodes)
 
     def changes_with_window(node: Node) -> bool:
-        if isinstance(node, AddPosition):
+        if isinstance(node, AddPosition | Position):
             return node.index != "timestep"
         # The embedding ends where the graph first branches.
         past_embedding = any(len(users[source]) > 1 for source in node.inputs)
         return (
-            isinstance(node, Attention | Pad)
+            isinstance(node, Attention | Pad | Delay | Scan)
             or (isinstance(node, Cache) and kept != "caches")
             or (past_embedding and kept == "embeddings")
         )

@@ -1,0 +1,396 @@
+"""How PyTorch's operators are written into a trace. PyTorch decomposes most others into these.
+
+A rule has the operator's name and parameters, and takes a `Symbolic` in place of each tensor.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cached_property, reduce
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import sliding_window_view
+
+from fastdt.compiler import ops
+from fastdt.compiler.tracing import attention
+from fastdt.compiler.tracing.trace import (
+    ANY,
+    Affine,
+    Codes,
+    Embedding,
+    LayerNorm,
+    Line,
+    Reduction,
+    Trace,
+    UnsupportedError,
+    constant_codes,
+    constant_values,
+)
+
+
+class Symbolic:
+    """A tensor's codes, with arithmetic that adds to their trace."""
+
+    def __init__(self, trace: Trace, codes: Codes | None, tensor: torch.Tensor | None = None) -> None:
+        """A constant tensor needs no codes."""
+        self.trace, self.tensor = trace, tensor
+        self.is_constant = codes is None or not (codes > ANY).any()
+        if codes is not None:
+            self.codes = codes
+
+    @cached_property
+    def codes(self) -> Codes:
+        return constant_codes(self.constant("a value"))
+
+    def constant(self, role: str) -> ops.Floats:
+        if not self.is_constant:
+            raise UnsupportedError(f"{role} depends on its inputs", Line.running(), self.codes)
+        if self.tensor is None:
+            return constant_values(self.codes)
+        return self.tensor.detach().to("cpu", torch.float32, copy=True).numpy()
+
+    def new(self, codes: Codes) -> "Symbolic":
+        return Symbolic(self.trace, np.asarray(codes))
+
+    def __call__(self, function: ops.Function, *other: Any) -> "Symbolic":
+        operands = (x.codes if isinstance(x, Symbolic) else constant_codes(x) for x in other)
+        return self.new(self.trace.pointwise(function, self.codes, *operands))
+
+    def __add__(self, other: Any) -> "Symbolic":
+        return self("add", other)
+
+    def __mul__(self, other: Any) -> "Symbolic":
+        return self if type(other) is int and other == 1 else self("multiply", other)
+
+    def __invert__(self) -> "Symbolic":
+        return self("equal", 0)
+
+
+Rule = Callable[..., Any]
+
+
+def _scaled(x: Any, factor: float) -> Any:
+    return x if factor == 1 else x * factor
+
+
+def _where(condition: Symbolic, chosen: Any, other: Any) -> Symbolic:
+    chosen, other = (x if isinstance(x, Symbolic) else condition.new(constant_codes(x)) for x in (chosen, other))
+    if condition.is_constant:
+        return condition.new(np.where(condition.codes != 0, chosen.codes, other.codes))
+    return chosen("keep_where", condition) + other("keep_where", ~condition)
+
+
+def _trunc(x: Symbolic) -> Symbolic:
+    return _where(x("less", 0), (x * -1)("floor") * -1, x("floor"))
+
+
+def cast(x: Symbolic, dtype: torch.dtype) -> Symbolic:
+    assert x.tensor is not None
+    if dtype == torch.bool:
+        return x if x.tensor.dtype == torch.bool else ~~x
+    return _trunc(x) if x.tensor.is_floating_point() and not dtype.is_floating_point else x
+
+
+def _divide(x: Symbolic, y: Any, rounding_mode: str | None = None) -> Symbolic:
+    quotient = x("divide", y)
+    if rounding_mode is None:
+        return quotient
+    return quotient("floor") if rounding_mode == "floor" else _trunc(quotient)
+
+
+def _power(x: Any, exponent: Any) -> Symbolic:
+    if not isinstance(x, Symbolic):
+        x = exponent.new(constant_codes(x))
+    if exponent in (1, 2, 3):
+        return reduce(Symbolic.__mul__, [x] * int(exponent))
+    return x("sqrt") if exponent == 0.5 else x("power", exponent)
+
+
+def _clamp(x: Symbolic, min: Any = None, max: Any = None) -> Symbolic:
+    x = x if min is None else x("max", min)
+    return x if max is None else x("min", max)
+
+
+def _softplus(x: Symbolic, beta: float = 1, threshold: float = 20) -> Any:
+    if threshold < 20:  # from there on, its switch to a straight line changes no float32
+        return NotImplemented
+    x = _scaled(x, beta)
+    return _scaled((x("abs") * -1)("exp")("log1p") + x("relu"), 1 / beta)
+
+
+def _function(name: ops.Function) -> Rule:
+    return lambda x, *other: x(name, *other)
+
+
+_SAME_NAME = "relu tanh silu sigmoid exp log log1p sqrt reciprocal abs floor sin cos erf"
+_RENAMED = {
+    **{name: name for name in _SAME_NAME.split()},
+    **{"maximum": "max", "minimum": "min", "clamp_min": "max", "clamp_max": "min"},
+    **{"mul": "multiply", "lt": "less", "gt": "greater", "eq": "equal"},
+}
+RULES: dict[str, Rule] = {name: _function(ours) for name, ours in _RENAMED.items()} | {  # type: ignore[arg-type]
+    "add": lambda x, y, alpha=1: x + _scaled(y, alpha),
+    "sub": lambda x, y, alpha=1: x("subtract", _scaled(y, alpha)),
+    "rsub": lambda x, y, alpha=1: x * -alpha + y,
+    "neg": lambda x: x * -1,
+    "div": _divide,
+    "floor_divide": lambda x, y: _divide(x, y, "floor"),
+    "remainder": lambda x, y: x("subtract", _divide(x, y, "floor") * y),
+    "pow": _power,
+    "rsqrt": lambda x: x("sqrt")("reciprocal"),
+    "expm1": lambda x: x("exp") + -1,
+    "ceil": lambda x: (x * -1)("floor") * -1,
+    "trunc": _trunc,
+    "sign": lambda x: x("greater", 0)("subtract", x("less", 0)),
+    "clamp": _clamp,
+    "gelu": lambda x, approximate="none": x("gelu" if approximate == "none" else "gelu_tanh"),
+    "softplus": _softplus,
+    "ne": lambda x, y: ~x("equal", y),
+    "le": lambda x, y: x("less", y) + x("equal", y),
+    "ge": lambda x, y: x("greater", y) + x("equal", y),
+    "isnan": lambda x: ~x("equal", x),
+    "logical_not": Symbolic.__invert__,
+    "logical_and": lambda x, y: ~~x("keep_where", y),
+    "logical_or": lambda x, y: ~(~x * ~y),
+    "where": _where,
+    "masked_fill": lambda x, mask, value: _where(mask, value, x),
+    "_to_copy": lambda x, dtype=None, **_: cast(x, dtype or x.tensor.dtype),
+    "copy": lambda x, source, non_blocking=False: cast(source, x.tensor.dtype),
+}
+# On tensors of bools, these mean the same as other operators.
+ON_BOOLS = {"add": "logical_or", **{f"bitwise_{x}": f"logical_{x}" for x in ("and", "or", "not")}}
+
+
+def rule(function: Rule) -> Rule:
+    RULES[function.__name__.removesuffix("_")] = function
+    return function
+
+
+def _reduce(x: Symbolic, name: Any, dim: int | Sequence[int] | None) -> Symbolic:
+    """The axes are dropped. The recorder gives every result its shape."""
+    axes = [dim] if isinstance(dim, int) else list(dim or range(x.codes.ndim))
+    moved = np.moveaxis(x.codes, axes, range(-len(axes), 0))
+    rows = moved.reshape(*moved.shape[: moved.ndim - len(axes)], -1)
+    return x.new(x.trace.apply(x.trace.shared(Reduction, name), rows)[..., 0])
+
+
+@rule
+def sum_(x: Symbolic, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Symbolic:
+    return _reduce(x, "sum", dim)
+
+
+@rule
+def mean(x: Symbolic, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Symbolic:
+    total = _reduce(x, "sum", dim)
+    return total("divide", x.codes.size // total.codes.size)
+
+
+@rule
+def amax(x: Symbolic, dim: Any = None, keepdim: bool = False) -> Symbolic:
+    return _reduce(x, "max", dim)
+
+
+@rule
+def amin(x: Symbolic, dim: Any = None, keepdim: bool = False) -> Symbolic:
+    return amax(x * -1, dim) * -1
+
+
+@rule
+def argmax(x: Symbolic, dim: int | None = None, keepdim: bool = False) -> Symbolic:
+    rows = x.new(x.codes.ravel() if dim is None else np.moveaxis(x.codes, dim, -1))
+    size = rows.codes.shape[-1]
+    is_largest = rows("equal", x.new(amax(rows, -1).codes[..., None]))
+    return amax(is_largest * np.arange(size, 0, -1), -1) * -1 + size
+
+
+@rule
+def max_(x: Symbolic, dim: Any = None, keepdim: bool = False) -> Any:
+    return amax(x) if dim is None else (amax(x, dim), argmax(x, dim))
+
+
+@rule
+def min_(x: Symbolic, dim: Any = None, keepdim: bool = False) -> Any:
+    return amin(x) if dim is None else (amin(x, dim), argmax(x * -1, dim))
+
+
+@rule
+def var(x: Symbolic, dim: Any = None, correction: float | None = None, keepdim: bool = False) -> Symbolic:
+    average = mean(x, dim).codes
+    centred = x("subtract", x.new(np.expand_dims(average, tuple(dim)) if dim else average))
+    count = x.codes.size // average.size - (1 if correction is None else correction)
+    return sum_(centred * centred, dim)("divide", count)
+
+
+RULES["std"] = lambda *args, **kwargs: var(*args, **kwargs)("sqrt")
+RULES["any"] = lambda x, *args, **kwargs: amax(~~x, *args, **kwargs)
+RULES["all"] = RULES["_is_all_true"] = lambda x, *args, **kwargs: ~amax(~x, *args, **kwargs)
+
+
+@rule
+def cumsum(x: Symbolic, dim: int, dtype: Any = None) -> Symbolic:
+    sums = list[Codes]()
+    for part in np.moveaxis(x.codes, dim, 0):
+        sums.append((x.new(sums[-1]) + x.new(part)).codes if sums else part)
+    return x.new(np.stack(sums, dim))
+
+
+@rule
+def _softmax(x: Symbolic, dim: int, half_to_float: Any = False) -> Symbolic:
+    if dim in (-1, x.codes.ndim - 1) and (weights := attention.softmax(x.trace, x.codes)) is not None:
+        return x.new(weights)
+    powers = x("subtract", x.new(np.expand_dims(amax(x, dim).codes, dim)))("exp")
+    return powers("divide", x.new(np.expand_dims(sum_(powers, dim).codes, dim)))
+
+
+def _affine(x: Symbolic, codes: Codes, weight: ops.Floats, bias: Symbolic | ops.Floats | None = None) -> Codes:
+    """codes [..., inputs], weight [outputs, inputs]"""
+    values = bias.constant("a bias") if isinstance(bias, Symbolic) else bias
+    values = np.zeros(len(weight), np.float32) if values is None else values
+    return x.trace.apply(x.trace.shared(Affine, weight, values), codes, len(weight))
+
+
+@rule
+def bmm(x: Symbolic, y: Symbolic) -> Symbolic:
+    if y.is_constant:
+        pairs = zip(x.codes, y.constant("a matrix"), strict=True)
+        return x.new(np.stack([_affine(x, rows, matrix.T) for rows, matrix in pairs]))
+    if x.is_constant:
+        pairs = zip(y.codes, x.constant("a matrix"), strict=True)
+        return x.new(np.stack([_affine(x, columns.T, matrix).T for columns, matrix in pairs]))
+    return x.new(attention.product(x.trace, x.codes, y.codes))
+
+
+@rule
+def mm(x: Symbolic, y: Symbolic) -> Symbolic:
+    if y.is_constant:  # which spares making codes of the weights
+        return x.new(_affine(x, x.codes, y.constant("a matrix").T))
+    return x.new(bmm(x.new(x.codes[None]), x.new(y.codes[None])).codes[0])
+
+
+@rule
+def addmm(bias: Symbolic, x: Symbolic, y: Symbolic, beta: float = 1, alpha: float = 1) -> Symbolic:
+    if y.is_constant and bias.is_constant and bias.codes.shape == (y.tensor.shape[1],):  # type: ignore[union-attr]
+        return x.new(_affine(x, x.codes, alpha * y.constant("a matrix").T, beta * bias.constant("a bias")))
+    return _scaled(mm(x, y), alpha) + _scaled(bias, beta)
+
+
+@rule
+def native_layer_norm(x: Symbolic, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Any:
+    size = math.prod(shape)
+    gain = weight.constant("a norm's gain").ravel() if weight else np.ones(size, np.float32)
+    shift = bias.constant("a norm's bias").ravel() if bias else np.zeros(size, np.float32)
+    norm = x.trace.shared(LayerNorm, eps, gain, shift)
+    return (x.new(x.trace.apply(norm, x.codes.reshape(-1, size), size)),)
+
+
+@rule
+def embedding(table: Symbolic, indices: Symbolic, *_: Any) -> Symbolic:
+    if not table.is_constant:
+        return table.new(table.codes[indices.constant("an index").astype(int)])
+    return _look_up(table.constant("a table"), indices)
+
+
+def _look_up(table: ops.Floats, indices: Symbolic) -> Symbolic:
+    """[*indices' shape, *a row's shape]"""
+    trace, rows = indices.trace, table.reshape(len(table), -1)
+    codes = trace.apply(trace.shared(Embedding, rows), indices.codes[..., None], rows.shape[1])
+    return indices.new(codes.reshape(indices.codes.shape + table.shape[1:]))
+
+
+def look_up_along(table: Symbolic, axis: int, indices: Symbolic) -> Symbolic:
+    """As `np.take`, for indices that depend on the inputs."""
+    if not table.is_constant:
+        indices.constant("an index")
+    values, n_axes = table.constant("a table"), indices.codes.ndim
+    axis %= values.ndim
+    found = _look_up(np.moveaxis(values, axis, 0), indices).codes
+    return table.new(np.moveaxis(found, range(n_axes), range(axis, axis + n_axes)))
+
+
+# The recorder moves the codes itself where these three have constant indices.
+RULES["index_select"] = look_up_along
+
+
+@rule
+def index(table: Symbolic, indices: Sequence[Symbolic | None]) -> Symbolic:
+    (axis, chosen), *others = [(axis, x) for axis, x in enumerate(indices) if x]
+    if others or chosen.tensor.dtype == torch.bool:  # type: ignore[union-attr]
+        for _, each in [(axis, chosen), *others]:
+            each.constant("an index")
+    return look_up_along(table, axis, chosen)
+
+
+@rule
+def gather(table: Symbolic, dim: int, indices: Symbolic, sparse_grad: bool = False) -> Symbolic:
+    """Only where it takes whole rows, as the paper's Atari code does."""
+    along = np.moveaxis(indices.codes, dim, 0)
+    rows = along.reshape(len(along), -1)
+    if (rows != rows[:, :1]).any() or along.shape[1:] != np.moveaxis(table.codes, dim, 0).shape[1:]:
+        indices.constant("an index")
+    return look_up_along(table, dim, indices.new(rows[:, 0]))
+
+
+def _windows(codes: Codes, kernel: Any, stride: Any, padding: Any, dilation: Any, fill: float = 0) -> Codes:
+    """[batch, channels, *sides] -> [batch, channels, *output sides, *kernel]"""
+    n_sides = codes.ndim - 2
+    kernel, stride, padding, dilation = (np.resize(x, n_sides) for x in (kernel, stride, padding, dilation))
+    pads = [(0, 0), (0, 0), *((x, x) for x in padding)]
+    padded = np.pad(codes, pads, constant_values=constant_codes(fill))
+    views = sliding_window_view(padded, tuple((kernel - 1) * dilation + 1), tuple(range(2, codes.ndim)))  # type: ignore[call-overload]
+    return views[(..., *(slice(None, None, step) for step in (*stride, *dilation)))]
+
+
+@rule
+def convolution(
+    x: Symbolic, weight: Symbolic, bias: Symbolic | None, stride: Any, padding: Any, dilation: Any,
+    transposed: bool, output_padding: Any, groups: int,
+) -> Symbolic:
+    if transposed:
+        raise UnsupportedError("it has a transposed convolution", Line.running())
+    kernels = weight.constant("a convolution's kernel")
+    shifts = bias.constant("a bias") if bias else np.zeros(len(kernels), np.float32)
+    sides = kernels.shape[2:]
+    if groups == 1 and len(sides) == 2 and max(np.subtract(sides, stride)) > 0:
+        return _image_convolution(x, kernels, shifts, stride, padding, dilation)
+    # [batch, *output sides, channels, values of one channel's patch]
+    windows = np.moveaxis(_windows(x.codes, sides, stride, padding, dilation), 1, 1 + len(sides))
+    windows = windows.reshape(*windows.shape[: 2 + len(sides)], -1)
+    if groups == len(kernels) == x.codes.shape[1] > 1:  # depthwise
+        taps = zip(np.moveaxis(windows, -1, 0), kernels.reshape(groups, -1).T, strict=True)
+        result = (reduce(Symbolic.__add__, (x.new(values) * tap for values, tap in taps)) + shifts).codes
+    else:
+        parts = zip(np.split(windows, groups, -2), np.split(kernels, groups), np.split(shifts, groups), strict=True)
+        mapped = [_affine(x, rows.reshape(*rows.shape[:-2], -1), w.reshape(len(w), -1), b) for rows, w, b in parts]
+        result = np.concatenate(mapped, -1)
+    return x.new(np.moveaxis(result, -1, 1))
+
+
+def _image_convolution(x: Symbolic, kernels: ops.Floats, bias: ops.Floats, stride: Any, padding: Any, dilation: Any) -> Symbolic:
+    """A row is a whole image, so that its patches, which overlap, are not copied."""
+    images = np.pad(x.codes, [(0, 0), (0, 0), *((n, n) for n in np.resize(padding, 2))])
+    # The image keeps the order in which it was computed. After a convolution, channels are last.
+    first = x.codes[0]
+    channels_last = len(first) > 1 and abs(first[1, 0, 0] - first[0, 0, 0]) == 1
+    order = (0, 2, 3, 1) if channels_last else (0, 1, 2, 3)
+    rows = images.transpose(order)
+    places = np.arange(rows[0].size).reshape(1, *rows.shape[1:]).transpose(np.argsort(order))
+    patches = _windows(places, kernels.shape[2:], stride, 0, dilation)[0]  # [channels, *sides, *kernel]
+    offsets = patches[None, :, 0, 0].transpose(order).ravel()
+    run_length = int(np.gcd.reduce([len(offsets), *(np.flatnonzero(np.diff(offsets) != 1) + 1)]))
+    layout = ops.Patches(
+        patches[0, :, :, 0, 0].ravel().astype(np.int32), offsets[::run_length].astype(np.int32), run_length
+    )
+    function = Affine(kernels.transpose(order).reshape(len(kernels), -1), bias, layout)
+    codes = x.trace.apply(function, rows.reshape(len(rows), -1), len(layout.origins) * len(bias))
+    return x.new(codes.reshape(len(rows), *patches.shape[1:3], -1).transpose(0, 3, 1, 2))
+
+
+@rule
+def max_pool2d_with_indices(x: Symbolic, kernel: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1) -> Any:
+    return (amax(x.new(_windows(x.codes, kernel, stride or kernel, padding, dilation, -np.inf)), (-2, -1)),)
+
+
+@rule
+def avg_pool2d(x: Symbolic, kernel: Any, stride: Any = (), padding: Any = 0) -> Symbolic:
+    return mean(x.new(_windows(x.codes, kernel, stride or kernel, padding, 1)), (-2, -1))

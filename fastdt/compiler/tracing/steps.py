@@ -1,0 +1,146 @@
+"""Compiles a trace of a full window into a policy's program, which takes one step at a time."""
+
+import numpy as np
+
+from fastdt.compiler import graph as g
+from fastdt.compiler import ops, optimise
+from fastdt.compiler.emit import emit
+from fastdt.compiler.graph import Node
+from fastdt.compiler.passes.stages import Kept
+from fastdt.compiler.program import Program
+from fastdt.compiler.tracing.lowering import Ints, agreed
+from fastdt.compiler.tracing.tokens import EmbeddingLowering, RowsDifferError, TokenLowering
+from fastdt.compiler.tracing.trace import (
+    ANY,
+    Application,
+    Argument,
+    Codes,
+    Trace,
+    UnsupportedError,
+    constant_codes,
+)
+from fastdt.compiler.tracing.values import Values
+
+
+class _Inputs:
+    """By code, for the arguments: returns [1, T], states [1, T, ...], actions [1, T, A], timesteps."""
+
+    def __init__(self, trace: Trace) -> None:
+        returns, states, actions, timesteps = (x.reshape(x.shape[1], -1) for x in trace.arguments)
+        self.n_steps, steps = len(returns), np.arange(len(returns))[:, None]
+        given = np.hstack([actions, returns, states])  # in the order of an engine's inputs
+        self.node = g.Input(given.shape[1])
+        self.column, self.arrival, self.timestep = np.full((3, timesteps.max() + 1), -1)
+        self.column[given], self.arrival[given] = np.arange(given.shape[1]), steps
+        self.arrival[actions] += 1  # a step's action is known only at the next
+        self.timestep[timesteps] = steps
+
+    def arrivals(self, application: Application) -> Ints | None:
+        return self.arrival[application.outputs] if isinstance(application.function, Argument) else None
+
+
+def compile_steps(trace: Trace, outputs: Codes, per_step: int, slots: ops.PositionIndex) -> Program:
+    """`outputs` [steps, n] are those of the last steps. A step has `per_step` tokens."""
+    for guard in trace.guards:
+        if not guard.is_check:
+            raise UnsupportedError("it branches on the values of its inputs", guard.line)
+    inputs, values = _Inputs(trace), Values(trace, outputs)
+    n_steps, arrival = inputs.n_steps, trace.newest(inputs.arrivals)
+    steps = np.arange(n_steps - len(outputs), n_steps)
+    if (arrival[outputs.clip(0)] > steps[:, None]).any():
+        raise UnsupportedError("it is not causal: an action depends on itself or on a later step")
+
+    # The step at which each token is known. Those of a prompt, which come first, always are.
+    known_at = np.full(values.n_tokens, n_steps + 1)
+    labelled = (values.token >= 0) & (arrival >= 0)
+    np.minimum.at(known_at, values.token[labelled], arrival[labelled])
+    n_prompt = int((known_at <= n_steps).argmax())
+    n_action_tokens = n_prompt + n_steps * per_step - 1 - int(np.flatnonzero(known_at < n_steps).max(initial=-1))
+    if not 0 <= n_action_tokens < per_step or values.n_tokens > n_prompt + n_steps * per_step:
+        raise UnsupportedError("its steps do not all have the same tokens")
+    if n_unused := -n_prompt % per_step:  # a prompt takes up whole steps
+        values = Values(trace, outputs, first_token=n_unused)
+    first = n_unused + n_prompt
+
+    tokens = _StepTokens(values, slots, inputs, (np.arange(values.n_tokens) - first) // per_step)
+    newest = first + (steps + 1) * per_step - n_action_tokens - 1
+    heads = tokens.outputs_for([values.at_tokens(outputs, newest)])
+    embeddings = []
+    for place in range(-n_action_tokens, per_step - n_action_tokens):
+        codes = tokens.embedded[first + place % per_step :: per_step]
+        embeddings.append(_embed(tokens, inputs, codes, np.arange(len(codes)) + (place < 0)))
+    graph = g.Graph(heads, n_steps, n_steps + first // per_step, False, n_action_tokens, first > 0)
+    graph = _hold_last_timestep(tokens.finish(graph, tuple(embeddings)))
+    _check_attention_is_causal(graph, per_step)
+    kept: Kept = "projections" if first else "caches"
+    return emit(optimise(graph, kept), kept)
+
+
+def _check_attention_is_causal(graph: g.Graph, per_step: int) -> None:
+    arrival = (np.arange(graph.window_steps * per_step) + graph.n_action_tokens) // per_step
+    for node in g.walk(graph):
+        bias = node.slot_bias if isinstance(node, g.Attention) else None
+        if bias is not None and np.isfinite(bias[:, arrival[:, None] < arrival]).any():
+            raise UnsupportedError("it is not causal: its attention lets a token see later steps")
+
+
+class _StepTokens(TokenLowering):
+    """The engine knows each token's timestep, so that is no part of an embedding."""
+
+    def __init__(self, values: Values, slots: ops.PositionIndex, inputs: _Inputs, steps: Ints) -> None:
+        super().__init__(values, slots)
+        self._inputs, self._steps = inputs, steps[:, None]
+
+    def _arguments(self, codes: Codes) -> Node:
+        timesteps, counted = self._inputs.timestep[codes], codes != ANY
+        if (timesteps[counted] < 0).any():
+            return self.embed(codes)
+        if codes.shape[1] > 1:
+            return self._concat(tuple(self._arguments(column[:, None]) for column in codes.T))
+        if (timesteps[counted] == self._inputs.n_steps - 1).all() and len(np.unique(self._steps[counted])) > 1:
+            return self.position("newest_timestep")
+        offsets = np.where(counted, constant_codes(timesteps - self._steps), ANY)
+        own = self.position("timestep")
+        return self.make(g.Add, own, self.node_for(offsets)) if offsets[counted].any() else own
+
+
+def _embed(tokens: TokenLowering, inputs: _Inputs, codes: Codes, arrivals: Ints) -> Node:
+    """One of a step's tokens. It has a row for each step, and is computed at these steps."""
+
+    def read(arguments: Codes) -> Node:
+        counted, steps = arguments != ANY, arrivals[:, None]
+        timesteps = inputs.timestep[arguments]
+        same_column, columns = agreed(inputs.column[arguments], counted)
+        same_offset, offsets = agreed(np.where(timesteps < 0, inputs.arrival[arguments], timesteps) - steps, counted)
+        if not (same_column & same_offset & ((columns < 0) | (offsets == 0))).all():
+            raise UnsupportedError(
+                "a token is made from more than a step's return, its state and the action before them"
+            )
+        nodes = [inputs.node]
+        for offset in offsets[columns < 0]:
+            timestep = tokens.make(g.Position, inputs.node, "timestep")
+            nodes.append(tokens.make(g.Elementwise, timestep, [("add", np.float32([offset]))]))
+        columns[columns < 0] = inputs.node.width + np.arange(len(nodes) - 1)
+        return tokens.arrange(nodes, columns, np.zeros(len(columns), np.float32))
+
+    try:
+        return EmbeddingLowering(tokens, inputs.node, read).node_for(codes if len(codes) else 0 * tokens.embedded[:1])
+    except RowsDifferError as error:
+        raise UnsupportedError("its steps are not all embedded alike", tokens.values.line_of(error.codes)) from None
+
+
+def _hold_last_timestep(graph: g.Graph) -> g.Graph:
+    """As for every policy, steps past the end of a table of timesteps use its last row."""
+
+    def is_timestep(node: Node) -> bool:
+        if isinstance(node, g.Elementwise) and not node.operands:
+            return is_timestep(node.source)
+        return isinstance(node, g.Position) and "timestep" in node.index
+
+    def rule(node: Node, _: g.Users) -> Node | None:
+        if isinstance(node, g.Lookup) and is_timestep(node.source):
+            last = np.float32([len(node.table) - 1])
+            return g.Lookup(g.Elementwise(node.source, [("min", last)]), node.table)
+        return None
+
+    return g.rewrite(graph, rule)

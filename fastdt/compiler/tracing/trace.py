@@ -1,0 +1,241 @@
+"""What one call computed, value by value.
+
+Every value has a code. One that depends on the call's arguments is numbered from 2 on. A constant's
+code is its float32 bits, negated. An operator that only moves values, such as `cat` or indexing,
+moves their codes in the same way, so it needs no rule and leaves nothing in the trace.
+"""
+
+import bisect
+import linecache
+import sys
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from fastdt.compiler import functions, ops
+from fastdt.compiler.ops import Floats
+
+Codes = NDArray[np.int64]
+
+ANY = 1  # the code of a value that nothing reads
+MAX_VALUES = 2**26  # lowering takes some 60 bytes for each
+
+
+def constant_codes(values: ArrayLike) -> Codes:
+    with np.errstate(over="ignore"):
+        floats = np.asarray(values).astype(np.float32) + np.float32(0)  # the sum turns -0 into 0
+    return -np.asarray(floats).view(np.uint32).astype(np.int64)
+
+
+def constant_values(codes: Codes) -> Floats:
+    """Zero where a code is not a constant's."""
+    return np.asarray(-np.minimum(codes, 0)).astype(np.uint32).view(np.float32)
+
+
+class Line(NamedTuple):
+    file: str
+    number: int
+
+    @classmethod
+    def running(cls) -> "Line":
+        """The innermost line on the stack that is neither PyTorch's nor fastdt's."""
+        frame = sys._getframe()
+        while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in ("torch", "fastdt"):
+            frame = frame.f_back
+        return cls(frame.f_code.co_filename, frame.f_lineno)
+
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.file, self.number).strip()
+
+
+class UnsupportedError(ValueError):
+    """The call cannot be compiled. It could be if the `wanted_constant` values were constants."""
+
+    def __init__(self, reason: str, line: Line | None = None, wanted_constant: Codes | None = None) -> None:
+        where = f" ({line.file}:{line.number}: {line.text})" if line else ""
+        super().__init__(reason + where)
+        self.wanted_constant = wanted_constant
+
+
+# The functions of a trace. Each maps a row of inputs to a row of outputs, and is compared by identity.
+
+
+@dataclass(eq=False)
+class Argument:
+    """A value of the call's arguments. It has no inputs."""
+
+
+@dataclass(eq=False)
+class Pointwise:
+    name: ops.Function
+
+
+@dataclass(eq=False)
+class Reduction:
+    name: Literal["sum", "max"]
+
+
+@dataclass(eq=False)
+class Affine:
+    """With `patches`, it maps each patch of the row, and gives [patch, output]."""
+
+    weight: Floats  # [outputs, inputs]
+    bias: Floats
+    patches: ops.Patches | None = None
+
+
+@dataclass(eq=False)
+class LayerNorm:
+    eps: float
+    gain: Floats
+    bias: Floats
+
+
+@dataclass(eq=False)
+class Embedding:
+    table: Floats
+
+
+@dataclass(eq=False)
+class AttentionWeights:
+    """softmax(queries @ keys.T * scale + bias), where a bias of minus infinity hides a key."""
+
+    queries: Codes  # [heads, queries, size]
+    keys: Codes  # [heads, keys, size]
+    scale: Floats  # [heads, queries, keys]
+    bias: Floats
+
+
+@dataclass(eq=False)
+class Attention:
+    """A row is one head of one query. Its inputs are the query, and the rest is here."""
+
+    weights: AttentionWeights
+    values: Codes  # [heads, keys, size]
+
+
+@dataclass(eq=False)
+class Opaque:
+    """No op computes it. That does no harm if no result depends on it, or if it is part of attention."""
+
+    reason: str
+    sources: tuple[Codes, ...]
+
+
+TracedFunction = Argument | Pointwise | Reduction | Affine | LayerNorm | Embedding | Attention | Opaque
+
+
+@dataclass(eq=False)
+class Application:
+    """A function applied to each row of `inputs`. Its outputs are numbered from `start`, row by row."""
+
+    function: TracedFunction
+    inputs: Codes  # [rows, size]
+    width: int  # of a row of outputs
+    start: int
+    line: Line
+    # Where the outputs are a step on the way to attention: the queries and keys, or the weights.
+    note: tuple[Codes, Codes] | AttentionWeights | None = None
+
+    @property
+    def outputs(self) -> slice:
+        return slice(self.start, self.start + len(self.inputs) * self.width)
+
+
+class Guard(NamedTuple):
+    """Python branched on these values, so the trace holds only while all are as they were."""
+
+    codes: Codes
+    expected: bool
+    line: Line
+    is_check: bool  # the other branch raises an error
+
+
+class Trace:
+    def __init__(self) -> None:
+        self.applications = list[Application]()
+        self.arguments = list[Codes]()  # one array for each tensor
+        self.guards = list[Guard]()
+        self.size = ANY + 1  # the next code
+        self._functions = dict[Hashable, Any]()
+
+    def shared[Kind](self, kind: Callable[..., Kind], *fields: Any) -> Kind:
+        """One object for equal functions, so that a layer that is called twice counts as one."""
+        key = (kind, *((x.shape, x.tobytes()) if isinstance(x, np.ndarray) else x for x in fields))
+        if key not in self._functions:
+            self._functions[key] = kind(*fields)
+        return self._functions[key]
+
+    def apply(self, function: TracedFunction, inputs: Codes, width: int = 1) -> Codes:
+        """inputs [..., size] -> [..., width]"""
+        shape = inputs.shape[:-1]
+        rows = np.array(inputs).reshape(int(np.prod(shape)), inputs.shape[-1])
+        application = Application(function, rows, width, self.size, Line.running())
+        self.size = application.outputs.stop
+        if self.size > MAX_VALUES:
+            raise UnsupportedError(f"one call computes over {MAX_VALUES:,} values")
+        self.applications.append(application)
+        return np.arange(application.start, self.size).reshape(*shape, width)
+
+    def add_argument(self, shape: tuple[int, ...]) -> Codes:
+        codes = self.apply(self.shared(Argument), np.zeros((*shape, 0), np.int64))[..., 0]
+        self.arguments.append(codes)
+        return codes
+
+    def pointwise(self, name: ops.Function, *operands: Codes) -> Codes:
+        """Where all operands are constants, so is the result."""
+        inputs = np.stack(np.broadcast_arrays(*operands), -1)
+        codes = self.apply(self.shared(Pointwise, name), inputs)[..., 0]
+        if (constant := (inputs <= 0).all(-1)).any():
+            values = constant_values(inputs[constant]).T
+            codes[constant] = constant_codes(functions.apply(name, *values))
+        return codes
+
+    def opaque(self, reason: str, shape: tuple[int, ...], *sources: Codes) -> Codes:
+        return self.apply(Opaque(reason, sources), np.zeros((*shape, 0), np.int64))[..., 0]
+
+    def origin(self, codes: Codes) -> Application | None:
+        """The one application that made all of these that are not constants, if there is one."""
+        numbered = codes[codes > ANY]
+        if numbered.size == 0:
+            return None
+        index = bisect.bisect(self.applications, numbered.min(), key=lambda each: each.start) - 1
+        application = self.applications[index]
+        return application if numbered.max() < application.outputs.stop else None
+
+    def needed_by(self, codes: Codes) -> NDArray[np.bool_]:
+        """By code: whether these values depend on it."""
+        needed = np.zeros(self.size, bool)
+        needed[codes.clip(0)] = True
+        for each in reversed(self.applications):
+            if (rows := needed[each.outputs].reshape(-1, each.width).any(1)).any():
+                for sources in (each.inputs[rows], *_other_sources(each.function)):
+                    needed[sources.clip(0)] = True
+        return needed
+
+    def newest(self, seeds: Callable[[Application], ArrayLike | None]) -> NDArray[np.int32]:
+        """By code: the largest label that a value depends on, or -1.
+
+        `seeds` gives an application's labels, one for each row, or None to pass its inputs' on.
+        """
+        labels = np.full(self.size, -1, np.int32)
+        for each in self.applications:
+            if (rows := seeds(each)) is None:
+                rows = labels[each.inputs.clip(0)].max(1, initial=-1)
+                if isinstance(each.function, Attention):
+                    weights = each.function.weights
+                    keys = labels[np.concatenate([weights.keys, each.function.values], 2).clip(0)].max(2)
+                    seen = np.where(np.isfinite(weights.bias), keys[:, None], -1)
+                    rows = np.maximum(rows, seen.max(2).ravel())
+            labels[each.outputs].reshape(-1, each.width)[:] = np.reshape(rows, (-1, 1))
+        return labels
+
+
+def _other_sources(function: TracedFunction) -> tuple[Codes, ...]:
+    if isinstance(function, Attention):
+        return function.weights.keys, function.values
+    return function.sources if isinstance(function, Opaque) else ()
