@@ -6,12 +6,24 @@ from typing import TYPE_CHECKING
 from fastdt._util.extras import require
 from fastdt.policy import Policy
 
-__all__ = ["Planner", "Policy", "TrajectoryBuffer", "accelerate", "finetune", "learn", "train"]
+__all__ = [
+    "Planner",
+    "Policy",
+    "TrajectoryBuffer",
+    "accelerate",
+    "explain",
+    "finetune",
+    "learn",
+    "trace",
+    "train",
+]
 
 # Acting pays for importing none of these.
 _LAZY = {
     "TrajectoryBuffer": "fastdt.data",
     "accelerate": "fastdt.interop.accelerate",
+    "explain": "fastdt.interop.accelerate",
+    "trace": "fastdt.tracing",
     "train": "fastdt.training.api",
     "finetune": "fastdt.training.api",
     "learn": "fastdt.training.api",
@@ -20,7 +32,8 @@ _LAZY = {
 
 if TYPE_CHECKING:
     from fastdt.data import TrajectoryBuffer
-    from fastdt.interop.accelerate import accelerate
+    from fastdt.interop.accelerate import accelerate, explain
+    from fastdt.tracing import trace
     from fastdt.training.api import finetune, learn, train
     from fastdt.training.methods.tdm import Planner
 else:
@@ -28,7 +41,7 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _LAZY:
             raise AttributeError(f"module 'fastdt' has no attribute {name!r}")
-        if name == "accelerate":
+        if name in ("accelerate", "explain", "trace"):
             require("torch", extra="torch")
         elif _LAZY[name].startswith("fastdt.training"):
             require("torch", "gymnasium", "matplotlib", "filelock", "tomli_w", extra="train")

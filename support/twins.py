@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from fastdt import accelerate
-from fastdt.interop.accelerate.stand_in import Method
+from fastdt.interop.accelerate.patch import Method
 
 
 def assert_same(actual, expected, padded=0.0):
@@ -57,11 +57,11 @@ class Twins:
             for method in vars(holder).values():
                 if isinstance(method, Method):
                     method._run_original = self._counted(method._run_original)
-                    self.stand_in = method.stand_in
+                    self.patch = method.patch
 
     def _counted(self, original):
         def call(*args, **kwargs):
-            self.n_declined += not self.stand_in._busy.locked()  # not for the self-check
+            self.n_declined += not self.patch._busy.locked()  # not for the self-check
             return original(*args, **kwargs)
 
         return call

@@ -63,7 +63,9 @@ def _floats(array: g.Array) -> ops.Floats:
     return np.ascontiguousarray(array, np.float32)
 
 
-def _step(function: ops.Function, right: g.Array | int | None, node: g.Elementwise, at: Layout) -> ops.Step:
+def _step(
+    function: ops.Function, right: g.Array | int | None, node: g.Elementwise, at: Layout
+) -> ops.Step:
     if isinstance(right, int):
         return ops.Step(function, operand=at[node.operands[right]])
     return ops.Step(function, constant=None if right is None else _floats(right))

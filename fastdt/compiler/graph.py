@@ -12,7 +12,15 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdt.compiler.ops import Floats, Function, Indices, GateActivation, Keep, Patches, PositionIndex
+from fastdt.compiler.ops import (
+    Floats,
+    Function,
+    GateActivation,
+    Indices,
+    Keep,
+    Patches,
+    PositionIndex,
+)
 from fastdt.spec import Activation
 
 Array = NDArray[np.floating]

@@ -230,7 +230,7 @@ class Carry(_Op):
 
 
 class Step(NamedTuple):
-    """One function of an `Elementwise`. 
+    """One function of an `Elementwise`.
 
     A binary one's right side is the operand or the constant. That is as wide as the target, or has
     one value for the whole row.

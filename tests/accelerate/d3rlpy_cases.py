@@ -8,7 +8,7 @@ from d3rlpy import PositionEncodingType, algos, dataset, models
 from d3rlpy import preprocessing as scalers
 
 from fastdt import accelerate
-from fastdt.interop.accelerate.stand_in import SETTLING_CALLS
+from fastdt.interop.accelerate.imported import SETTLING_CALLS
 from support import loops, packages
 from support.loops import Sizes
 from support.twins import Twins
@@ -84,7 +84,7 @@ def test_training_and_saving_go_on(tmp_path):
     assert not np.array_equal(plain.predict(inpt), before)
     for _ in range(SETTLING_CALLS + 3):
         np.testing.assert_allclose(algo.predict(inpt), plain.predict(inpt), atol=1e-5)
-    assert algo.predict.stand_in.adapter is not None
+    assert algo.predict.patch.imported.adapter is not None
 
 
 def test_the_manuals_example(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from fastdt.interop.accelerate.network import MAX_STEPS, Network
+from fastdt.interop.accelerate.windows import MAX_STEPS, WindowRunner
 from fastdt.models import DecisionTransformer
 from support import loops, packages
 from support.loops import Sizes
@@ -49,9 +49,9 @@ def twins():
 def test_any_sequence_of_windows_gives_the_same_bits_as_a_first_call(variant, threads):
     checkpoint, rng = random_checkpoint(VARIANTS[variant]), np.random.default_rng(0)
     spec, model = checkpoint.model, DecisionTransformer.from_checkpoint(checkpoint)
-    fresh = Network(checkpoint)
+    fresh = WindowRunner(checkpoint)
     torch.set_num_threads(threads)
-    used = Network(checkpoint)
+    used = WindowRunner(checkpoint)
     torch.set_num_threads(1)
     # Few distinct values, so that unrelated windows often share some tokens.
     sizes = 1, spec.state_size, spec.n_actions
@@ -146,7 +146,7 @@ def test_the_original_answers_unusual_calls(twins, changes):
     twins("forward", **window() | changes)
     assert twins.n_declined == 1
     twins("forward", **window())
-    assert twins.stand_in.adapter or "output_hidden_states" in changes
+    assert twins.patch.imported.adapter or "output_hidden_states" in changes
 
 
 @pytest.mark.parametrize(

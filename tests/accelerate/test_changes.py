@@ -9,7 +9,7 @@ from torch import nn
 
 from fastdt import accelerate
 from fastdt._engine import Fingerprint
-from fastdt.interop.accelerate.stand_in import SETTLING_CALLS
+from fastdt.interop.accelerate.imported import SETTLING_CALLS
 from support import loops, packages
 from support.loops import Sizes
 from support.twins import Twins, assert_same

@@ -55,7 +55,7 @@ def test_applying_it_in_training_mode_changes_neither_mode_nor_random_numbers():
     assert all(part.training for part in model.modules())
     assert torch.equal(torch.get_rng_state(), state)
     model.eval()(*WINDOW)
-    assert model.forward.stand_in.adapter is not None
+    assert model.forward.patch.imported.adapter is not None
 
 
 def test_training_runs_the_original_without_a_word(twins):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from fastdt.interop.accelerate.stand_in import SETTLING_CALLS
+from fastdt.interop.accelerate.imported import SETTLING_CALLS
 from support import loops, packages
 from support.loops import History, Sizes
 from support.twins import Twins
@@ -73,13 +73,13 @@ def test_whole_episodes(name):
 def test_a_sliding_window_is_prepared_between_calls(name):
     build, sizes, options, loop, loop_options = CASES[name]
     twins, computed = Twins(build, sizes, **options), []
-    network = twins.stand_in.adapter.network
+    runner = twins.patch.imported.adapter.runner
 
     def paced(*args, **kwargs):
-        network.engine.prepare()
-        before = network.engine.n_computed
+        runner.engine.prepare()
+        before = runner.engine.n_computed
         result = twins(*args, **kwargs)
-        computed.append(network.engine.n_computed - before)
+        computed.append(runner.engine.n_computed - before)
         return result
 
     loop(paced, sizes, sizes.context + 7, **loop_options)

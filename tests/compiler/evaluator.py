@@ -8,7 +8,6 @@ import torch
 from fastdt.compiler import ops
 from fastdt.models.layers import ACTIVATIONS
 
-
 UNARY = ACTIVATIONS | {
     name: getattr(torch, name) for name in get_args(ops.Unary) if name not in ACTIVATIONS
 }

@@ -12,7 +12,7 @@ from fastdt.compiler import compile_policy
 from fastdt.compiler.binary import encode
 from fastdt.compiler.rules import EpisodeRules
 from fastdt.data import Hindsight
-from fastdt.interop.accelerate.network import _compile_with_heads
+from fastdt.interop.accelerate.windows import _compile_with_heads
 from fastdt.training.parts import fused
 from tests.episodes import VARIANTS, random_checkpoint
 from tests.fuzz.mutations import damaged, damaged_bytes

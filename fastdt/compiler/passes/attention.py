@@ -52,7 +52,11 @@ def absorb_projections(graph: Graph, kept: Kept) -> Graph:
     def rule(node: Node, _: Users) -> Node | None:
         match node:
             case Attention(
-                queries, Cache(Linear() as keys, Linear() as values), n_heads, distance_bias=None, slot_scale=None
+                queries,
+                Cache(Linear() as keys, Linear() as values),
+                n_heads,
+                distance_bias=None,
+                slot_scale=None,
             ) if node.cache in chosen and keys.source is values.source:
                 cache = Cache(keys.source, values.source, n_heads=1)
                 sums = replace(node, queries=_transposed(keys, queries, n_heads), cache=cache)

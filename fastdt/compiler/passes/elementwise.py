@@ -56,7 +56,9 @@ def _values_of(node: Node, inputs: list[Any]) -> Any:
     for function, right in as_elementwise(node).steps:
         if isinstance(right, np.ndarray) and (right != right[0]).any():
             return None
-        operands = [] if right is None else [inputs[1 + right] if isinstance(right, int) else right[0]]
+        operands = (
+            [] if right is None else [inputs[1 + right] if isinstance(right, int) else right[0]]
+        )
         values = apply(function, values, *operands)
     return values
 

@@ -5,12 +5,12 @@ from functools import cache
 from fastdt.compiler.graph import (
     AddPosition,
     Cache,
+    Delay,
     Graph,
     Newest,
     Node,
     Pad,
     Position,
-    Delay,
     Scan,
     Tokens,
     Users,

@@ -32,7 +32,9 @@ from fastdt.compiler.tracing.trace import (
 class Symbolic:
     """A tensor's codes, with arithmetic that adds to their trace."""
 
-    def __init__(self, trace: Trace, codes: Codes | None, tensor: torch.Tensor | None = None) -> None:
+    def __init__(
+        self, trace: Trace, codes: Codes | None, tensor: torch.Tensor | None = None
+    ) -> None:
         """A constant tensor needs no codes."""
         self.trace, self.tensor = trace, tensor
         self.is_constant = codes is None or not (codes > ANY).any()
@@ -75,7 +77,9 @@ def _scaled(x: Any, factor: float) -> Any:
 
 
 def _where(condition: Symbolic, chosen: Any, other: Any) -> Symbolic:
-    chosen, other = (x if isinstance(x, Symbolic) else condition.new(constant_codes(x)) for x in (chosen, other))
+    chosen, other = (
+        x if isinstance(x, Symbolic) else condition.new(constant_codes(x)) for x in (chosen, other)
+    )
     if condition.is_constant:
         return condition.new(np.where(condition.codes != 0, chosen.codes, other.codes))
     return chosen("keep_where", condition) + other("keep_where", ~condition)
@@ -215,7 +219,9 @@ def min_(x: Symbolic, dim: Any = None, keepdim: bool = False) -> Any:
 
 
 @rule
-def var(x: Symbolic, dim: Any = None, correction: float | None = None, keepdim: bool = False) -> Symbolic:
+def var(
+    x: Symbolic, dim: Any = None, correction: float | None = None, keepdim: bool = False
+) -> Symbolic:
     average = mean(x, dim).codes
     centred = x("subtract", x.new(np.expand_dims(average, tuple(dim)) if dim else average))
     count = x.codes.size // average.size - (1 if correction is None else correction)
@@ -237,13 +243,18 @@ def cumsum(x: Symbolic, dim: int, dtype: Any = None) -> Symbolic:
 
 @rule
 def _softmax(x: Symbolic, dim: int, half_to_float: Any = False) -> Symbolic:
-    if dim in (-1, x.codes.ndim - 1) and (weights := attention.softmax(x.trace, x.codes)) is not None:
+    if (
+        dim in (-1, x.codes.ndim - 1)
+        and (weights := attention.softmax(x.trace, x.codes)) is not None
+    ):
         return x.new(weights)
     powers = x("subtract", x.new(np.expand_dims(amax(x, dim).codes, dim)))("exp")
     return powers("divide", x.new(np.expand_dims(sum_(powers, dim).codes, dim)))
 
 
-def _affine(x: Symbolic, codes: Codes, weight: ops.Floats, bias: Symbolic | ops.Floats | None = None) -> Codes:
+def _affine(
+    x: Symbolic, codes: Codes, weight: ops.Floats, bias: Symbolic | ops.Floats | None = None
+) -> Codes:
     """codes [..., inputs], weight [outputs, inputs]"""
     values = bias.constant("a bias") if isinstance(bias, Symbolic) else bias
     values = np.zeros(len(weight), np.float32) if values is None else values
@@ -271,7 +282,9 @@ def mm(x: Symbolic, y: Symbolic) -> Symbolic:
 @rule
 def addmm(bias: Symbolic, x: Symbolic, y: Symbolic, beta: float = 1, alpha: float = 1) -> Symbolic:
     if y.is_constant and bias.is_constant and bias.codes.shape == (y.tensor.shape[1],):  # type: ignore[union-attr]
-        return x.new(_affine(x, x.codes, alpha * y.constant("a matrix").T, beta * bias.constant("a bias")))
+        return x.new(
+            _affine(x, x.codes, alpha * y.constant("a matrix").T, beta * bias.constant("a bias"))
+        )
     return _scaled(mm(x, y), alpha) + _scaled(bias, beta)
 
 
@@ -331,20 +344,33 @@ def gather(table: Symbolic, dim: int, indices: Symbolic, sparse_grad: bool = Fal
     return look_up_along(table, dim, indices.new(rows[:, 0]))
 
 
-def _windows(codes: Codes, kernel: Any, stride: Any, padding: Any, dilation: Any, fill: float = 0) -> Codes:
+def _windows(
+    codes: Codes, kernel: Any, stride: Any, padding: Any, dilation: Any, fill: float = 0
+) -> Codes:
     """[batch, channels, *sides] -> [batch, channels, *output sides, *kernel]"""
     n_sides = codes.ndim - 2
-    kernel, stride, padding, dilation = (np.resize(x, n_sides) for x in (kernel, stride, padding, dilation))
+    kernel, stride, padding, dilation = (
+        np.resize(x, n_sides) for x in (kernel, stride, padding, dilation)
+    )
     pads = [(0, 0), (0, 0), *((x, x) for x in padding)]
     padded = np.pad(codes, pads, constant_values=constant_codes(fill))
-    views = sliding_window_view(padded, tuple((kernel - 1) * dilation + 1), tuple(range(2, codes.ndim)))  # type: ignore[call-overload]
+    views = sliding_window_view(
+        padded, tuple((kernel - 1) * dilation + 1), tuple(range(2, codes.ndim))
+    )  # type: ignore[call-overload]
     return views[(..., *(slice(None, None, step) for step in (*stride, *dilation)))]
 
 
 @rule
 def convolution(
-    x: Symbolic, weight: Symbolic, bias: Symbolic | None, stride: Any, padding: Any, dilation: Any,
-    transposed: bool, output_padding: Any, groups: int,
+    x: Symbolic,
+    weight: Symbolic,
+    bias: Symbolic | None,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    transposed: bool,
+    output_padding: Any,
+    groups: int,
 ) -> Symbolic:
     if transposed:
         raise UnsupportedError("it has a transposed convolution", Line.running())
@@ -358,15 +384,27 @@ def convolution(
     windows = windows.reshape(*windows.shape[: 2 + len(sides)], -1)
     if groups == len(kernels) == x.codes.shape[1] > 1:  # depthwise
         taps = zip(np.moveaxis(windows, -1, 0), kernels.reshape(groups, -1).T, strict=True)
-        result = (reduce(Symbolic.__add__, (x.new(values) * tap for values, tap in taps)) + shifts).codes
+        result = (
+            reduce(Symbolic.__add__, (x.new(values) * tap for values, tap in taps)) + shifts
+        ).codes
     else:
-        parts = zip(np.split(windows, groups, -2), np.split(kernels, groups), np.split(shifts, groups), strict=True)
-        mapped = [_affine(x, rows.reshape(*rows.shape[:-2], -1), w.reshape(len(w), -1), b) for rows, w, b in parts]
+        parts = zip(
+            np.split(windows, groups, -2),
+            np.split(kernels, groups),
+            np.split(shifts, groups),
+            strict=True,
+        )
+        mapped = [
+            _affine(x, rows.reshape(*rows.shape[:-2], -1), w.reshape(len(w), -1), b)
+            for rows, w, b in parts
+        ]
         result = np.concatenate(mapped, -1)
     return x.new(np.moveaxis(result, -1, 1))
 
 
-def _image_convolution(x: Symbolic, kernels: ops.Floats, bias: ops.Floats, stride: Any, padding: Any, dilation: Any) -> Symbolic:
+def _image_convolution(
+    x: Symbolic, kernels: ops.Floats, bias: ops.Floats, stride: Any, padding: Any, dilation: Any
+) -> Symbolic:
     """A row is a whole image, so that its patches, which overlap, are not copied."""
     images = np.pad(x.codes, [(0, 0), (0, 0), *((n, n) for n in np.resize(padding, 2))])
     # The image keeps the order in which it was computed. After a convolution, channels are last.
@@ -375,11 +413,15 @@ def _image_convolution(x: Symbolic, kernels: ops.Floats, bias: ops.Floats, strid
     order = (0, 2, 3, 1) if channels_last else (0, 1, 2, 3)
     rows = images.transpose(order)
     places = np.arange(rows[0].size).reshape(1, *rows.shape[1:]).transpose(np.argsort(order))
-    patches = _windows(places, kernels.shape[2:], stride, 0, dilation)[0]  # [channels, *sides, *kernel]
+    patches = _windows(places, kernels.shape[2:], stride, 0, dilation)[
+        0
+    ]  # [channels, *sides, *kernel]
     offsets = patches[None, :, 0, 0].transpose(order).ravel()
     run_length = int(np.gcd.reduce([len(offsets), *(np.flatnonzero(np.diff(offsets) != 1) + 1)]))
     layout = ops.Patches(
-        patches[0, :, :, 0, 0].ravel().astype(np.int32), offsets[::run_length].astype(np.int32), run_length
+        patches[0, :, :, 0, 0].ravel().astype(np.int32),
+        offsets[::run_length].astype(np.int32),
+        run_length,
     )
     function = Affine(kernels.transpose(order).reshape(len(kernels), -1), bias, layout)
     codes = x.trace.apply(function, rows.reshape(len(rows), -1), len(layout.origins) * len(bias))
@@ -387,8 +429,14 @@ def _image_convolution(x: Symbolic, kernels: ops.Floats, bias: ops.Floats, strid
 
 
 @rule
-def max_pool2d_with_indices(x: Symbolic, kernel: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1) -> Any:
-    return (amax(x.new(_windows(x.codes, kernel, stride or kernel, padding, dilation, -np.inf)), (-2, -1)),)
+def max_pool2d_with_indices(
+    x: Symbolic, kernel: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1
+) -> Any:
+    return (
+        amax(
+            x.new(_windows(x.codes, kernel, stride or kernel, padding, dilation, -np.inf)), (-2, -1)
+        ),
+    )
 
 
 @rule

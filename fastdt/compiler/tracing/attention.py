@@ -78,7 +78,9 @@ def softmax(trace: Trace, scores: Codes) -> Codes | None:
     n_heads, n_queries, n_keys = codes.shape
     if (len(queries), queries.shape[1], keys.shape[1]) != codes.shape:
         return None
-    if ((codes != np.r_[source.outputs].reshape(n_heads, n_queries, n_keys)) & (codes != ANY)).any():
+    if (
+        (codes != np.r_[source.outputs].reshape(n_heads, n_queries, n_keys)) & (codes != ANY)
+    ).any():
         return None
     largest = bias.max(2, keepdims=True)
     if not np.isfinite(largest).all():
@@ -92,6 +94,10 @@ def softmax(trace: Trace, scores: Codes) -> Codes | None:
 def _refuse_computed_mask(trace: Trace, *sides: Codes) -> None:
     """If one side holds scores and the other does not, that other is a mask."""
     products = [each for each in trace.applications if isinstance(each.note, tuple)]
-    masks = [side for side in sides if not (products and trace.needed_by(side)[products[-1].outputs].any())]
+    masks = [
+        side
+        for side in sides
+        if not (products and trace.needed_by(side)[products[-1].outputs].any())
+    ]
     if len(masks) == 1:
         raise UnsupportedError("attention's mask depends on its inputs", Line.running(), masks[0])

@@ -55,7 +55,9 @@ def distinct_rows(table: Ints) -> tuple[Ints, Ints]:
     return firsts[order], np.argsort(order)[kinds]
 
 
-def agreed(values: NDArray[Any], counted: NDArray[np.bool_]) -> tuple[NDArray[np.bool_], NDArray[Any]]:
+def agreed(
+    values: NDArray[Any], counted: NDArray[np.bool_]
+) -> tuple[NDArray[np.bool_], NDArray[Any]]:
     """For each column: whether all its counted rows hold one value, and the first one's."""
     first = np.take_along_axis(values, counted.argmax(0)[None], 0)
     return ((values == first) | ~counted).all(0), first[0]
@@ -136,10 +138,15 @@ class Lowering(ABC):
     def arrange(self, nodes: list[Node], places: Ints, fill: ops.Floats) -> Node:
         """Columns of these nodes, or `fill` where a place is -1."""
         offsets = np.cumsum([0, *(node.width for node in nodes)])
-        runs = np.split(places, np.flatnonzero((np.diff(places) != 1) | np.isin(places[1:], offsets)) + 1)
+        runs = np.split(
+            places, np.flatnonzero((np.diff(places) != 1) | np.isin(places[1:], offsets)) + 1
+        )
         if places.min() >= 0 and len(runs) <= _MAX_COPIES:
             owners = np.searchsorted(offsets, [run[0] for run in runs], "right") - 1
-            parts = (self._slice(nodes[i], run[0] - offsets[i], len(run)) for i, run in zip(owners, runs, strict=True))
+            parts = (
+                self._slice(nodes[i], run[0] - offsets[i], len(run))
+                for i, run in zip(owners, runs, strict=True)
+            )
             return self._concat(tuple(parts))
         source = self._concat(tuple(nodes)) if nodes else self._slice(self.start, 0, 1)
         return self.make(g.Gather, source, places.astype(np.int32), fill)
@@ -163,7 +170,9 @@ class Lowering(ABC):
         # What gives each value: a node that exists, as a negative number, or else a function.
         source = np.where(known, -nodes, self.values.function[index])
         column = np.where(known, self._column[index], self.values.column[index])
-        way = np.where(numbered, source * (4 * len(codes)) + rows - own_rows, 2 * len(codes) + (codes == ANY))
+        way = np.where(
+            numbered, source * (4 * len(codes)) + rows - own_rows, 2 * len(codes) + (codes == ANY)
+        )
         (same_way, _), (same_column, columns) = agreed(way, numbered), agreed(column, numbered)
         is_uniform = same_way & same_column
 
@@ -174,7 +183,12 @@ class Lowering(ABC):
             part, has_value = codes[:, members], numbered[:, first]
             delay = int((rows - own_rows)[has_value.argmax(), first])
             constants = (part != ANY) & ~has_value[:, None]
-            if is_uniform[first] and delay > 0 and not part[constants].any() and not constants[delay:].any():
+            if (
+                is_uniform[first]
+                and delay > 0
+                and not part[constants].any()
+                and not constants[delay:].any()
+            ):
                 earlier = np.vstack([part[delay:], np.full_like(part[:delay], ANY)])
                 piece = _whole(self.make(g.Delay, self.node_for(earlier), delay))
             elif constants.any():
@@ -188,7 +202,9 @@ class Lowering(ABC):
             elif is_uniform[first]:
                 piece = self._apply(part, columns[members])
             else:
-                ways = np.hstack([way[:, members], np.where(has_value[:, None], column[:, members], 0)])
+                ways = np.hstack(
+                    [way[:, members], np.where(has_value[:, None], column[:, members], 0)]
+                )
                 piece = _whole(self._differing(part, distinct_rows(ways)[1]))
             if not known[first]:
                 self._remember(part, piece, own_rows[:, members] == rows)
@@ -242,11 +258,15 @@ class Lowering(ABC):
             case Affine():
                 return self._affine(function, side_by_side, which, columns)
             case LayerNorm(eps, gain, bias):
-                norms = (self.make(g.Norm, self.node_for(row), eps) for row in inputs.swapaxes(0, 1))
+                norms = (
+                    self.make(g.Norm, self.node_for(row), eps) for row in inputs.swapaxes(0, 1)
+                )
                 parts = tuple(self.make(g.ScaleShift, norm, gain, bias) for norm in norms)
             case Embedding(table):
                 indices = map(self.node_for, inputs.swapaxes(0, 1))
-                parts = tuple(self.make.once((function, x), partial(g.Lookup, x, table)) for x in indices)
+                parts = tuple(
+                    self.make.once((function, x), partial(g.Lookup, x, table)) for x in indices
+                )
         return Piece(self._concat(parts), which * parts[0].width + columns)
 
     def _affine(self, function: Affine, inputs: Codes, which: Ints, columns: Ints) -> Piece:
@@ -255,7 +275,9 @@ class Lowering(ABC):
         n_rows = int(which.max()) + 1
         if n_rows == 1 and patches is None:  # only the outputs that are wanted, in their order
             key = function, source, columns.tobytes()
-            return _whole(self.make.once(key, lambda: g.Linear(source, weight[columns], bias[columns])))
+            return _whole(
+                self.make.once(key, lambda: g.Linear(source, weight[columns], bias[columns]))
+            )
         origins, runs, run_length = patches or (np.int32([0]), np.int32([0]), weight.shape[1])
         all_origins = np.add.outer(np.arange(n_rows) * (source.width // n_rows), origins)
         layout = ops.Patches(all_origins.ravel().astype(np.int32), runs, run_length)
@@ -276,14 +298,20 @@ class Lowering(ABC):
             # These can join a neighbouring matrix. A shift of a raw input would lose precision there.
             if name == "multiply" and np.isfinite(constant).all():
                 return self.make(g.ScaleShift, source, constant, 0 * ones)
-            if name == "add" and np.isfinite(constant).all() and isinstance(source, g.Linear | g.ScaleShift):
+            if (
+                name == "add"
+                and np.isfinite(constant).all()
+                and isinstance(source, g.Linear | g.ScaleShift)
+            ):
                 return self.make(g.ScaleShift, source, ones, constant)
             return self.make(g.Elementwise, source, [(name, constant)])
         other = self.node_for(right[:, :1] if simplicity == 1 else right)
         if name != "add" or other.width < source.width:
             return self.make(g.Elementwise, source, [(name, 0)], (other,))
         # A product can add its result to the other side, if it is on the right.
-        swap = isinstance(source, g.Linear | g.Attention) and not isinstance(other, g.Linear | g.Attention)
+        swap = isinstance(source, g.Linear | g.Attention) and not isinstance(
+            other, g.Linear | g.Attention
+        )
         return self.make(g.Add, other, source) if swap else self.make(g.Add, source, other)
 
 

@@ -42,7 +42,16 @@ _READ_ONLY_SHAPES = {
     *(f"new_{name}" for name in ("empty", "empty_strided", "zeros", "ones", "full")),
 }
 # Methods that hand Python a tensor's values without calling an operator.
-_ESCAPES = {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "__repr__", "__reduce_ex__"}
+_ESCAPES = {
+    "tolist",
+    "numpy",
+    "__array__",
+    "__dlpack__",
+    "data_ptr",
+    "untyped_storage",
+    "__repr__",
+    "__reduce_ex__",
+}
 _COMPUTED_TYPES = {torch.float32, torch.float64, torch.int64, torch.int32, torch.bool}
 
 
@@ -76,7 +85,9 @@ class Effects(TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded in func.tags and not is_attention:
             self._note(f"it draws random numbers, with {func}")
         if any(_storage(x) not in self._made for x in _written(func, args, kwargs)):
-            self._note(f"it writes to an argument or to a tensor that outlasts the call, with {func}")
+            self._note(
+                f"it writes to an argument or to a tensor that outlasts the call, with {func}"
+            )
         result = self._run(func, args, kwargs)
         old = set(map(_storage, given))
         new = {_storage(x): x for x in _tensors(result) if _storage(x) not in old}
@@ -143,7 +154,9 @@ class Recorder(Effects):
         return codes.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).numpy()
 
     def _symbolic(self, tensor: Tensor) -> Symbolic:
-        return Symbolic(self.trace, self._view(tensor) if _storage(tensor) in self._codes else None, tensor)
+        return Symbolic(
+            self.trace, self._view(tensor) if _storage(tensor) in self._codes else None, tensor
+        )
 
     def _assign(self, tensor: Tensor, codes: Codes) -> None:
         if (storage := _storage(tensor)) not in self._codes:
@@ -171,7 +184,9 @@ class Recorder(Effects):
         if written := _written(func, args, kwargs):
             options = {key: value for key, value in kwargs.items() if key != "out"}
             with self:
-                new = getattr(torch.ops.aten, name.removesuffix("_"))(*args, **options).to(written[0].dtype)
+                new = getattr(torch.ops.aten, name.removesuffix("_"))(*args, **options).to(
+                    written[0].dtype
+                )
             result = func(*args, **kwargs)
             self._assign(written[0], self.codes(new))
             return result
@@ -187,7 +202,9 @@ class Recorder(Effects):
             computed = self._compute(func, name, args, kwargs, outputs[0]) if outputs else []
             for index, tensor in enumerate(outputs):
                 if index >= len(computed):  # such as the statistics that a norm returns too
-                    computed.append(self.trace.opaque(f"it uses a further result of {func}", tensor.shape))
+                    computed.append(
+                        self.trace.opaque(f"it uses a further result of {func}", tensor.shape)
+                    )
                 self._assign(tensor, computed[index])
             if name in ("all", "any", "_is_all_true") and result.numel() == 1:
                 self._decides[int(computed[0].flat[0])] = self.codes(args[0]), name != "any"
@@ -217,7 +234,9 @@ class Recorder(Effects):
         def as_codes(value: Any) -> Any:
             if isinstance(value, Tensor):
                 return torch.from_numpy(self.codes(value))
-            return [*map(as_codes, value)] if isinstance(value, list) else int(constant_codes(value))
+            return (
+                [*map(as_codes, value)] if isinstance(value, list) else int(constant_codes(value))
+            )
 
         named = {
             key: as_codes(x) if key in _MOVED else tree_map_only(Tensor, Tensor.cpu, x)
@@ -230,12 +249,18 @@ class Recorder(Effects):
         self._decomposing.append(func)
         try:
             with self:
-                result = NotImplemented if self._decomposing.count(func) > 1 else simpler(*args, **kwargs)
+                result = (
+                    NotImplemented
+                    if self._decomposing.count(func) > 1
+                    else simpler(*args, **kwargs)
+                )
         finally:
             self._decomposing.pop()
         if result is NotImplemented:
             codes = np.concatenate([self.codes(x).ravel() for x in _tensors((args, kwargs))])
-            raise UnsupportedError(f"fastdt has no op for {(self._decomposing or [func])[0]}", Line.running(), codes)
+            raise UnsupportedError(
+                f"fastdt has no op for {(self._decomposing or [func])[0]}", Line.running(), codes
+            )
         return result
 
     def read_in_python(self, tensors: Sequence[Tensor], value: Any = None) -> None:
@@ -247,7 +272,9 @@ class Recorder(Effects):
         line = Line.running()
         inputs, outcome = self._decides.get(int(codes[0]), (codes, value))
         if not isinstance(value, bool) or value != outcome:
-            self.effect = UnsupportedError("Python reads a value that depends on its inputs", line, codes)
+            self.effect = UnsupportedError(
+                "Python reads a value that depends on its inputs", line, codes
+            )
             raise self.effect
         is_check = line.text.startswith("assert ") or _validates_a_distribution()
         self.trace.guards.append(Guard(inputs, value, line, is_check))
@@ -284,7 +311,10 @@ class _PythonReads(TorchFunctionMode):
         if getattr(func, "__name__", None) in _ESCAPES:
             with _disable_current_modes():
                 self._recorder.read_in_python(args[:1])
-        spelled_out = {functional.scaled_dot_product_attention: _attention, functional.one_hot: _one_hot}
+        spelled_out = {
+            functional.scaled_dot_product_attention: _attention,
+            functional.one_hot: _one_hot,
+        }
         if func is functional.multi_head_attention_forward:  # which calls the first of those
             with self:
                 return torch.overrides.redispatch_function(func, types, args, kwargs)
@@ -292,8 +322,14 @@ class _PythonReads(TorchFunctionMode):
 
 
 def _attention(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0,
-    is_causal: bool = False, scale: float | None = None, enable_gqa: bool = False,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
 ) -> Tensor:
     if enable_gqa:
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
@@ -301,7 +337,11 @@ def _attention(
     if is_causal:
         scores = scores.where(torch.ones_like(scores, dtype=torch.bool).tril(), -math.inf)
     if attn_mask is not None:
-        scores = scores.where(attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
+        scores = (
+            scores.where(attn_mask, -math.inf)
+            if attn_mask.dtype == torch.bool
+            else scores + attn_mask
+        )
     return functional.dropout(scores.softmax(-1), dropout_p) @ value
 
 

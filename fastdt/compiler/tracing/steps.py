@@ -36,7 +36,11 @@ class _Inputs:
         self.timestep[timesteps] = steps
 
     def arrivals(self, application: Application) -> Ints | None:
-        return self.arrival[application.outputs] if isinstance(application.function, Argument) else None
+        return (
+            self.arrival[application.outputs]
+            if isinstance(application.function, Argument)
+            else None
+        )
 
 
 def compile_steps(trace: Trace, outputs: Codes, per_step: int, slots: ops.PositionIndex) -> Program:
@@ -55,7 +59,9 @@ def compile_steps(trace: Trace, outputs: Codes, per_step: int, slots: ops.Positi
     labelled = (values.token >= 0) & (arrival >= 0)
     np.minimum.at(known_at, values.token[labelled], arrival[labelled])
     n_prompt = int((known_at <= n_steps).argmax())
-    n_action_tokens = n_prompt + n_steps * per_step - 1 - int(np.flatnonzero(known_at < n_steps).max(initial=-1))
+    n_action_tokens = (
+        n_prompt + n_steps * per_step - 1 - int(np.flatnonzero(known_at < n_steps).max(initial=-1))
+    )
     if not 0 <= n_action_tokens < per_step or values.n_tokens > n_prompt + n_steps * per_step:
         raise UnsupportedError("its steps do not all have the same tokens")
     if n_unused := -n_prompt % per_step:  # a prompt takes up whole steps
@@ -87,7 +93,9 @@ def _check_attention_is_causal(graph: g.Graph, per_step: int) -> None:
 class _StepTokens(TokenLowering):
     """The engine knows each token's timestep, so that is no part of an embedding."""
 
-    def __init__(self, values: Values, slots: ops.PositionIndex, inputs: _Inputs, steps: Ints) -> None:
+    def __init__(
+        self, values: Values, slots: ops.PositionIndex, inputs: _Inputs, steps: Ints
+    ) -> None:
         super().__init__(values, slots)
         self._inputs, self._steps = inputs, steps[:, None]
 
@@ -97,7 +105,9 @@ class _StepTokens(TokenLowering):
             return self.embed(codes)
         if codes.shape[1] > 1:
             return self._concat(tuple(self._arguments(column[:, None]) for column in codes.T))
-        if (timesteps[counted] == self._inputs.n_steps - 1).all() and len(np.unique(self._steps[counted])) > 1:
+        if (timesteps[counted] == self._inputs.n_steps - 1).all() and len(
+            np.unique(self._steps[counted])
+        ) > 1:
             return self.position("newest_timestep")
         offsets = np.where(counted, constant_codes(timesteps - self._steps), ANY)
         own = self.position("timestep")
@@ -111,7 +121,9 @@ def _embed(tokens: TokenLowering, inputs: _Inputs, codes: Codes, arrivals: Ints)
         counted, steps = arguments != ANY, arrivals[:, None]
         timesteps = inputs.timestep[arguments]
         same_column, columns = agreed(inputs.column[arguments], counted)
-        same_offset, offsets = agreed(np.where(timesteps < 0, inputs.arrival[arguments], timesteps) - steps, counted)
+        same_offset, offsets = agreed(
+            np.where(timesteps < 0, inputs.arrival[arguments], timesteps) - steps, counted
+        )
         if not (same_column & same_offset & ((columns < 0) | (offsets == 0))).all():
             raise UnsupportedError(
                 "a token is made from more than a step's return, its state and the action before them"
@@ -124,9 +136,13 @@ def _embed(tokens: TokenLowering, inputs: _Inputs, codes: Codes, arrivals: Ints)
         return tokens.arrange(nodes, columns, np.zeros(len(columns), np.float32))
 
     try:
-        return EmbeddingLowering(tokens, inputs.node, read).node_for(codes if len(codes) else 0 * tokens.embedded[:1])
+        return EmbeddingLowering(tokens, inputs.node, read).node_for(
+            codes if len(codes) else 0 * tokens.embedded[:1]
+        )
     except RowsDifferError as error:
-        raise UnsupportedError("its steps are not all embedded alike", tokens.values.line_of(error.codes)) from None
+        raise UnsupportedError(
+            "its steps are not all embedded alike", tokens.values.line_of(error.codes)
+        ) from None
 
 
 def _hold_last_timestep(graph: g.Graph) -> g.Graph:

@@ -47,7 +47,11 @@ class TokenLowering(Lowering):
                 bias = _extended(node.slot_bias, _causal_bias(n_slots))
                 if node.slot_scale is None:
                     return replace(node, slot_bias=bias)
-                return replace(node, slot_bias=bias, slot_scale=_extended(node.slot_scale, np.ones_like(bias[0])))
+                return replace(
+                    node,
+                    slot_bias=bias,
+                    slot_scale=_extended(node.slot_scale, np.ones_like(bias[0])),
+                )
             return g.Tokens(embeddings) if node is self.start else None
 
         return g.rewrite(graph, rule)
@@ -85,7 +89,11 @@ class TokenLowering(Lowering):
         """[2, *codes' shape], if all these are results of that function."""
         values, indices = self.values, self.values.function[codes.clip(0)]
         function = values.functions[indices.flat[0]]
-        if isinstance(function, Pointwise) and function.name == name and (indices == indices.flat[0]).all():
+        if (
+            isinstance(function, Pointwise)
+            and function.name == name
+            and (indices == indices.flat[0]).all()
+        ):
             return np.moveaxis(values.inputs[function][values.row[codes]], -1, 0)
         return None
 
@@ -118,7 +126,9 @@ class TokenLowering(Lowering):
         tokens = values.token[outputs][::size].reshape(-1, n_queries)  # [heads, queries]
         in_order = (tokens == tokens[0]).all() and (np.diff(tokens[0], prepend=-1) > 0).all()
         if n_keys != values.n_traced_tokens or not in_order:
-            raise UnsupportedError("its attention layers see different sequences", values.line_of(codes))
+            raise UnsupportedError(
+                "its attention layers see different sequences", values.line_of(codes)
+            )
         node = self.make.once(function, lambda: self._attend(function, tokens[0]))
         head, column = np.divmod(values.column[codes[(codes[:, 0] != ANY).argmax()]], size)
         return Piece(node, head * (node.width // len(tokens)) + column)
@@ -133,7 +143,9 @@ class TokenLowering(Lowering):
 
         def by_slot(given: ops.Floats, others: ops.Floats, hidden: float) -> ops.Floats:
             table = np.stack([others] * n_heads)
-            table[:, tokens] = np.pad(given, [(0, 0), (0, 0), (n_tokens - given.shape[2], 0)], constant_values=hidden)
+            table[:, tokens] = np.pad(
+                given, [(0, 0), (0, 0), (n_tokens - given.shape[2], 0)], constant_values=hidden
+            )
             return table
 
         causal, scales = _causal_bias(n_tokens), weights.scale[np.isfinite(weights.bias)]
@@ -148,7 +160,9 @@ class TokenLowering(Lowering):
             bias, scale = bias[:1], None if scale is None else scale[:1]
         is_plain = scale is None and (bias == causal).all()
         cache = g.Cache(heads(weights.keys), heads(function.values), n_heads)
-        return g.Attention(queries, cache, n_heads, slot_bias=None if is_plain else bias, slot_scale=scale)
+        return g.Attention(
+            queries, cache, n_heads, slot_bias=None if is_plain else bias, slot_scale=scale
+        )
 
 
 def _causal_bias(n_slots: int) -> ops.Floats:

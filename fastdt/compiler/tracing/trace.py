@@ -43,7 +43,10 @@ class Line(NamedTuple):
     def running(cls) -> "Line":
         """The innermost line on the stack that is neither PyTorch's nor fastdt's."""
         frame = sys._getframe()
-        while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in ("torch", "fastdt"):
+        while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in (
+            "torch",
+            "fastdt",
+        ):
             frame = frame.f_back
         return cls(frame.f_code.co_filename, frame.f_lineno)
 
@@ -55,7 +58,9 @@ class Line(NamedTuple):
 class UnsupportedError(ValueError):
     """The call cannot be compiled. It could be if the `wanted_constant` values were constants."""
 
-    def __init__(self, reason: str, line: Line | None = None, wanted_constant: Codes | None = None) -> None:
+    def __init__(
+        self, reason: str, line: Line | None = None, wanted_constant: Codes | None = None
+    ) -> None:
         where = f" ({line.file}:{line.number}: {line.text})" if line else ""
         super().__init__(reason + where)
         self.wanted_constant = wanted_constant
@@ -126,7 +131,9 @@ class Opaque:
     sources: tuple[Codes, ...]
 
 
-TracedFunction = Argument | Pointwise | Reduction | Affine | LayerNorm | Embedding | Attention | Opaque
+TracedFunction = (
+    Argument | Pointwise | Reduction | Affine | LayerNorm | Embedding | Attention | Opaque
+)
 
 
 @dataclass(eq=False)
@@ -228,7 +235,9 @@ class Trace:
                 rows = labels[each.inputs.clip(0)].max(1, initial=-1)
                 if isinstance(each.function, Attention):
                     weights = each.function.weights
-                    keys = labels[np.concatenate([weights.keys, each.function.values], 2).clip(0)].max(2)
+                    keys = labels[
+                        np.concatenate([weights.keys, each.function.values], 2).clip(0)
+                    ].max(2)
                     seen = np.where(np.isfinite(weights.bias), keys[:, None], -1)
                     rows = np.maximum(rows, seen.max(2).ravel())
             labels[each.outputs].reshape(-1, each.width)[:] = np.reshape(rows, (-1, 1))

@@ -73,7 +73,12 @@ def compile_call(trace: Trace, results: list[Codes], integers: Container[int]) -
         kinds=embeddings.kinds.tolist(),
         wanted=(np.hstack(tables) != ANY).any(1).tolist(),
         reads=_runs(arrays, read[places] - starts[arrays], places),
-        writes=np.vstack([_runs(index, places, rows * width + columns) for index, places, rows, columns in writes]),
+        writes=np.vstack(
+            [
+                _runs(index, places, rows * width + columns)
+                for index, places, rows, columns in writes
+            ]
+        ),
         results=list(map(constant_values, flat)),
     )
     # Tokens change places in the caches when the window slides, so no cache is kept.
@@ -95,7 +100,11 @@ class _WindowTokens(TokenLowering):
     def _arguments(self, codes: Codes) -> Node:
         code = int(codes[0, 0])
         is_shared = codes.shape[1] == 1 < len(codes) and (codes == code).all()
-        if is_shared and self.newest_timestep in (ANY, code) and any(code in x for x in self._integers):
+        if (
+            is_shared
+            and self.newest_timestep in (ANY, code)
+            and any(code in x for x in self._integers)
+        ):
             self.newest_timestep = code
             return self.position("newest_timestep")
         return self.embed(codes)

@@ -1,5 +1,6 @@
-"""Runs another codebase's live model on fastdt's engine, behind its own methods."""
+"""Runs a live PyTorch model on fastdt's engine, behind its own methods."""
 
+from inspect import getattr_static, isfunction
 from typing import Any
 
 from torch import nn
@@ -12,10 +13,10 @@ from fastdt.interop.accelerate.kzl_atari import KzlAtari
 from fastdt.interop.accelerate.kzl_gym import KzlGym
 from fastdt.interop.accelerate.min_dt import MinDt
 from fastdt.interop.accelerate.online_dt import OnlineDt
-from fastdt.interop.accelerate.stand_in import StandIn
+from fastdt.interop.accelerate.patch import Patch
 from fastdt.interop.accelerate.torchrl import TorchRl
 
-__all__ = ["accelerate"]
+__all__ = ["accelerate", "explain"]
 
 
 # online-dt comes before kzl's gym model, whose layers it also has.
@@ -34,48 +35,99 @@ _ADAPTERS: tuple[type[Adapter], ...] = (
 def accelerate[Model](model: Model, *, frozen: bool = False, enabled: bool = True) -> Model:
     """Makes a Decision Transformer's evaluation calls faster, in place, and returns it.
 
-    Its methods keep their arguments and results: see docs/other-codebases.md.
+    Its methods keep their arguments and results: see docs/other-codebases.md. A call that cannot
+    be compiled runs the model's own code, and `explain` says why.
 
     Args:
-        model: one from a supported codebase, or a module or d3rlpy wrapper that holds one.
+        model: any PyTorch module that maps a window of steps to its results, a module that holds
+            one, or a d3rlpy algorithm or wrapper.
         frozen: True promises that the model will not change, so calls skip the check of its
             weights and attributes. If it does change, call `accelerate` again.
         enabled: False undoes it.
 
     Raises:
-        TypeError: it is from no supported codebase.
-        ValueError: fastdt cannot reproduce it. It then runs its own code, as before.
+        TypeError: it is neither a module nor from d3rlpy.
+        ValueError: it comes from `torch.compile`, or from d3rlpy with parts that fastdt lacks.
     """
-    found = _find(model)
-    _undo(found)
-    for target, kind in found if enabled else ():
-        try:
-            StandIn(target, kind, frozen).apply()
-        except BaseException as error:
-            _undo(found)
-            if not isinstance(error, ValueError):
-                raise
-            message = f"cannot accelerate {type(target).__name__}: {error}"
-            raise ValueError(message) from error.__cause__
+    parts = _parts(model)
+    for patch in _patches(model):
+        patch.undo()
+    if not enabled:
+        return model
+    patches = list[Patch]()
+    for part in parts:
+        if adapter := next((kind for kind in _ADAPTERS if kind.recognises(part)), None):
+            try:
+                patches.append(Patch(part, adapter.methods, adapter, frozen))
+            except ValueError as error:  # a fork, which tracing may follow
+                if not isinstance(part, nn.Module):
+                    raise ValueError(
+                        f"cannot accelerate {type(part).__name__}: {error}"
+                    ) from error.__cause__
+    if not patches:
+        if not isinstance(model, nn.Module):
+            raise TypeError(
+                f"{type(model).__name__} is neither a PyTorch module nor a Decision Transformer from d3rlpy"
+            )
+        patches = [
+            Patch(part, _public_methods(part), None, frozen) for part in _whole_networks(model)
+        ]
+    for patch in patches:
+        patch.family = patches
     return model
 
 
-def _undo(found: list[tuple[Any, type[Adapter]]]) -> None:
-    for target, _ in found:
-        if stand_in := StandIn.of(target):
-            stand_in.undo()
+def explain(model: Any) -> str:
+    """Which of an accelerated model's calls run on fastdt's engine, and why the others do not."""
+    patches = _patches(model)
+    lines = [f"{patch.name}: {line}" for patch in patches for line in patch.report()]
+    return "\n".join(lines) or (
+        "it has had no evaluation call yet" if patches else "it is not accelerated"
+    )
 
 
-def _find(model: Any) -> list[tuple[Any, type[Adapter]]]:
+def _parts(model: Any) -> list[Any]:
     parts = (
         list(model.modules()) if isinstance(model, nn.Module) else [getattr(model, "algo", model)]
     )
     if any(hasattr(part, "_orig_mod") for part in parts):
         raise ValueError("cannot accelerate what torch.compile returns: pass the plain model")
-    kinds = (next((kind for kind in _ADAPTERS if kind.recognises(part)), None) for part in parts)
-    if found := [(part, kind) for part, kind in zip(parts, kinds, strict=True) if kind]:
-        return found
-    raise TypeError(
-        f"{type(model).__name__} is not a Decision Transformer from "
-        f"{', '.join(kind.codebase for kind in _ADAPTERS)}, and holds none"
+    return parts
+
+
+def _patches(model: Any) -> list[Patch]:
+    return [patch for part in _parts(model) if (patch := Patch.of(part))]
+
+
+def _whole_networks(module: nn.Module) -> list[nn.Module]:
+    """The module, and those within it that can be traced where it cannot, as when it samples.
+
+    Such a part holds a stack of layers, and is no layer of one itself.
+    """
+    stacks = nn.ModuleList, nn.Sequential
+
+    def holds_a_stack(part: nn.Module) -> bool:
+        return any(
+            isinstance(x, stacks) and any(layer._modules for layer in x) for x in part.modules()
+        )
+
+    inner = [x for x in module.children() if not isinstance(x, stacks) and holds_a_stack(x)]
+    return list(dict.fromkeys([module, *(x for part in inner for x in _whole_networks(part))]))
+
+
+def _public_methods(module: nn.Module) -> list[str]:
+    own = (
+        base
+        for base in type(module).__mro__
+        if base.__module__.split(".")[0] not in ("torch", "transformers")
     )
+    names = (
+        name
+        for base in own
+        for name in vars(base)
+        if not (name[0] == "_" or hasattr(nn.Module, name))
+    )
+    return [
+        "forward",
+        *{name: None for name in names if isfunction(getattr_static(type(module), name))},
+    ]

@@ -11,7 +11,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from fastdt._engine import array_of
 from fastdt.checkpoint import Checkpoint
-from fastdt.interop.accelerate.network import Array, DeclinedError, Network
+from fastdt.interop.accelerate.windows import Array, DeclinedError, WindowRunner
 from fastdt.interop.foreign import import_state_dict
 
 INDICES = (torch.int64, torch.int32)
@@ -82,8 +82,7 @@ class Adapter(ABC):
     codebase: ClassVar[str]
     layers: ClassVar[frozenset[str]]  # the children that its model is known by
     methods: ClassVar[tuple[str, ...]] = ("forward",)
-    turns_gradients_off: ClassVar[bool] = False  # the original methods do so themselves
-    network: Network
+    runner: WindowRunner
     padded_steps = 0  # the original pads windows to this length, if that is more than fastdt's
 
     @abstractmethod

@@ -16,7 +16,7 @@ from fastdt.interop.accelerate.adapter import (
     floats,
     imported,
 )
-from fastdt.interop.accelerate.network import DeclinedError, Network
+from fastdt.interop.accelerate.windows import DeclinedError, WindowRunner
 
 
 class Corl(Adapter):
@@ -28,7 +28,7 @@ class Corl(Adapter):
         # With max_action=1 the importer leaves past actions in the units that the caller has.
         n_heads = model.blocks[0].attention.num_heads
         checkpoint = imported(model, "corl", n_heads=n_heads, max_action=1)
-        self.network = Network(checkpoint, longest=checkpoint.model.context)
+        self.runner = WindowRunner(checkpoint, longest=checkpoint.model.context)
 
     def forward(
         self,
@@ -43,7 +43,7 @@ class Corl(Adapter):
         if real is not None and not (real.ndim == 2 and real[:, :1].all()):
             raise DeclinedError
         inputs = floats(returns_to_go)[..., None], floats(states), floats(actions)
-        outputs = self.network(*inputs, array(time_steps, INDICES), real)
+        outputs = self.runner(*inputs, array(time_steps, INDICES), real)
         return torch.from_numpy(outputs[:, :, 0] * self._max_action)
 
     def probes(self, sample: Sample) -> Iterator[Probe]:

@@ -10,7 +10,7 @@ from torch import nn
 
 from fastdt.checkpoint import Checkpoint
 from fastdt.interop.accelerate.adapter import Adapter, Probe, Sample, one_hot
-from fastdt.interop.accelerate.network import Array, DeclinedError, Network
+from fastdt.interop.accelerate.windows import Array, DeclinedError, WindowRunner
 from fastdt.interop.foreign import import_state_dict
 from fastdt.spec import ModelSpec
 
@@ -18,7 +18,6 @@ from fastdt.spec import ModelSpec
 class D3rlpy(Adapter):
     codebase = "d3rlpy"
     methods = ("predict",)
-    turns_gradients_off = True
 
     def __init__(self, model: Any) -> None:
         from d3rlpy.base import LearnableConfigWithShape
@@ -35,7 +34,7 @@ class D3rlpy(Adapter):
         spec = replace(checkpoint.spec(ModelSpec), n_timesteps=len(table))
         self._units = units = checkpoint.acting
         checkpoint = Checkpoint(spec, units, checkpoint.weights | {"timesteps": table})
-        self.network = Network(checkpoint, longest=spec.context, units=units)
+        self.runner = WindowRunner(checkpoint, longest=spec.context, units=units)
         self._scales_actions = model.config.action_scaler is not None
         self._action_units = np.array([units.action_scale, units.action_offset], np.float32)
 
@@ -56,13 +55,13 @@ class D3rlpy(Adapter):
         return [model, model.impl, model.impl.modules, config, *filter(None, scalers)]
 
     def predict(self, inpt: Any) -> Array:
-        spec, states, actions = self.network.spec, inpt.observations, inpt.actions
+        spec, states, actions = self.runner.spec, inpt.observations, inpt.actions
         if type(states) is not np.ndarray or states.shape[1:] != spec.state_shape:
             raise DeclinedError
         if spec.head == "categorical":
             actions = one_hot(actions, spec.n_actions)
         episode = inpt.returns_to_go, states, actions, inpt.timesteps
-        action = self.network.on_episodes(*episode, context=spec.context)[0, 0, 0]
+        action = self.runner.on_episodes(*episode, context=spec.context)[0, 0, 0]
         return self._in_raw_units(action) if self._scales_actions else action
 
     def _in_raw_units(self, actions: Array) -> Array:

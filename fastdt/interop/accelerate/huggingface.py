@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from fastdt.interop.accelerate.adapter import USUAL_CONTEXT, Adapter, Probe, Sample, imported
-from fastdt.interop.accelerate.network import DeclinedError, Network
 from fastdt.interop.accelerate.predictions import predictions, window
+from fastdt.interop.accelerate.windows import DeclinedError, WindowRunner
 
 
 class Transformers(Adapter):
@@ -24,7 +24,7 @@ class Transformers(Adapter):
         self._wants_internals = config.output_attentions or config.output_hidden_states
         checkpoint = imported(model, "transformers", config=config.to_dict(), context=USUAL_CONTEXT)
         heads = model.predict_state, model.predict_return
-        self.network = Network(checkpoint, features=True, more_heads=heads)
+        self.runner = WindowRunner(checkpoint, features=True, more_heads=heads)
 
     @staticmethod
     def settings(model: Any) -> list[object]:
@@ -45,12 +45,12 @@ class Transformers(Adapter):
         if output_hidden_states or output_attentions or self._wants_internals:
             raise DeclinedError
         spec, inputs = (
-            self.network.spec,
+            self.runner.spec,
             window(returns_to_go, states, actions, timesteps, attention_mask),
         )
         if not (self._return_dict if return_dict is None else return_dict):
-            return predictions(spec, self.network(*inputs, tokens="state, action"))
-        outputs = self.network(*inputs, tokens="return, state, action")
+            return predictions(spec, self.runner(*inputs, tokens="state, action"))
+        outputs = self.runner(*inputs, tokens="return, state, action")
         hidden = np.ascontiguousarray(outputs[..., : spec.width])
         return self._output_type(
             *predictions(spec, outputs),

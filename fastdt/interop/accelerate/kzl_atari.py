@@ -15,7 +15,7 @@ from fastdt.interop.accelerate.adapter import (
     imported,
     one_hot,
 )
-from fastdt.interop.accelerate.network import DeclinedError, Network
+from fastdt.interop.accelerate.windows import DeclinedError, WindowRunner
 
 
 class KzlAtari(Adapter):
@@ -25,7 +25,7 @@ class KzlAtari(Adapter):
     def __init__(self, model: Any) -> None:
         n_heads, return_token = model.blocks[0].attn.n_head, model.model_type != "naive"
         checkpoint = imported(model, "kzl_atari", n_heads=n_heads, return_token=return_token)
-        self.network = Network(checkpoint, longest=checkpoint.model.context)
+        self.runner = WindowRunner(checkpoint, longest=checkpoint.model.context)
 
     def forward(
         self,
@@ -35,7 +35,7 @@ class KzlAtari(Adapter):
         rtgs: Any = None,
         timesteps: Any = None,
     ) -> tuple[Tensor, None]:
-        spec, frames = self.network.spec, array(states)
+        spec, frames = self.runner.spec, array(states)
         newest = array(timesteps, (torch.int64,))
         if targets is not None or frames.ndim < 3:
             raise DeclinedError
@@ -55,7 +55,7 @@ class KzlAtari(Adapter):
             raise DeclinedError
         returns = array(rtgs) if spec.return_token else taken[..., :1]
         frames = frames.reshape(n_rows, n_steps, -1)
-        outputs = self.network(returns, frames, taken, newest[:, 0].repeat(n_steps, 1))
+        outputs = self.runner(returns, frames, taken, newest[:, 0].repeat(n_steps, 1))
         return torch.from_numpy(outputs[:, :, 0]), None
 
     def probes(self, sample: Sample) -> Iterator[Probe]:

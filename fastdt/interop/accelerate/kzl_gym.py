@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from fastdt.interop.accelerate.adapter import USUAL_CONTEXT, Adapter, Probe, Sample, array, imported
-from fastdt.interop.accelerate.network import Network
 from fastdt.interop.accelerate.predictions import (
     Predictions,
     gpt2_facts,
@@ -15,6 +14,7 @@ from fastdt.interop.accelerate.predictions import (
     predictions,
     window,
 )
+from fastdt.interop.accelerate.windows import WindowRunner
 
 
 class KzlGym(Adapter):
@@ -26,7 +26,9 @@ class KzlGym(Adapter):
         self._context = model.max_length
         context = self._context or USUAL_CONTEXT
         checkpoint = imported(model, "kzl_gym", context=context, **gpt2_facts(model))
-        self.network = Network(checkpoint, more_heads=(model.predict_state, model.predict_return))
+        self.runner = WindowRunner(
+            checkpoint, more_heads=(model.predict_state, model.predict_return)
+        )
 
     def forward(
         self,
@@ -38,14 +40,14 @@ class KzlGym(Adapter):
         attention_mask: Any = None,
     ) -> Predictions:
         inputs = window(returns_to_go, states, actions, timesteps, attention_mask)
-        return predictions(self.network.spec, self.network(*inputs, tokens="state, action"))
+        return predictions(self.runner.spec, self.runner(*inputs, tokens="state, action"))
 
     def get_action(
         self, states: Any, actions: Any, rewards: Any, returns_to_go: Any, timesteps: Any
     ) -> Tensor:
         episode = map(array, (returns_to_go, states, actions, timesteps))
-        outputs = self.network.on_episodes(*episode, context=self._context)
-        return torch.from_numpy(outputs[0, 0, 0, : self.network.spec.n_actions])
+        outputs = self.runner.on_episodes(*episode, context=self._context)
+        return torch.from_numpy(outputs[0, 0, 0, : self.runner.spec.n_actions])
 
     def probes(self, sample: Sample) -> Iterator[Probe]:
         mask, padded = sample.left_padded()

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from fastdt.interop.accelerate.adapter import Adapter, Probe, Sample, imported
-from fastdt.interop.accelerate.network import Network
 from fastdt.interop.accelerate.predictions import Predictions, ends_in_tanh, predictions, window
+from fastdt.interop.accelerate.windows import WindowRunner
 
 
 class MinDt(Adapter):
@@ -20,11 +20,11 @@ class MinDt(Adapter):
             action_tanh=ends_in_tanh(model.predict_action),
         )
         heads = model.predict_state, model.predict_rtg
-        self.network = Network(checkpoint, longest=checkpoint.model.context, more_heads=heads)
+        self.runner = WindowRunner(checkpoint, longest=checkpoint.model.context, more_heads=heads)
 
     def forward(self, timesteps: Any, states: Any, actions: Any, returns_to_go: Any) -> Predictions:
         inputs = window(returns_to_go, states, actions, timesteps)
-        return predictions(self.network.spec, self.network(*inputs, tokens="state, action"))
+        return predictions(self.runner.spec, self.runner(*inputs, tokens="state, action"))
 
     def probes(self, sample: Sample) -> Iterator[Probe]:
         arguments = sample._asdict()

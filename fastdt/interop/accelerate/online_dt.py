@@ -9,13 +9,13 @@ import torch
 from fastdt.compiler.ops import Floats
 from fastdt.interop.accelerate.adapter import USUAL_CONTEXT, Adapter, Probe, Sample, array, imported
 from fastdt.interop.accelerate.kzl_gym import KzlGym
-from fastdt.interop.accelerate.network import Network
 from fastdt.interop.accelerate.predictions import (
     gpt2_facts,
     histories,
     predictions,
     window,
 )
+from fastdt.interop.accelerate.windows import WindowRunner
 
 
 class OnlineDt(Adapter):
@@ -38,10 +38,10 @@ class OnlineDt(Adapter):
             action_high=1,
         )
         heads = model.predict_state, model.predict_return
-        self.network = Network(checkpoint, more_heads=heads)
+        self.runner = WindowRunner(checkpoint, more_heads=heads)
         if model.stochastic_policy:
             self._log_std_bounds = model.predict_action.log_std_bounds
-            features = torch.zeros(self.network.spec.width)
+            features = torch.zeros(self.runner.spec.width)
             self._distribution_type = type(model.predict_action(features))
 
     @classmethod
@@ -59,8 +59,8 @@ class OnlineDt(Adapter):
         padding_mask: Any = None,
     ) -> tuple[Any, ...]:
         inputs = window(returns_to_go, states, actions, timesteps, padding_mask)
-        outputs = self.network(*inputs, tokens="state, action")
-        next_states, actions, next_returns = predictions(self.network.spec, outputs)
+        outputs = self.runner(*inputs, tokens="state, action")
+        next_states, actions, next_returns = predictions(self.runner.spec, outputs)
         if self._model.stochastic_policy:
             actions = self._distribution(outputs, outputs.shape[1])
         return next_states, actions, next_returns
@@ -74,8 +74,8 @@ class OnlineDt(Adapter):
         timesteps: Any,
         num_envs: int = 1,
     ) -> tuple[Any, ...]:
-        spec, stochastic = self.network.spec, self._model.stochastic_policy
-        outputs = self.network.on_episodes(
+        spec, stochastic = self.runner.spec, self._model.stochastic_policy
+        outputs = self.runner.on_episodes(
             *map(array, (returns_to_go, states, actions, timesteps)),
             n_rows=num_envs,
             context=self._context,
@@ -89,7 +89,7 @@ class OnlineDt(Adapter):
 
     def _distribution(self, outputs: Floats, n_slots: int) -> Any:
         """Over `n_slots` steps, padded on the left."""
-        n_actions = self.network.spec.n_actions
+        n_actions = self.runner.spec.n_actions
         raw = np.zeros((2, len(outputs), n_slots, n_actions), np.float32)
         for i, part in enumerate(raw):
             part[:, -outputs.shape[1] :] = outputs[:, :, 0, i * n_actions : (i + 1) * n_actions]

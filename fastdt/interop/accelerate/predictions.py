@@ -29,7 +29,7 @@ def gpt2_facts(model: Any) -> dict[str, Any]:
 
 
 def window(returns: Any, states: Any, actions: Any, timesteps: Any, mask: Any = None) -> Any:
-    """The arguments of a `forward`, as those of a `Network`."""
+    """The arguments of a `forward`, as those of a `WindowRunner`."""
     real = None if mask is None else array(mask)
     return floats(returns), floats(states), floats(actions), array(timesteps, INDICES), real
 

@@ -14,7 +14,7 @@ from fastdt.interop.accelerate.adapter import (
     Sample,
     floats,
 )
-from fastdt.interop.accelerate.network import DeclinedError, Network
+from fastdt.interop.accelerate.windows import DeclinedError, WindowRunner
 from fastdt.interop.foreign import import_state_dict
 
 
@@ -41,7 +41,7 @@ class TorchRl(Adapter):
             **MODEL_UNITS,
         )
         usual = min(USUAL_CONTEXT, longest)
-        self.network = Network(checkpoint, usual=usual, longest=longest, features=True)
+        self.runner = WindowRunner(checkpoint, usual=usual, longest=longest, features=True)
 
     def forward(self, observation: Any, action: Any, return_to_go: Any) -> Tensor:
         inputs = [floats(x) for x in (return_to_go, observation, action)]
@@ -49,7 +49,7 @@ class TorchRl(Adapter):
         if not leading or any(x.shape[:-1] != leading for x in inputs):
             raise DeclinedError
         returns, states, actions = (x.reshape(-1, *x.shape[-2:]) for x in inputs)
-        features = self.network(returns, states, actions)[..., : self.network.spec.width]
+        features = self.runner(returns, states, actions)[..., : self.runner.spec.width]
         return torch.from_numpy(features.reshape(*leading, -1).copy())
 
     def probes(self, sample: Sample) -> Iterator[Probe]:

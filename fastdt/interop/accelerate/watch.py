@@ -2,7 +2,7 @@
 
 import re
 from argparse import Namespace
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import is_dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from fastdt._engine import Fingerprint, prefetch, same_values
 from fastdt.interop.accelerate.adapter import array
-from fastdt.interop.accelerate.network import Array
+from fastdt.interop.accelerate.windows import Array
 
 # The codebases' tables of which a call reads a few rows. Together they can outweigh all the layers.
 _ROW_PER_TIMESTEP = re.compile(
@@ -43,7 +43,10 @@ class Watch:
     values are compared by their checksums.
     """
 
-    def __init__(self, module: nn.Module, settings: Iterable[object]) -> None:
+    def __init__(
+        self, module: nn.Module, settings: Iterable[object], read: Sequence[Tensor] | None = None
+    ) -> None:
+        """If the tensors, or parts of them, that calls `read` are known, no other values count."""
         found: dict[int, tuple[str, Any]] = {}
         _collect("", module, found)
         self._n_own_containers = sum(_is_container(x) for _, x in found.values())
@@ -65,7 +68,11 @@ class Watch:
         whole = [_memory_of(x) for x in others if isinstance(x, np.ndarray) and x.size]
         per_timestep: list[Array] = []
         per_token: list[Array] = []
-        for name, tensor in tensors.items():
+        watched = tensors.items() if read is None else [("", x) for x in read]
+        # Memory on a GPU is compared there, with a copy.
+        self._on_gpu = [x for _, x in watched if x.is_cuda and read is not None]
+        self._copy_on_gpu = _joined_values(self._on_gpu) if self._on_gpu else None
+        for name, tensor in watched:
             if not (tensor.is_cpu and tensor.layout == torch.strided and tensor.numel()):
                 continue
             memory, has_rows = _bytes_of(tensor), tensor.ndim > 1 and tensor.is_contiguous()
@@ -88,7 +95,10 @@ class Watch:
         """Reads everything but the tables' values."""
         prefetch(self._about_to_read)
         # The structure comes first: memory that a tensor has left may have been freed.
-        return same_values(*self._structure) and self._whole.all_match()
+        same = same_values(*self._structure) and self._whole.all_match()
+        return same and (
+            self._copy_on_gpu is None or self._copy_on_gpu.equal(_joined_values(self._on_gpu))
+        )
 
     def tables_are_unchanged(self, timesteps: tuple[int, int], n_tokens: int) -> bool:
         """Reads the rows of this range of timesteps, and of the first `n_tokens` tokens."""
@@ -154,6 +164,10 @@ def _items(container: Any) -> dict[Any, Any]:
 
 def _joined(name: str, key: object) -> str:
     return f"{name}.{key}" if name else str(key)
+
+
+def _joined_values(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([x.detach().flatten() for x in tensors])
 
 
 def _bytes_of(tensor: Tensor) -> Array:

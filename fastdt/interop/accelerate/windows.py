@@ -29,7 +29,11 @@ class DeclinedError(Exception):
     """The model's own code must answer this call, be it with a result or with its own error."""
 
 
-class Network:
+def n_threads() -> int:
+    return min(torch.get_num_threads(), _MAX_THREADS)
+
+
+class WindowRunner:
     """A token's outputs are its `features` if asked for, the action head's, and `more_heads`'.
 
     A tanh head's outputs have passed their tanh.
@@ -59,8 +63,9 @@ class Network:
 
     def _make_room(self, n_steps: int) -> None:
         program = replace(self._program, context=n_steps, window_steps=n_steps)
-        threads = min(torch.get_num_threads(), _MAX_THREADS)
-        self.engine = WindowEngine.create(encode(program), self._units, threads, instruction_set())
+        self.engine = WindowEngine.create(
+            encode(program), self._units, n_threads(), instruction_set()
+        )
         self.room = n_steps  # the longest window that this engine takes
 
     def __call__(

@@ -1,0 +1,70 @@
+"""Takes the tensors out of a call's arguments or results, and puts others in their places."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from enum import Enum
+from types import FunctionType, NoneType
+from typing import Any
+from weakref import ReferenceType
+
+import torch
+from torch import Tensor, nn
+
+from fastdt.compiler.tracing.trace import UnsupportedError
+
+Rebuild = Callable[[Sequence[Tensor]], Any]
+
+_IMMUTABLE = {NoneType, bool, int, float, str, torch.Size, torch.dtype, torch.device}
+_SHARED = Enum, type, FunctionType, ReferenceType, nn.Module
+
+
+def describe(value: Any, tensors: list[Tensor]) -> Hashable:
+    """All about some arguments but their tensors' values. It adds the tensors to the list."""
+    kind = type(value)
+    if kind is Tensor or kind is nn.Parameter:
+        tensors.append(value)
+        return value.shape, value.dtype, value.device
+    if kind in _IMMUTABLE:
+        return kind, value
+    if isinstance(value, tuple | list):
+        return kind, *[describe(item, tensors) for item in value]
+    if kind in (dict, OrderedDict):
+        return kind, *[(key, describe(item, tensors)) for key, item in value.items()]
+    raise UnsupportedError(f"it is given a {kind.__name__}, which is no tensor, number or text")
+
+
+def template(value: Any, tensors: list[Tensor]) -> Rebuild:
+    """Adds `value`'s tensors to the list. The result makes a copy of it from another such list.
+
+    Objects such as dataclasses and distributions are copied attribute by attribute.
+    """
+    kind = type(value)
+    if kind is Tensor or kind is nn.Parameter:
+        index = len(tensors)
+        tensors.append(value)
+        return lambda new: new[index]
+    if kind in _IMMUTABLE or isinstance(value, _SHARED):
+        return lambda _: value
+    if isinstance(value, tuple | list):
+        parts, make = [template(item, tensors) for item in value], getattr(kind, "_make", kind)
+        return lambda new: make([part(new) for part in parts])
+    base: Any = next((x for x in (OrderedDict, dict) if isinstance(value, x)), object)
+    if kind is not dict and (kind.__new__ is not base.__new__ or not hasattr(value, "__dict__")):
+        raise UnsupportedError(f"it returns a {kind.__name__}, which is not made of tensors")
+    items, attributes = (
+        [(key, template(item, tensors)) for key, item in pairs]
+        for pairs in (
+            () if base is object else base.items(value),
+            getattr(value, "__dict__", {}).items(),
+        )
+    )
+
+    def rebuild(new: Sequence[Tensor]) -> Any:
+        copy = base.__new__(kind)
+        for key, part in items:
+            base.__setitem__(copy, key, part(new))
+        for name, part in attributes:
+            copy.__dict__[name] = part(new)
+        return copy
+
+    return rebuild

@@ -1,0 +1,242 @@
+"""One form of call to a model's method, compiled from a trace and checked against that method."""
+
+from collections.abc import Callable, Container, MutableMapping, Sequence
+from hashlib import blake2b
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastdt._engine import TracedCall, TracedEngine
+from fastdt._util.instruction_set import instruction_set
+from fastdt.compiler.binary import encode
+from fastdt.compiler.tracing.recorder import Recorder
+from fastdt.compiler.tracing.trace import Codes, Trace, UnsupportedError, constant_codes
+from fastdt.compiler.tracing.windows import compile_call
+from fastdt.interop.accelerate.adapter import array
+from fastdt.interop.accelerate.nesting import Rebuild, template
+from fastdt.interop.accelerate.windows import MAX_STEPS, DeclinedError, n_threads
+
+_TOLERANCE = 1e-4  # of a result's largest value, or of 1
+_MAX_ROWS_FROM_A_GPU = 8  # a larger batch keeps a GPU busy enough to be the faster
+_TYPES = torch.float32, torch.float64, torch.int64, torch.int32, torch.uint8, torch.bool
+
+Function = Callable[[Sequence[Tensor]], Any]  # the method, called with these tensors
+
+
+class MasksNeededError(Exception):
+    """The call can be compiled for given values of these arguments."""
+
+    def __init__(self, indices: set[int]) -> None:
+        self.indices = indices
+
+
+class _Result(NamedTuple):
+    shape: tuple[int, ...]  # for one row of the batch
+    batch_axis: int | None
+    like: Tensor  # has no values, but the shape, type and device
+
+
+class CompiledMethod:
+    """The program is that of one row, so a batch's rows must not affect each other."""
+
+    def __init__(
+        self,
+        function: Function,
+        tensors: Sequence[Tensor],
+        result: Any,
+        masks: Container[int],
+        engines: MutableMapping[bytes, TracedEngine],
+    ) -> None:
+        """`result` is the function's for these tensors. Raises an UnsupportedError with the cause."""
+        if unusual := [x.dtype for x in tensors if x.dtype not in _TYPES]:
+            raise UnsupportedError(f"it is given a tensor of {unusual[0]}")
+        expected = list[Tensor]()
+        self.rebuild: Rebuild = template(result, expected)
+        self.differentiable = [x.requires_grad for x in expected]
+        self._unknown = [index for index in range(len(tensors)) if index not in masks]
+        self._on_cpu = all(x.is_cpu for x in (*tensors, *expected))
+        errors = []
+        for axis, n_rows in _possible_batches(tensors):
+            self._n_rows = n_rows
+            self._axes = [
+                axis if n_rows > 1 and x.shape[axis : axis + 1] == (n_rows,) else None
+                for x in tensors
+            ]
+            try:
+                self._compile(function, tensors, expected, engines)
+                self._check(function, tensors, expected)
+                return
+            except UnsupportedError as error:
+                errors.append(error)
+        raise errors[0]
+
+    def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The results' tensors. Raises a DeclinedError if only the original can answer."""
+        arrays = []
+        for index in self._unknown:
+            values = array(
+                tensors[index].detach().cpu()
+                if tensors[index].requires_grad or not self._on_cpu
+                else tensors[index]
+            )
+            arrays.append(values.swapaxes(0, 1) if self._axes[index] else values)
+        outputs = self._call.run(arrays, self._n_rows)
+        if outputs is None or (self._has_guards and outputs.pop().any()):
+            raise DeclinedError
+        results = []
+        for rows, (shape, axis, like) in zip(outputs, self._results, strict=True):
+            if axis:
+                rows = np.ascontiguousarray(np.moveaxis(rows.reshape(-1, *shape), 0, axis))
+            tensor = torch.from_numpy((rows[0] if axis is None else rows).reshape(like.shape))
+            results.append(
+                tensor if self._on_cpu and like.dtype is torch.float32 else tensor.to(like)
+            )
+        return results
+
+    def _compile(
+        self,
+        function: Function,
+        tensors: Sequence[Tensor],
+        expected: list[Tensor],
+        engines: MutableMapping[bytes, TracedEngine],
+    ) -> None:
+        recorder, outputs = Recorder(), list[Tensor]()
+        given = [
+            x if axis is None else x.narrow(axis, 0, 1)
+            for x, axis in zip(tensors, self._axes, strict=True)
+        ]
+        for index, (x, row) in enumerate(zip(tensors, given, strict=True)):
+            if index in self._unknown:
+                given[index] = recorder.argument(row)
+            elif not (x == row).all():
+                raise UnsupportedError("the rows of its batch have different masks")
+        try:
+            template(recorder.run(lambda: function(given)), outputs)
+        except UnsupportedError as error:
+            raise self._as_masks(error, recorder.trace, tensors) from None
+        except Exception as error:  # whatever the model raises for one row
+            raise recorder.effect or UnsupportedError(
+                f"it fails on one row of its batch: {error!r}"
+            ) from None
+        if len(outputs) != len(expected):
+            raise UnsupportedError("its results take another form for one row of its batch")
+
+        own = {x.untyped_storage().data_ptr() for x in given}
+        recorder.note_read(outputs)
+        self.read = [x for x in recorder.read.values() if x.untyped_storage().data_ptr() not in own]
+        self._results = [
+            _Result(
+                tuple(row.shape),
+                _first_difference(row.shape, x.shape),
+                x.new_empty(()).expand(x.shape),
+            )
+            for row, x in zip(outputs, expected, strict=True)
+        ]
+        trace, results = recorder.trace, list(map(recorder.codes, outputs))
+        self._has_guards = bool(trace.guards)
+        integers = {
+            i for i, index in enumerate(self._unknown) if not tensors[index].is_floating_point()
+        }
+        program, inputs, layout = compile_call(trace, results + _broken_guards(trace), integers)
+        if self._n_rows * len(layout.kinds) > 3 * MAX_STEPS or (
+            not self._on_cpu and self._n_rows > _MAX_ROWS_FROM_A_GPU
+        ):
+            raise UnsupportedError("its batch is so large that its own code is the faster")
+        data = encode(program)
+        self.n_bytes, self.n_tokens, key = (
+            len(data),
+            len(layout.kinds),
+            blake2b(data + repr(inputs).encode()).digest(),
+        )
+        try:
+            self.engine = engines.get(key) or TracedEngine.create(
+                data, inputs, n_threads(), instruction_set()
+            )
+        except ValueError as error:
+            raise UnsupportedError(f"the engine does not take its program: {error}") from None
+        engines[key], self._call = self.engine, TracedCall.create(self.engine, layout)
+
+    def _as_masks(
+        self, error: UnsupportedError, trace: Trace, tensors: Sequence[Tensor]
+    ) -> Exception:
+        """An argument with at most two different values counts as a mask."""
+        if error.wanted_constant is None:
+            return error
+        needed = trace.needed_by(error.wanted_constant)
+        masks = {
+            index
+            for index, codes in zip(self._unknown, trace.arguments, strict=True)
+            if needed[codes].any()
+        }
+        return (
+            MasksNeededError(masks)
+            if masks and all(len(tensors[i].unique()) <= 2 for i in masks)
+            else error
+        )
+
+    def _check(self, function: Function, tensors: Sequence[Tensor], expected: list[Tensor]) -> None:
+        """On the call's own arguments, and on random ones."""
+        try:
+            _compare(self(tensors), expected)
+        except DeclinedError:
+            raise UnsupportedError(
+                "its arguments or results are not all finite and below 1e12"
+            ) from None
+        generator = torch.Generator().manual_seed(0)
+        probe = [
+            _random_like(x, generator) if i in self._unknown else x for i, x in enumerate(tensors)
+        ]
+        try:
+            actual, expected = self(probe), []
+            with torch.no_grad():
+                template(function(probe), expected)
+        except Exception:  # these arguments break a guard, or a rule of the model's
+            return
+        _compare(actual, expected)
+
+
+def _possible_batches(tensors: Sequence[Tensor]) -> list[tuple[int, int]]:
+    """The batch's axis and size. It comes first, or second after time, in the arguments of most axes."""
+    n_axes = max(x.ndim for x in tensors)
+    shape = max((x.shape for x in tensors if x.ndim == n_axes), key=torch.Size.numel)
+    sizes = list(enumerate(shape[: min(2, n_axes - 1)]))
+    return [(0, 1)] if 1 in dict(sizes).values() else [*sizes, (0, 1)]
+
+
+def _first_difference(one: Sequence[int], other: Sequence[int]) -> int | None:
+    if len(one) < len(other):  # the model squeezes a batch of one away
+        return 0
+    return next((axis for axis, size in enumerate(other) if one[axis] != size), None)
+
+
+def _broken_guards(trace: Trace) -> list[Codes]:
+    """One more result, if there are guards, which is all zeros while they hold."""
+    broken = [
+        trace.pointwise("equal", codes, constant_codes(0)) if expected else codes
+        for codes, expected, *_ in trace.guards
+    ]
+    return [np.concatenate([codes.ravel() for codes in broken])] if broken else []
+
+
+def _random_like(tensor: Tensor, generator: torch.Generator) -> Tensor:
+    """Integers stay within the range of those given, since they may be indices."""
+    if tensor.is_floating_point():
+        return tensor.detach() + torch.randn(tensor.shape, generator=generator, device="cpu").to(
+            tensor
+        )
+    low, high = (int(tensor.min()), int(tensor.max())) if tensor.numel() else (0, 0)
+    return torch.randint(low, high + 1, tensor.shape, generator=generator, device="cpu").to(tensor)
+
+
+def _compare(actual: list[Tensor], expected: list[Tensor]) -> None:
+    if [x.shape for x in actual] != [x.shape for x in expected]:
+        raise UnsupportedError("the shapes of its results depend on the values of its inputs")
+    for ours, theirs in zip(actual, expected, strict=True):
+        ours, theirs = ours.double(), theirs.detach().double()
+        size = float(theirs.nan_to_num(0, 0, 0).abs().max()) if theirs.numel() else 0
+        if not torch.allclose(ours, theirs, 0, _TOLERANCE * max(1, size), equal_nan=True):
+            raise UnsupportedError(
+                f"its trace gives results that differ by {float((ours - theirs).abs().max()):.2g}"
+            )
