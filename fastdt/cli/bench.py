@@ -44,7 +44,7 @@ def run(
     setups: dict[str, dict[str, Any]] = {"fastdt": {"device": "cpu", "precision": cpu_precision}}
     if gpu:
         setups["fastdt_gpu"] = {"device": gpu, "precision": precision}
-    engines = {}
+    engines: dict[str, dict[str, Any]] = {}
     for name, setup in setups.items():
         kernels = Policy(checkpoint, num_envs=num_envs, threads=threads, **setup).kernels
         difference = largest_action_difference(checkpoint, **setup) if compares else None

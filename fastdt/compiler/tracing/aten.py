@@ -176,7 +176,7 @@ def _reduce(x: Symbolic, name: Any, dim: int | Sequence[int] | None) -> Symbolic
     axes = [dim] if isinstance(dim, int) else list(dim or range(x.codes.ndim))
     moved = np.moveaxis(x.codes, axes, range(-len(axes), 0))
     rows = moved.reshape(*moved.shape[: moved.ndim - len(axes)], -1)
-    return x.new(x.trace.apply(x.trace.shared(Reduction, name), rows)[..., 0])
+    return x.new(x.trace.apply(x.trace.shared(Reduction, name, rows.shape[-1]), rows)[..., 0])
 
 
 @rule
@@ -336,7 +336,11 @@ def index(table: Symbolic, indices: Sequence[Symbolic | None]) -> Symbolic:
 
 @rule
 def gather(table: Symbolic, dim: int, indices: Symbolic, sparse_grad: bool = False) -> Symbolic:
-    """Only where it takes whole rows, as the paper's Atari code does."""
+    """Where it takes whole rows, as the paper's Atari code does, or single columns, as a loss does."""
+    n_columns = table.codes.shape[-1]
+    if dim in (-1, table.codes.ndim - 1) and indices.codes.shape[:-1] == table.codes.shape[:-1]:
+        one_hot = _look_up(np.eye(n_columns, dtype=np.float32), indices)
+        return sum_(table.new(table.codes[..., None, :])("keep_where", one_hot), -1)
     along = np.moveaxis(indices.codes, dim, 0)
     rows = along.reshape(len(along), -1)
     if (rows != rows[:, :1]).any() or along.shape[1:] != np.moveaxis(table.codes, dim, 0).shape[1:]:

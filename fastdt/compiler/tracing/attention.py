@@ -29,7 +29,7 @@ def product(trace: Trace, left: Codes, right: Codes) -> Codes:
     keys = right.transpose(0, 2, 1)
     if 1 in (*left.shape[1:], right.shape[2]):  # a vector, as in a state-space model
         terms = trace.pointwise("multiply", left[:, :, None], keys[:, None])
-        codes = trace.apply(trace.shared(Reduction, "sum"), terms)[..., 0]
+        codes = trace.apply(trace.shared(Reduction, "sum", keys.shape[2]), terms)[..., 0]
     else:
         reason = "it multiplies two matrices that both depend on its inputs, outside attention"
         codes = trace.opaque(reason, (*left.shape[:2], right.shape[2]), left.copy(), keys.copy())

@@ -122,7 +122,7 @@ class TokenLowering(Lowering):
     def _attention(self, function: Attention, codes: Codes) -> Piece:
         values, weights = self.values, function.weights
         (_, n_queries, n_keys), size = weights.bias.shape, function.values.shape[2]
-        outputs = next(x.outputs for x in values.applications if x.function is function)
+        outputs = values.application_of(codes).outputs
         tokens = values.token[outputs][::size].reshape(-1, n_queries)  # [heads, queries]
         in_order = (tokens == tokens[0]).all() and (np.diff(tokens[0], prepend=-1) > 0).all()
         if n_keys != values.n_traced_tokens or not in_order:

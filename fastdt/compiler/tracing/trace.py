@@ -82,6 +82,7 @@ class Pointwise:
 @dataclass(eq=False)
 class Reduction:
     name: Literal["sum", "max"]
+    size: int
 
 
 @dataclass(eq=False)

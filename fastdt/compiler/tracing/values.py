@@ -31,14 +31,14 @@ class Values:
     """
 
     def __init__(self, trace: Trace, results: Codes, first_token: int = 0) -> None:
-        needed = trace.needed_by(results)
-        self.applications = [each for each in trace.applications if needed[each.outputs].any()]
-        self.n_traced_tokens, self._first_token = _count_tokens(self.applications), first_token
+        self._trace, needed = trace, trace.needed_by(results)
+        self._needed = [each for each in trace.applications if needed[each.outputs].any()]
+        self.n_traced_tokens, self._first_token = _count_tokens(self._needed), first_token
         self.n_tokens = first_token + self.n_traced_tokens
         self.token = trace.newest(self._tokens_of)
 
         by_function = defaultdict[TracedFunction, list[Application]](list)
-        for each in self.applications:
+        for each in trace.applications:
             by_function[each.function].append(each)
         self.functions = [None, *by_function]
         self.inputs = {f: np.concatenate([x.inputs for x in by_function[f]]) for f in by_function}
@@ -53,9 +53,12 @@ class Values:
                 self.row[each.outputs] = n_rows + rows
                 n_rows += len(each.inputs)
 
+    def application_of(self, codes: Codes) -> Application:
+        """That of the newest of these values."""
+        return next(each for each in self._trace.applications if codes.max() < each.outputs.stop)
+
     def line_of(self, codes: Codes) -> Line:
-        code = codes.max()
-        return next(each.line for each in self.applications if code < each.outputs.stop)
+        return self.application_of(codes).line
 
     def at_tokens(self, rows: Codes, tokens: Labels | None = None) -> Codes:
         """[tokens, width], with these rows at these tokens, or at all that were traced."""
@@ -65,7 +68,7 @@ class Values:
 
     def layer_inputs(self) -> Iterator[Codes]:
         """What each layer that has a row for every token is applied to, in order."""
-        for each in self.applications:
+        for each in self._needed:
             if not isinstance(each.function, Attention) and self._tokens_of(each) is not None:
                 yield self.at_tokens(each.inputs)
 

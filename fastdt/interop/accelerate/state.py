@@ -12,15 +12,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import nn
 
+from fastdt.interop.accelerate.attributes import Attribute
+
 _LIBRARIES = {*sys.stdlib_module_names, "fastdt", "numpy", "torch", "transformers"}
 _MAX_PLACES = 200_000  # a model may hold a whole dataset
 
 
 class _Place(NamedTuple):
+    """A variable, or an attribute of anything but a layer."""
+
     name: str
     read: Callable[[], Any]
     value: Any
-    in_layer: bool  # a `Watch` covers these already
 
 
 class ReachableState:
@@ -28,6 +31,7 @@ class ReachableState:
 
     def __init__(self, model: nn.Module) -> None:
         self._places, self._items = list[_Place](), list[tuple[str, Any, list[Any]]]()
+        self._layers = list[tuple[nn.Module, dict[str, Any]]]()
         self._generators = _random_states()
         seen, waiting = set[int](), deque[tuple[str, Any]]([("the model", model)])
         while waiting and len(seen) < _MAX_PLACES:
@@ -38,19 +42,29 @@ class ReachableState:
             if isinstance(value, dict | list | set | deque | tuple):
                 self._items.append((name, value, items := _items_of(value)))
                 waiting += ((name, item) for item in items[:_MAX_PLACES])
+            if isinstance(value, nn.Module):
+                self._layers.append((value, dict(vars(value))))
+                waiting += vars(value).items()
+            elif isinstance(value, SimpleNamespace) or _is_users(type(value)):
+                waiting.append((name, getattr(value, "__dict__", None)))
             for key, read in _places_in(value):
-                self._places.append(
-                    place := _Place(key, read, read(), isinstance(value, nn.Module))
-                )
+                self._places.append(place := _Place(key, read, read()))
                 waiting.append((key, place.value))
             if _is_users(type(value)):
-                waiting += ((name, x) for base in type(value).__mro__ for x in vars(base).values())
-            if isinstance(value, nn.Module | SimpleNamespace) or _is_users(type(value)):
-                self._items.append(
-                    (name, attributes := getattr(value, "__dict__", {}), _items_of(attributes))
+                waiting += (
+                    x for base in filter(_is_users, type(value).__mro__) for x in vars(base).items()
                 )
 
-    def first_change(self) -> str | None:
+    def written_attributes(self) -> list[Attribute]:
+        """The layers' attributes that now hold other objects."""
+        return [
+            Attribute(vars(layer), name)
+            for layer, old in self._layers
+            for name, value in vars(layer).items()
+            if name not in old or old[name] is not value
+        ]
+
+    def other_change(self) -> str | None:
         if _random_states() != self._generators:
             return "the state of a random generator"
         for place in self._places:
@@ -63,7 +77,7 @@ class ReachableState:
 
     def outside_layers(self, names: Container[str]) -> list[tuple[Callable[[], Any], Any]]:
         """How to read each variable that has one of these names, and its value."""
-        return [(x.read, x.value) for x in self._places if x.name in names and not x.in_layer]
+        return [(x.read, x.value) for x in self._places if x.name in names]
 
 
 @contextmanager
@@ -93,7 +107,9 @@ def _places_in(value: Any) -> Iterator[tuple[str, Callable[[], Any]]]:
             yield name, partial(_contents, cell)
         for name in _names_in(value.__code__) & value.__globals__.keys():
             yield name, partial(value.__globals__.get, name)
-    elif isinstance(value, nn.Module | SimpleNamespace) or _is_users(type(value)):
+    elif isinstance(value, SimpleNamespace) or (
+        _is_users(type(value)) and not isinstance(value, nn.Module)
+    ):
         attributes = getattr(value, "__dict__", {})
         yield from ((name, partial(attributes.get, name)) for name in attributes)
 

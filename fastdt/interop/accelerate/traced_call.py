@@ -1,22 +1,19 @@
 """One form of call to a model's method, compiled from a trace and checked against that method."""
 
-from collections.abc import Callable, Container, MutableMapping, Sequence
-from hashlib import blake2b
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fastdt._engine import TracedCall, TracedEngine
-from fastdt._util.instruction_set import instruction_set
-from fastdt.compiler.binary import encode
 from fastdt.compiler.tracing.recorder import Recorder
 from fastdt.compiler.tracing.trace import Codes, Trace, UnsupportedError, constant_codes
 from fastdt.compiler.tracing.windows import compile_call
 from fastdt.interop.accelerate.adapter import array
+from fastdt.interop.accelerate.engines import Engines
 from fastdt.interop.accelerate.nesting import Rebuild, template
-from fastdt.interop.accelerate.windows import MAX_STEPS, DeclinedError, n_threads
+from fastdt.interop.accelerate.windows import MAX_STEPS, DeclinedError
 
 _TOLERANCE = 1e-4  # of a result's largest value, or of 1
 _MAX_ROWS_FROM_A_GPU = 8  # a larger batch keeps a GPU busy enough to be the faster
@@ -47,7 +44,7 @@ class CompiledMethod:
         tensors: Sequence[Tensor],
         result: Any,
         masks: Container[int],
-        engines: MutableMapping[bytes, TracedEngine],
+        engines: Engines,
     ) -> None:
         """`result` is the function's for these tensors. Raises an UnsupportedError with the cause."""
         if unusual := [x.dtype for x in tensors if x.dtype not in _TYPES]:
@@ -55,7 +52,7 @@ class CompiledMethod:
         expected = list[Tensor]()
         self.rebuild: Rebuild = template(result, expected)
         self.differentiable = [x.requires_grad for x in expected]
-        self._unknown = [index for index in range(len(tensors)) if index not in masks]
+        self._unknown = [i for i, x in enumerate(tensors) if i not in masks and x.numel()]
         self._on_cpu = all(x.is_cpu for x in (*tensors, *expected))
         errors = []
         for axis, n_rows in _possible_batches(tensors):
@@ -67,6 +64,7 @@ class CompiledMethod:
             try:
                 self._compile(function, tensors, expected, engines)
                 self._check(function, tensors, expected)
+                engines.keep(self._call)
                 return
             except UnsupportedError as error:
                 errors.append(error)
@@ -100,7 +98,7 @@ class CompiledMethod:
         function: Function,
         tensors: Sequence[Tensor],
         expected: list[Tensor],
-        engines: MutableMapping[bytes, TracedEngine],
+        engines: Engines,
     ) -> None:
         recorder, outputs = Recorder(), list[Tensor]()
         given = [
@@ -139,24 +137,13 @@ class CompiledMethod:
         integers = {
             i for i, index in enumerate(self._unknown) if not tensors[index].is_floating_point()
         }
-        program, inputs, layout = compile_call(trace, results + _broken_guards(trace), integers)
-        if self._n_rows * len(layout.kinds) > 3 * MAX_STEPS or (
+        compiled = compile_call(trace, results + _broken_guards(trace), integers)
+        self.n_tokens = len(compiled.layout.kinds)
+        if self._n_rows * self.n_tokens > 3 * MAX_STEPS or (
             not self._on_cpu and self._n_rows > _MAX_ROWS_FROM_A_GPU
         ):
             raise UnsupportedError("its batch is so large that its own code is the faster")
-        data = encode(program)
-        self.n_bytes, self.n_tokens, key = (
-            len(data),
-            len(layout.kinds),
-            blake2b(data + repr(inputs).encode()).digest(),
-        )
-        try:
-            self.engine = engines.get(key) or TracedEngine.create(
-                data, inputs, n_threads(), instruction_set()
-            )
-        except ValueError as error:
-            raise UnsupportedError(f"the engine does not take its program: {error}") from None
-        engines[key], self._call = self.engine, TracedCall.create(self.engine, layout)
+        self._call = engines.call_for(compiled)
 
     def _as_masks(
         self, error: UnsupportedError, trace: Trace, tensors: Sequence[Tensor]

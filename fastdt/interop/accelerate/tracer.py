@@ -1,18 +1,20 @@
 """Learns which calls a loop repeats, and compiles those by tracing the model's own code."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fastdt._engine import TracedEngine
 from fastdt.compiler.tracing.recorder import Effects
 from fastdt.compiler.tracing.trace import UnsupportedError
+from fastdt.interop.accelerate.attributes import Attribute, Deferred, removed
+from fastdt.interop.accelerate.engines import Engines
 from fastdt.interop.accelerate.gradients import Recomputed
-from fastdt.interop.accelerate.nesting import describe, template
+from fastdt.interop.accelerate.nesting import Rebuild, describe, template
 from fastdt.interop.accelerate.original import check_no_hooks, own_code
 from fastdt.interop.accelerate.state import ReachableState, names_in_use
 from fastdt.interop.accelerate.traced_call import CompiledMethod, Function, MasksNeededError
@@ -20,7 +22,6 @@ from fastdt.interop.accelerate.watch import Watch
 from fastdt.interop.accelerate.windows import DeclinedError
 
 _MAX_FORMS = 4096  # that are remembered
-_MAX_BYTES = 1 << 29  # of all of one model's programs
 _CALLS_TO_REPAY = 100  # a trace takes about as long as so many calls of the original
 
 
@@ -33,6 +34,10 @@ class _Form:
     count: int = 0
     compiled: CompiledMethod | None = None
     problem: str | None = None
+    # The attributes in which it leaves tensors, how to make their values, and from how many tensors.
+    written: Sequence[Attribute] = ()
+    rebuild_written: Rebuild = list
+    n_written: int = 0
 
 
 class Tracer:
@@ -42,12 +47,13 @@ class Tracer:
         self._patience = (
             0  # the calls that a form must wait. It grows while the model keeps changing.
         )
+        self._written = list[Attribute]()  # by any form
         self._start_afresh()
 
     def _start_afresh(self) -> None:
         self._forms = dict[Hashable, _Form]()
         self._masks = dict[Hashable, list[int]]()  # by the method and its arguments' description
-        self._engines = dict[bytes, TracedEngine]()
+        self._engines = Engines()
         self._read = list[Tensor]()
         self._weights = list(self._module.parameters())
         self._variables = list[tuple[Callable[[], Any], Any]]()
@@ -78,6 +84,8 @@ class Tracer:
         if compiled := form.compiled:
             results = compiled(tensors)
             self._n_answered += 1
+            if form.written:
+                self._write_attributes(form, _bind(original, args, kwargs), tensors)
             if any(compiled.differentiable):
                 results = self._with_gradients(
                     results, compiled, _bind(original, args, kwargs), tensors
@@ -105,7 +113,8 @@ class Tracer:
             yield f"{n_rare} forms of call have not come often enough to be traced"
 
     def _is_unchanged(self, watch: Watch) -> bool:
-        return watch.is_unchanged() and all(read() is value for read, value in self._variables)
+        with removed(self._written) if self._written else nullcontext():
+            return watch.is_unchanged() and all(read() is value for read, value in self._variables)
 
     def _add_form(self, key: Hashable, name: str, tensors: Sequence[Tensor]) -> _Form:
         if len(self._forms) >= _MAX_FORMS:
@@ -125,20 +134,21 @@ class Tracer:
             check_no_hooks(self._module)
             if effects.effect:
                 raise effects.effect
-            if change := state.first_change() or (not watch.values_are_unchanged() and "an array"):
+            if change := state.other_change() or (not watch.values_are_unchanged() and "an array"):
                 raise UnsupportedError(f"it keeps state between calls: it changes {change}")
-            if sum(x.compiled.n_bytes for x in self._forms.values() if x.compiled) > _MAX_BYTES:
-                raise UnsupportedError("too many forms of call have been compiled")
+            self._note_written(form, state.written_attributes())
             masks = self._masks.get(signature, [])
             with own_code(self._module), torch.inference_mode(False):
-                form.compiled = CompiledMethod(function, tensors, result, masks, self._engines)
+                form.compiled = CompiledMethod(
+                    partial(self._afresh, function), tensors, result, masks, self._engines
+                )
         except MasksNeededError as error:
             self._masks[signature] = sorted({*masks, *error.indices})
             self._forms = {key: other for key, other in self._forms.items() if other is not form}
-        except RecursionError:
-            form.problem = "its code or its results are nested too deeply"
         except ValueError as error:
             form.problem = str(error)
+        except Exception as error:  # the call has its result, which no fault of ours may lose
+            form.problem = f"fastdt failed to compile it: {error!r}"
         else:
             self._guard(form.compiled.read, state.outside_layers(names))
         return result
@@ -162,7 +172,54 @@ class Tracer:
         ]  # type: ignore[attr-defined]
         if not self._frozen:
             containers = [x for _, x in self._variables if isinstance(x, dict | list | set)]
-            self._watch = Watch(self._module, containers, self._read)
+            with removed(self._written):
+                self._watch = Watch(self._module, containers, self._read)
+
+    def _note_written(self, form: _Form, attributes: list[Attribute]) -> None:
+        """A call may leave tensors in attributes, provided that no traced call reads them."""
+        tensors = list[Tensor]()
+        for namespace, name in attributes:
+            with suppress(UnsupportedError):
+                template(namespace[name], found := list[Tensor]())
+            if not found:
+                raise UnsupportedError(f"it keeps state between calls: it changes {name}")
+        form.rebuild_written = template(
+            [namespace[name] for namespace, name in attributes], tensors
+        )
+        form.written, form.n_written = attributes, len(tensors)
+        known = {(id(namespace), name) for namespace, name in self._written}
+        if new := [x for x in attributes if (id(x.namespace), x.name) not in known]:
+            self._written += new
+            for other in self._forms.values():  # which may have read them
+                other.compiled = None
+
+    def _afresh(self, function: Function, tensors: Sequence[Tensor]) -> Any:
+        with removed(self._written):
+            try:
+                return function(tensors)
+            except AttributeError as error:
+                raise UnsupportedError(f"it keeps state between calls: {error}") from None
+
+    def _write_attributes(self, form: _Form, function: Function, tensors: list[Tensor]) -> None:
+        """The model's own code computes their tensors, if anything ever uses one."""
+        arguments = [x.detach().clone() for x in tensors]
+
+        @cache
+        def compute() -> list[Tensor]:
+            with removed(self._written), own_code(self._module, evaluating=True), torch.no_grad():
+                function(arguments)
+                template(
+                    [namespace[name] for namespace, name in form.written], found := list[Tensor]()
+                )
+            return found
+
+        deferred = [
+            Deferred.of(partial(lambda i: compute()[i], index)) for index in range(form.n_written)
+        ]
+        for (namespace, name), value in zip(
+            form.written, form.rebuild_written(deferred), strict=True
+        ):
+            namespace[name] = value
 
     def _with_gradients(
         self,
@@ -175,7 +232,7 @@ class Tracer:
             return [x for x, on in zip(all_results, compiled.differentiable, strict=True) if on]
 
         def recompute(arguments: Sequence[Tensor]) -> list[Tensor]:
-            with own_code(self._module, evaluating=True):
+            with removed(self._written), own_code(self._module, evaluating=True):
                 template(function(arguments), again := list[Tensor]())
             return chosen(again)
 

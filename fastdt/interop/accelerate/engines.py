@@ -1,0 +1,95 @@
+"""The engines of one traced model. Windows of several lengths share one where their programs agree."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from fastdt._engine import TracedCall, TracedEngine
+from fastdt._util.instruction_set import instruction_set
+from fastdt.compiler.binary import encode
+from fastdt.compiler.program import Program
+from fastdt.compiler.tracing.trace import UnsupportedError
+from fastdt.compiler.tracing.windows import CompiledCall
+from fastdt.interop.accelerate.windows import n_threads
+
+_MAX_BYTES = 1 << 29  # of all of one model's programs
+
+
+@dataclass(eq=False)
+class EngineCall:
+    """A later, longer window may replace its engine."""
+
+    compiled: CompiledCall  # of the longest window that its engine serves
+    layout: object
+    engine: TracedEngine
+    n_bytes: int
+
+    def __post_init__(self) -> None:
+        self.run = TracedCall.create(self.engine, self.layout).run
+
+
+class Engines:
+    def __init__(self) -> None:
+        self.calls = list[EngineCall]()
+
+    def call_for(self, new: CompiledCall) -> EngineCall:
+        """It counts once it is given to `keep`."""
+        for old in self.calls:
+            if _serves(old.compiled, new):
+                return EngineCall(old.compiled, new.layout, old.engine, 0)
+        data = encode(new.program)
+        if len(data) + sum(call.n_bytes for call in self.calls) > _MAX_BYTES:
+            raise UnsupportedError(f"its programs would take over {_MAX_BYTES >> 20} MB")
+        engine = TracedEngine.create(data, new.inputs, n_threads(), instruction_set())
+        return EngineCall(new, new.layout, engine, len(data))
+
+    def keep(self, new: EngineCall) -> None:
+        longest = {
+            id(call.compiled): call.compiled for call in self.calls if call.engine is not new.engine
+        }
+        served = {key for key, compiled in longest.items() if _serves(new.compiled, compiled)}
+        for call in self.calls:
+            if id(call.compiled) in served:
+                call.__init__(new.compiled, call.layout, new.engine, 0)  # type: ignore[misc]
+        self.calls.append(new)
+
+
+def _serves(longer: CompiledCall, shorter: CompiledCall) -> bool:
+    """Whether one program computes on the other's windows what the other does."""
+    n_tokens, one, other = len(shorter.layout.kinds), longer.program, shorter.program
+    if (
+        longer.inputs != shorter.inputs
+        or len(longer.layout.kinds) < n_tokens
+        or _outline(one) != _outline(other)
+    ):
+        return False
+    stages = zip(one.stages.values(), other.stages.values(), strict=True)
+    return all(
+        _agrees(field.name, getattr(ours, field.name), getattr(theirs, field.name), n_tokens)
+        for stage, other_stage in stages
+        for ours, theirs in zip(stage.ops, other_stage.ops, strict=True)
+        for field in fields(ours)
+    )
+
+
+def _outline(program: Program) -> object:
+    kinds = [(list(map(type, stage.ops)), stage.width) for stage in program.stages.values()]
+    return kinds, program.caches, program.tokens, program.n_kept, program.n_carried, program.outputs
+
+
+def _agrees(name: str, longer: Any, shorter: Any, n_tokens: int) -> bool:
+    if name == "steps":
+        return len(longer) == len(shorter) and all(
+            np.array_equal(a, b)
+            for steps in zip(longer, shorter, strict=True)
+            for a, b in zip(*steps, strict=True)
+        )
+    if isinstance(longer, np.ndarray) and isinstance(shorter, np.ndarray):
+        if name == "table" and len(shorter) == n_tokens:  # it has a row for each slot
+            longer = longer[:n_tokens]
+        if name == "slot_bias" and np.isfinite(longer[:, :n_tokens, n_tokens:]).any():
+            return False
+        if name in ("slot_bias", "slot_scale"):
+            longer, shorter = (x[:, :n_tokens, :n_tokens] for x in (longer, shorter))
+    return np.array_equal(longer, shorter)
