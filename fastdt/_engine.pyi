@@ -12,6 +12,9 @@ from fastdt.engines.tokens import Prefix
 def instruction_sets() -> list[str]:
     """Those that this processor can run, fastest first."""
 
+def check_program(program: bytes, /) -> None:
+    """Raises a ValueError unless the program is safe to run."""
+
 class CpuEngine:
     """Runs a program. It is stepped from C++, by an `Actor`."""
 

@@ -14,12 +14,16 @@ from safetensors import SafetensorError, safe_open
 
 from fastdt._util.files import atomic_write
 from fastdt._util.plain_data import convert
-from fastdt.spec import ActingSpec, ModelSpec, PolicySpec, TrajectorySpec
+from fastdt.spec import ActingSpec, ModelSpec, PolicySpec, TracedSpec, TrajectorySpec
 
 FORMAT_VERSION = 3
 FILE_NAME = "policy.safetensors"
 _HEADER_KEY = "fastdt"
-_KINDS: dict[str, type[PolicySpec]] = {"decision": ModelSpec, "trajectory": TrajectorySpec}
+_KINDS: dict[str, type[PolicySpec]] = {
+    "decision": ModelSpec,
+    "trajectory": TrajectorySpec,
+    "traced": TracedSpec,
+}
 
 Weights = dict[str, NDArray[np.float32]]
 
@@ -82,10 +86,10 @@ class Checkpoint:
         if extra := sorted(self.weights.keys() - shapes.keys()):
             raise ValueError(f"weights are not part of this model: {', '.join(extra[:8])}")
         for name, weight in self.weights.items():
-            if weight.shape != shapes[name] or weight.dtype != np.float32:
+            if weight.shape != shapes[name] or weight.dtype != self.model.weight_type:
                 raise ValueError(
                     f"weight {name} is {weight.dtype} of shape {weight.shape}, "
-                    f"but the model needs float32 of shape {shapes[name]}"
+                    f"but the model needs {self.model.weight_type} of shape {shapes[name]}"
                 )
             if not np.isfinite(weight).all():
                 raise ValueError(f"weight {name} holds NaN or infinite values")

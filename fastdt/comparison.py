@@ -13,7 +13,7 @@ from fastdt.checkpoint import Checkpoint
 from fastdt.engines import EngineOptions
 from fastdt.latency import Latency, measure, synthetic_inputs
 from fastdt.policy import Policy
-from fastdt.spec import ModelSpec, PolicySpec
+from fastdt.spec import ModelSpec, PolicySpec, TracedSpec
 
 PAUSES = {"back_to_back": 0.0, "paced": 0.002}  # seconds between calls, in a replay
 
@@ -66,6 +66,11 @@ def variants(checkpoint: Checkpoint, device: str) -> list[tuple[Checkpoint, str]
         found.append((sliding, "float32"))
     lower = ("float16", "bfloat16") if EngineOptions(device).on_gpu else ("bfloat16",)
     return found + [(checkpoint, precision) for precision in lower]
+
+
+def reference_name(checkpoint: Checkpoint) -> str:
+    """What device="reference" runs. A traced model's checkpoint has none of its PyTorch code."""
+    return "its program in NumPy" if isinstance(checkpoint.model, TracedSpec) else "plain PyTorch"
 
 
 def can_slide(model: PolicySpec) -> bool:

@@ -24,12 +24,12 @@ def torchrl(sizes, online=False, inference_context=5):
     config = modules.DecisionTransformer.DTConfig(
         n_embd=sizes.width, n_layer=sizes.layers, n_head=sizes.heads, n_inner=4 * sizes.width
     )
-    runner = (modules.OnlineDTActor if online else modules.DTActor)(
+    network = (modules.OnlineDTActor if online else modules.DTActor)(
         sizes.state, sizes.actions, config
     )
     parameters = ["loc", "scale"] if online else ["param"]
     actor = modules.ProbabilisticActor(
-        TensorDictModule(runner, ["observation", "action", "return_to_go"], parameters),
+        TensorDictModule(network, ["observation", "action", "return_to_go"], parameters),
         in_keys=parameters,
         distribution_class=modules.TanhNormal if online else modules.TanhDelta,
         distribution_kwargs={"low": -1.0, "high": 1.0},

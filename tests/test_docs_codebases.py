@@ -64,7 +64,7 @@ def test_the_example_gives_the_originals_outputs_from_the_engine(heading):
         def call(method, *args, padded=0.0, **kwargs):
             outputs = getattr(model, method)(*args, **kwargs)
             assert_same(outputs, getattr(plain, method)(*args, **kwargs), padded)
-            answered.append(model.forward.patch.adapter.runner.engine.n_computed)
+            answered.append(model.forward.patch.imported.adapter.runner.engine.n_computed)
             return outputs
 
         loop(call, SIZES, SIZES.context + 2)

@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     {"cli", "__main__"},
     {"__init__"},
-    {"training"},
+    {"training", "tracing"},
     {"envs", "data", "latency", "comparison"},
     {"policy"},
     {"interop", "planning"},

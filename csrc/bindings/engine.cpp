@@ -263,6 +263,9 @@ PYBIND11_MODULE(_engine, module) {
     for (const simd::Kernels* kernels : simd::available_kernels()) names.push_back(kernels->name);
     return names;
   });
+  module.def("check_program", [](const py::bytes& program) {
+    read_program(view_of(program), *simd::available_kernels().front(), /*bfloat16=*/false);
+  });
   sealed<CpuEngineHandle>(module, "CpuEngine")
       .def_static("create", &make_cpu_engine, "program"_a, "num_envs"_a, "threads"_a,
                   "background"_a, "bfloat16"_a, "instruction_set"_a)

@@ -119,9 +119,10 @@ void CpuEngine::step_group(const StepBatch& steps, int first, int end, const Run
   if (!program.window.ops.empty()) {
     space.wanted.clear();
     for (const Segment& step : space.newest) {
-      const std::int64_t from = is_prepared(step.env, step.timestep)
-                                    ? timeline.first_new(step.timestep)
-                                    : timeline.first(step.timestep);
+      std::int64_t from = timeline.first(step.timestep);
+      if (is_prepared(step.env, step.timestep)) {  // padding may see the step's new tokens
+        from += program.block_start(timeline.first_new(step.timestep) - from);
+      }
       space.wanted.push_back(
           {step.env, step.timestep, from, step.row, int(step.position + 1 - from)});
     }

@@ -12,6 +12,7 @@ from fastdt.cli.output import HOW_TO_COMPARE, print_json, print_latencies
 from fastdt.comparison import largest_action_difference, time_policy, with_any_target
 from fastdt.engines import EngineOptions
 from fastdt.policy import Policy
+from fastdt.spec import ModelSpec, TracedSpec
 
 
 def run(
@@ -52,7 +53,8 @@ def run(
 
     # Planning is slow, and in plain PyTorch, which has no cache, one plan can take minutes.
     steps = steps or (30 if checkpoint.plans else 300)
-    if compares and not checkpoint.plans:
+    # Of a traced model there is no PyTorch code to time.
+    if compares and isinstance(checkpoint.model, ModelSpec):
         setups["pytorch"] = {"device": "reference"}
     results = {
         name: time_policy(checkpoint, steps, pause_ms / 1000, num_envs, threads=threads, **setup)
@@ -77,12 +79,13 @@ def run(
         {f"{name}, {labels[key]}": results[name][key] for key in labels for name in results}
     )
     outputs = "logits" if checkpoint.plans or checkpoint.model.head == "categorical" else "actions"
+    source = "NumPy" if isinstance(checkpoint.model, TracedSpec) else "PyTorch"
     for name, engine in engines.items():
         print(f"\n{name}: {engine['device']}, {engine['kernels']}, {engine['precision']}")
         if speedup := engine.get("speedup"):
             print("speed-up: " + ", ".join(f"{speedup[key]:.1f}x {labels[key]}" for key in labels))
         if (difference := engine["largest_difference"]) is not None:
-            print(f"largest difference from PyTorch's {outputs}: {difference:.1e}")
+            print(f"largest difference from {source}'s {outputs}: {difference:.1e}")
     if not compares:
         print(f"\n{HOW_TO_COMPARE}")
 

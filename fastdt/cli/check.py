@@ -78,23 +78,24 @@ def run(
         "steps": len(steps),
         "device": device,
     }
+    reference_name = comparison.reference_name(checkpoint)
     if as_json:
         print_json(report)
     else:
-        _print(report)
+        _print(report, reference_name)
         if not comparison.can_slide(checkpoint.model):
             print("\nsliding attention has no meaning here: positions are tied to the window")
     if not report["passed"]:
-        sys.exit(f"error: the engine differs from plain PyTorch by more than {limit:.1e}")
+        sys.exit(f"error: the engine differs from {reference_name} by more than {limit:.1e}")
 
 
-def _print(report: Mapping[str, Any]) -> None:
+def _print(report: Mapping[str, Any], reference: str) -> None:
     discrete = "same_actions" in report
     print(
         f"{report['env'] or 'random observations (--env gives real ones)'}: "
         f"{report['episodes']:,} episodes, {report['steps']:,} steps, on {report['device']}\n"
-        f"differences in {'logits' if discrete else 'actions'} and speed-ups are against plain "
-        f"PyTorch on the CPU ({report['reference_latency_us']['back_to_back']:,.0f} µs a step)\n"
+        f"differences in {'logits' if discrete else 'actions'} and speed-ups are against "
+        f"{reference} on the CPU ({report['reference_latency_us']['back_to_back']:,.0f} µs a step)\n"
     )
     headings = ["", "largest", "median", *["same action"] * discrete, "back to back", "2 ms apart"]
     rows = [

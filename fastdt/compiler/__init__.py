@@ -5,8 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from fastdt._engine import check_program
 from fastdt.bins import EMPTY_LOGIT, Bins
 from fastdt.compiler import ops
+from fastdt.compiler.binary import decode
 from fastdt.compiler.emit import emit
 from fastdt.compiler.from_spec import Translator
 from fastdt.compiler.graph import Activate, Concat, Graph, Input, Linear, Node, Slice, Tokens
@@ -40,7 +42,9 @@ def compile_policy(
     spec: PolicySpec, weights: Mapping[str, Floats], *, fewest_ops: bool = False
 ) -> Program:
     """`fewest_ops` suits a GPU, where one more op costs more than a little more arithmetic."""
-    assert isinstance(spec, ModelSpec)
+    if not isinstance(spec, ModelSpec):  # it was compiled when it was traced
+        check_program(data := weights["program"].tobytes())
+        return decode(data, Program)
     kept: Kept = "embeddings" if fewest_ops else "caches"
     return emit(optimise(Translator(spec, weights).graph(), kept, fewest_ops), kept)
 

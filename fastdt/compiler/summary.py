@@ -5,7 +5,7 @@ from typing import Any
 from fastdt.checkpoint import Checkpoint
 from fastdt.compiler import compile_policy, compile_tokens
 from fastdt.compiler.costs import stage_costs
-from fastdt.spec import ModelSpec, TrajectorySpec
+from fastdt.spec import TracedSpec, TrajectorySpec
 
 
 def summarize_program(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -13,7 +13,7 @@ def summarize_program(checkpoint: Checkpoint) -> dict[str, Any]:
     if isinstance(spec, TrajectorySpec):
         program = compile_tokens(spec, weights).blocks
     else:
-        program = compile_policy(checkpoint.spec(ModelSpec), weights)
+        program = compile_policy(spec, weights)
     stages = {
         name: {
             "bytes": cost.n_bytes,
@@ -23,4 +23,7 @@ def summarize_program(checkpoint: Checkpoint) -> dict[str, Any]:
         }
         for name, cost in stage_costs(program).items()
     }
-    return {"parameters": sum(x.size for x in weights.values()), "stages": stages}
+    n_parameters = sum(x.size for x in weights.values())
+    if isinstance(spec, TracedSpec):  # its weights lie within the program's bytes
+        n_parameters = sum(cost.n_bytes for cost in stage_costs(program).values()) // 4
+    return {"parameters": n_parameters, "stages": stages}

@@ -6,9 +6,12 @@ from fastdt.checkpoint import Checkpoint
 from fastdt.compiler import compile_policy
 from fastdt.compiler.binary import encode
 from fastdt.engines import EngineOptions
+from fastdt.spec import TracedSpec
 
 
 def program_bytes(checkpoint: Checkpoint) -> bytes:
+    if isinstance(checkpoint.model, TracedSpec):
+        return checkpoint.weights["program"].tobytes()
     return encode(compile_policy(checkpoint.model, checkpoint.weights))
 
 

@@ -6,6 +6,7 @@ from fastdt.checkpoint import Checkpoint
 from fastdt.engines import Engine, EngineOptions
 from fastdt.engines.cpu import create_cpu_engine, program_bytes
 from fastdt.engines.tokens import Limits, TokenEngine
+from fastdt.spec import ModelSpec
 
 if TYPE_CHECKING:
     from fastdt._engine import CpuEngine
@@ -30,9 +31,10 @@ def refill_engine(
 ) -> bool:
     """Overwrites the weights of an engine for the same model, if it can hold the new ones.
 
-    Learned spans decide the sizes of the caches, so they may not fit.
+    Learned spans decide the sizes of the caches, so they may not fit. Two traced models can have
+    one spec and other ops.
     """
-    if options.device == "reference" or checkpoint.plans:
+    if options.device == "reference" or not isinstance(checkpoint.model, ModelSpec):
         return False
     if options.on_gpu:
         return cast("CudaEngine", engine).refill(checkpoint)

@@ -9,9 +9,11 @@ from torch import Tensor
 
 from fastdt._util.memory import check_fits_in_memory
 from fastdt.checkpoint import Checkpoint
+from fastdt.compiler import compile_policy
+from fastdt.compiler.evaluator import Evaluator
 from fastdt.engines import Engine, EngineOptions
 from fastdt.models import DecisionTransformer, Memory
-from fastdt.spec import ModelSpec
+from fastdt.spec import ModelSpec, TracedSpec
 
 
 class ReferenceEngine:
@@ -110,6 +112,30 @@ class MemoryEngine:
         """A step leaves the memory ready for the next."""
 
 
+class ProgramEngine:
+    """For a traced model, whose PyTorch code is gone: evaluates its program in NumPy."""
+
+    kernels = "numpy"
+
+    def __init__(self, checkpoint: Checkpoint, options: EngineOptions) -> None:
+        program = compile_policy(checkpoint.model, checkpoint.weights)
+        self._episodes = [Evaluator(program) for _ in range(options.num_envs)]
+
+    def step(
+        self, env_ids: NDArray[np.int64], timesteps: NDArray[np.int64], inputs: NDArray[np.float32]
+    ) -> NDArray[np.float32]:
+        outputs = []
+        for env, timestep, given in zip(env_ids, timesteps, inputs, strict=True):
+            self._episodes[env].timestep = int(timestep) - 1
+            outputs.append(self._episodes[env].step(given))
+        return np.array(outputs, np.float32)
+
+    def prepare(self) -> None:
+        """Nothing is cached, so there is nothing to prepare."""
+
+
 def create_reference_engine(checkpoint: Checkpoint, options: EngineOptions) -> Engine:
+    if isinstance(checkpoint.model, TracedSpec):
+        return ProgramEngine(checkpoint, options)
     sliding = checkpoint.spec(ModelSpec).attention == "sliding"
     return (MemoryEngine if sliding else ReferenceEngine)(checkpoint, options)

@@ -19,6 +19,7 @@ from fastdt.spec.model import (
     Shape,
     TransformerSpec,
 )
+from fastdt.spec.traced import TracedSpec
 from fastdt.spec.trajectory import SEARCH_OPTIONS, Objective, SearchSpec, TrajectorySpec
 
 __all__ = [
@@ -44,6 +45,7 @@ __all__ = [
     "PolicySpec",
     "SearchSpec",
     "Shape",
+    "TracedSpec",
     "TrajectorySpec",
     "TransformerSpec",
 ]

@@ -59,6 +59,7 @@ class PolicySpec(PlainData):
     head: Head = "tanh"
 
     title: ClassVar[str]  # of this kind of model, for messages
+    weight_type: ClassVar[str] = "float32"
     return_token = True  # whether it reads returns-to-go
     reward_head = False
 

@@ -15,7 +15,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fastdt import accelerate
+from fastdt import accelerate, explain
+from fastdt.interop.accelerate import _ADAPTERS
+from fastdt.interop.accelerate.patch import Patch
 from support import loops
 from support.loops import Sizes
 from support.twins import Twins, assert_same, built
@@ -63,10 +65,10 @@ def test_training_runs_the_original_without_a_word(twins):
         assert twins.accelerated.train()(*WINDOW)[1].requires_grad
 
 
-def test_forgotten_no_grad_is_mentioned_once(twins):
-    with torch.enable_grad(), pytest.warns(UserWarning, match=r"torch\.no_grad") as warned:
-        assert all(twins("forward", *WINDOW)[1].requires_grad for _ in range(3))
-    assert len(warned) == 1
+def test_a_loop_that_leaves_gradients_on_is_served_by_tracing(twins):
+    with torch.enable_grad():
+        assert all(twins("forward", *WINDOW)[1].requires_grad for _ in range(5))
+    assert twins.n_declined == 1
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -256,11 +258,33 @@ def with_value_head(sizes):
         (lambda sizes: MinDt(sizes).half(), "float16"),
     ],
 )
-def test_refusals_name_the_cause_and_change_nothing(build, reason):
+def test_an_adapter_refuses_a_fork_by_its_cause_and_changes_nothing(build, reason):
     model = built(build, SIZES)
+    adapter = next(kind for kind in _ADAPTERS if kind.recognises(model))
     with pytest.raises(ValueError, match=reason):
-        accelerate(model)
-    assert not {"forward", "get_action", "__getstate__"} & vars(model).keys()
+        Patch(model, adapter.methods, adapter, frozen=False)
+    assert not {"forward", "get_action", "__getstate__", "last"} & vars(model).keys()
+    assert not getattr(model, "n_calls", 0) and not getattr(model.embed_ln, "lengths", [])
+
+
+@pytest.mark.filterwarnings("ignore:.*runs its own code")
+@pytest.mark.parametrize(
+    ("build", "is_traced"),
+    [
+        *((kind, True) for kind in (ClipsStates, CapsTimesteps, ReturnsLoss, Reordered, Remembers)),
+        *((kind, True) for kind in (RemembersInALayer, with_value_head)),
+        *((kind, False) for kind in (Logs, CountsInABuffer, ClearsItsInput)),
+    ],
+)
+def test_such_a_fork_is_traced_or_runs_its_own_code(build, is_traced):
+    twins, names = Twins(build, SIZES), ("timesteps", "states", "actions", "returns_to_go")
+    for step in range(5):
+        actual, expected = (
+            model(**{name: x * (step + 1) for name, x in zip(names, WINDOW, strict=True)})
+            for model in (twins.accelerated, twins.plain)
+        )
+        assert_same(actual, expected)
+    assert ("traced, with" in explain(twins.accelerated).splitlines()[0]) == is_traced
 
 
 class CropsLongWindows(lookalikes.KzlGym):
@@ -281,7 +305,7 @@ def test_a_fork_that_differs_only_on_long_windows_runs_them_itself(frozen):
     assert twins.n_declined == 2
 
 
-@pytest.mark.parametrize("thing", [nn.Linear(2, 2), "runs/hopper", None])
+@pytest.mark.parametrize("thing", ["runs/hopper", None])
 def test_other_things_are_refused(thing):
-    with pytest.raises(TypeError, match="not a Decision Transformer from transformers"):
+    with pytest.raises(TypeError, match="neither a PyTorch module nor"):
         accelerate(thing)

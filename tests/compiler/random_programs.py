@@ -7,11 +7,11 @@ import numpy as np
 
 from fastdt import Policy
 from fastdt.compiler import ops
+from fastdt.compiler.evaluator import Evaluator
 from fastdt.compiler.ops import Columns
 from fastdt.compiler.program import CacheShape, Program, Stage
 from fastdt.models.untrained import untrained
 from fastdt.spec import ActingSpec, Activation, ModelSpec
-from tests.compiler.evaluator import Evaluator
 from tests.episodes import assert_close
 
 WIDTH, TOKEN_WIDTH, N_ACTIONS, STATE_SIZE = 72, 12, 8, 5

@@ -9,13 +9,13 @@ import pytest
 
 from fastdt.compiler import compile_policy, ops
 from fastdt.compiler.emit import emit
+from fastdt.compiler.evaluator import Evaluator
 from fastdt.compiler.from_spec import Translator
 from fastdt.compiler.passes.attention import absorb_projections, fold_single_heads
 from fastdt.compiler.passes.folding import fold_linears, fold_scales
 from fastdt.compiler.passes.fusion import fuse_epilogues, stack_linears
 from fastdt.compiler.passes.newest import drop_unread_tokens
 from fastdt.spec.model import MAX_LAYERS
-from tests.compiler.evaluator import Evaluator
 from tests.episodes import (
     MEMORY_VARIANTS,
     SMALL,

@@ -11,13 +11,13 @@ import torch
 from fastdt import Policy
 from fastdt.checkpoint import Checkpoint
 from fastdt.compiler import ops
+from fastdt.compiler.evaluator import Evaluator
 from fastdt.compiler.ops import Columns, Step
 from fastdt.compiler.program import CacheShape, Program, Stage
 from fastdt.engines import EngineOptions
 from fastdt.engines.create import create_engine
 from fastdt.engines.cuda import engine, self_check
 from fastdt.spec import ActingSpec, PolicySpec
-from tests.compiler.evaluator import Evaluator
 from tests.compiler.random_programs import Generator, check_random_program
 from tests.episodes import assert_close
 from tests.kernels.twins import DEVICE

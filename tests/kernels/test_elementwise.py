@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from fastdt.compiler import ops
+from fastdt.compiler.functions import apply
+from fastdt.models.layers import ACTIVATIONS
 from fastdt_kernels.elementwise import elementwise
-from tests.compiler.evaluator import BINARY, UNARY
 from tests.kernels.twins import DEVICE, assert_equals_twin, randoms
 
 VALUES = torch.tensor([-30, -3, -2, -1, -0.3, 0, 1e-9, 0.5, 1, 2, 2.5, 7, torch.nan], device=DEVICE)
@@ -20,13 +21,16 @@ def assert_equal_or_both_nan(actual, expected):
 @pytest.mark.parametrize("function", get_args(ops.Unary))
 def test_unary(function):
     x = VALUES[None]
-    assert_equal_or_both_nan(elementwise(x, [(function, None)]), UNARY[function](x.cpu().double()))
+    assert_equal_or_both_nan(
+        elementwise(x, [(function, None)]),
+        (ACTIVATIONS.get(function) or getattr(torch, function))(x.cpu().double()),
+    )
 
 
 @pytest.mark.parametrize("function", get_args(ops.Binary))
 def test_binary_on_every_pair(function):
     x, y = VALUES.repeat(len(VALUES), 1), VALUES[:, None]
-    expected = torch.from_numpy(1.0 * BINARY[function](x.cpu().numpy(), y.cpu().numpy()))
+    expected = torch.from_numpy(apply(function, x.cpu().numpy(), y.cpu().numpy()))
     assert_equal_or_both_nan(elementwise(x, [(function, y)]), expected.double())
 
 

@@ -22,6 +22,7 @@ from fastdt.compiler.tracing.trace import (
     LayerNorm,
     Line,
     Reduction,
+    SlidingAffine,
     Trace,
     UnsupportedError,
     constant_codes,
@@ -252,13 +253,10 @@ def _softmax(x: Symbolic, dim: int, half_to_float: Any = False) -> Symbolic:
     return powers("divide", x.new(np.expand_dims(sum_(powers, dim).codes, dim)))
 
 
-def _affine(
-    x: Symbolic, codes: Codes, weight: ops.Floats, bias: Symbolic | ops.Floats | None = None
-) -> Codes:
+def _affine(x: Symbolic, codes: Codes, weight: ops.Floats, bias: ops.Floats | None = None) -> Codes:
     """codes [..., inputs], weight [outputs, inputs]"""
-    values = bias.constant("a bias") if isinstance(bias, Symbolic) else bias
-    values = np.zeros(len(weight), np.float32) if values is None else values
-    return x.trace.apply(x.trace.shared(Affine, weight, values), codes, len(weight))
+    bias = np.zeros(len(weight), np.float32) if bias is None else bias
+    return x.trace.apply(x.trace.shared(Affine, weight, bias), codes, len(weight))
 
 
 @rule
@@ -383,6 +381,8 @@ def convolution(
     sides = kernels.shape[2:]
     if groups == 1 and len(sides) == 2 and max(np.subtract(sides, stride)) > 0:
         return _image_convolution(x, kernels, shifts, stride, padding, dilation)
+    if len(sides) == 1 == len(x.codes):
+        x.trace.sequences.append(x.codes[0].T.copy())
     # [batch, *output sides, channels, values of one channel's patch]
     windows = np.moveaxis(_windows(x.codes, sides, stride, padding, dilation), 1, 1 + len(sides))
     windows = windows.reshape(*windows.shape[: 2 + len(sides)], -1)
@@ -399,7 +399,11 @@ def convolution(
             strict=True,
         )
         mapped = [
-            _affine(x, rows.reshape(*rows.shape[:-2], -1), w.reshape(len(w), -1), b)
+            x.trace.apply(
+                x.trace.shared(SlidingAffine, w.reshape(len(w), -1), b),
+                rows.reshape(*rows.shape[:-2], -1),
+                len(w),
+            )
             for rows, w, b in parts
         ]
         result = np.concatenate(mapped, -1)

@@ -44,7 +44,7 @@ class _Inputs:
 
 
 def compile_steps(trace: Trace, outputs: Codes, per_step: int, slots: ops.PositionIndex) -> Program:
-    """`outputs` [steps, n] are those of the last steps. A step has `per_step` tokens."""
+    """`outputs` [steps, n] are those of the last steps. A step has `per_step` tokens, or 0 if that is unknown."""
     for guard in trace.guards:
         if not guard.is_check:
             raise UnsupportedError("it branches on the values of its inputs", guard.line)
@@ -59,6 +59,7 @@ def compile_steps(trace: Trace, outputs: Codes, per_step: int, slots: ops.Positi
     labelled = (values.token >= 0) & (arrival >= 0)
     np.minimum.at(known_at, values.token[labelled], arrival[labelled])
     n_prompt = int((known_at <= n_steps).argmax())
+    per_step = per_step or -(-(values.n_tokens - n_prompt) // n_steps)
     n_action_tokens = (
         n_prompt + n_steps * per_step - 1 - int(np.flatnonzero(known_at < n_steps).max(initial=-1))
     )
@@ -67,6 +68,11 @@ def compile_steps(trace: Trace, outputs: Codes, per_step: int, slots: ops.Positi
     if n_unused := -n_prompt % per_step:  # a prompt takes up whole steps
         values = Values(trace, outputs, first_token=n_unused)
     first = n_unused + n_prompt
+    # A model with one token for a step may embed each action and then move it on to the next token.
+    earliest = first + arrival * per_step - n_action_tokens
+    values.token = np.where(
+        (values.token >= 0) & (arrival >= 0), np.maximum(values.token, earliest), values.token
+    )
 
     tokens = _StepTokens(values, slots, inputs, (np.arange(values.n_tokens) - first) // per_step)
     newest = first + (steps + 1) * per_step - n_action_tokens - 1

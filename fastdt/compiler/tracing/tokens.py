@@ -28,6 +28,7 @@ class TokenLowering(Lowering):
     def __init__(self, values: Values, slots: ops.PositionIndex = "slot_from_start") -> None:
         super().__init__(values, Nodes(), g.Tokens((g.Input(UNSIZED),)))
         self._slots = slots
+        self._embeddings = dict[Node, Codes]()  # stand-ins for slices of the tokens
         self.embedded = np.zeros((values.n_tokens, 0), np.int64)
 
     def outputs_for(self, codes: list[Codes]) -> Node:
@@ -36,11 +37,20 @@ class TokenLowering(Lowering):
         for inputs in self.values.layer_inputs():
             with suppress(UnsupportedError):  # it is raised again if these values are needed
                 self.node_for(inputs)
-        return g.Newest(self._concat(tuple(map(self.node_for, codes))))
+        outputs = g.Newest(self._concat(tuple(map(self.node_for, codes))))
+        used = set(g.walk(outputs))
+        self._embeddings = {node: x for node, x in self._embeddings.items() if node in used}
+        self.embedded = np.hstack([self.embedded, *self._embeddings.values()])
+        return outputs
 
     def finish(self, graph: g.Graph, embeddings: tuple[Node, ...]) -> g.Graph:
         """Puts in the tokens, and extends attention's tables to all of the program's slots."""
-        n_slots = graph.window_steps * len(embeddings)
+        n_slots, tokens = graph.window_steps * len(embeddings), g.Tokens(embeddings)
+        offsets = np.cumsum([0, *(node.width for node in self._embeddings)]).tolist()
+        slices = {
+            x: g.Slice(tokens, offset, x.width)
+            for x, offset in zip(self._embeddings, offsets, strict=False)
+        }
 
         def rule(node: Node, _: g.Users) -> Node | None:
             if isinstance(node, g.Attention) and node.slot_bias is not None:
@@ -52,13 +62,13 @@ class TokenLowering(Lowering):
                     slot_bias=bias,
                     slot_scale=_extended(node.slot_scale, np.ones_like(bias[0])),
                 )
-            return g.Tokens(embeddings) if node is self.start else None
+            return tokens if node is self.start else slices.get(node)
 
         return g.rewrite(graph, rule)
 
     def embed(self, codes: Codes) -> Node:
-        offset, self.embedded = self.embedded.shape[1], np.hstack([self.embedded, codes])
-        return g.Slice(self.start, offset, codes.shape[1])
+        self._embeddings[node := g.Input(codes.shape[1])] = codes
+        return node
 
     def position(self, index: ops.PositionIndex) -> Node:
         return self.make(g.Position, self.start, index)
@@ -74,7 +84,7 @@ class TokenLowering(Lowering):
         return self.make(g.Lookup, self.position(self._slots), constant_values(codes))
 
     def _differing(self, codes: Codes, kinds: Ints) -> Node:
-        if self.values.token[codes].max() < 0:
+        if self.values.precedes_layers[codes].all():
             return self.embed(codes)
         # Every token computes every way, and keeps the result of its own.
         total = None

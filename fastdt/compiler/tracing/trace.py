@@ -94,6 +94,10 @@ class Affine:
     patches: ops.Patches | None = None
 
 
+class SlidingAffine(Affine):
+    """A convolution's, whose rows are patches. There may be more of those than tokens."""
+
+
 @dataclass(eq=False)
 class LayerNorm:
     eps: float
@@ -168,6 +172,7 @@ class Trace:
         self.applications = list[Application]()
         self.arguments = list[Codes]()  # one array for each tensor
         self.guards = list[Guard]()
+        self.sequences = list[Codes]()  # [positions, channels]: what was convolved along one axis
         self.size = ANY + 1  # the next code
         self._functions = dict[Hashable, Any]()
 
@@ -225,10 +230,15 @@ class Trace:
                     needed[sources.clip(0)] = True
         return needed
 
-    def newest(self, seeds: Callable[[Application], ArrayLike | None]) -> NDArray[np.int32]:
+    def newest(
+        self,
+        seeds: Callable[[Application], ArrayLike | None],
+        given: NDArray[np.int32] | None = None,
+    ) -> NDArray[np.int32]:
         """By code: the largest label that a value depends on, or -1.
 
         `seeds` gives an application's labels, one for each row, or None to pass its inputs' on.
+        A value that gets none in this way has its `given` label.
         """
         labels = np.full(self.size, -1, np.int32)
         for each in self.applications:
@@ -242,6 +252,9 @@ class Trace:
                     seen = np.where(np.isfinite(weights.bias), keys[:, None], -1)
                     rows = np.maximum(rows, seen.max(2).ravel())
             labels[each.outputs].reshape(-1, each.width)[:] = np.reshape(rows, (-1, 1))
+            if given is not None:
+                found = labels[each.outputs]
+                found[:] = np.where(found < 0, given[each.outputs], found)
         return labels
 
 

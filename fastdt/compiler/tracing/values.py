@@ -36,6 +36,17 @@ class Values:
         self.n_traced_tokens, self._first_token = _count_tokens(self._needed), first_token
         self.n_tokens = first_token + self.n_traced_tokens
         self.token = trace.newest(self._tokens_of)
+        self.precedes_layers = self.token < 0  # so it can be part of a token's embedding
+        # A convolution over the embeddings themselves shows their tokens before any layer does.
+        n_traced = self.n_traced_tokens
+        self._sequences = [
+            self.at_tokens(x[-n_traced:]) for x in trace.sequences if len(x) >= n_traced
+        ]
+        if self._sequences:
+            given = np.full_like(self.token, -1)
+            for codes in self._sequences:
+                given[codes[codes > ANY]] = np.nonzero(codes > ANY)[0]
+            self.token = trace.newest(self._tokens_of, given)
 
         by_function = defaultdict[TracedFunction, list[Application]](list)
         for each in trace.applications:
@@ -68,6 +79,7 @@ class Values:
 
     def layer_inputs(self) -> Iterator[Codes]:
         """What each layer that has a row for every token is applied to, in order."""
+        yield from (codes for codes in self._sequences if self.precedes_layers[codes.clip(0)].all())
         for each in self._needed:
             if not isinstance(each.function, Attention) and self._tokens_of(each) is not None:
                 yield self.at_tokens(each.inputs)
@@ -78,7 +90,7 @@ class Values:
         if isinstance(function, Attention):
             n_heads, *sizes = function.weights.bias.shape
             return np.tile(tokens, n_heads) if sizes == [len(tokens)] * 2 else None
-        is_layer = isinstance(function, Affine | LayerNorm | Reduction)
+        is_layer = type(function) in (Affine, LayerNorm, Reduction)
         return tokens if is_layer and len(application.inputs) == len(tokens) else None
 
 
@@ -87,5 +99,5 @@ def _count_tokens(applications: list[Application]) -> int:
     for each in reversed(applications):
         if isinstance(each.function, Attention):
             return each.function.weights.keys.shape[1]
-    layers = [each for each in applications if isinstance(each.function, Affine | LayerNorm)]
+    layers = [each for each in applications if type(each.function) in (Affine, LayerNorm)]
     return max((len(each.inputs) for each in layers), default=1)

@@ -109,19 +109,29 @@ class ImportedModel:
             torch.autocast("cpu", enabled=False),
             own_code(self._module, evaluating=True),
         ):
+            before, buffers = self._new_watch(), {x: x.clone() for x in self._module.buffers()}
             try:
-                before = self._new_watch()
-                adapter = self._kind(self._model)
-                self_check.check(adapter, self._original, before)
-            except (AttributeError, LookupError, TypeError, DeclinedError) as error:
-                raise ValueError(
-                    f"it is not built like {self._kind.codebase}'s: {error!r}"
-                ) from error
+                adapter = self._checked_adapter(before)
+            except (
+                ValueError
+            ):  # the model goes on with its own code, so the check must leave no mark
+                before.restore_attributes()
+                for buffer, old in buffers.items():
+                    buffer.data.copy_(old)
+                raise
             # Python may have cached something on a class meanwhile, which is no change.
             after = self._new_watch()
-            if not before.values_are_unchanged():
-                raise ValueError("a call, or another thread, writes to its weights or buffers")
         self.adapter, self._watch, self._n_checked_steps = adapter, after, adapter.runner.room
+
+    def _checked_adapter(self, before: Watch) -> Adapter:
+        try:
+            adapter = self._kind(self._model)
+            self_check.check(adapter, self._original, before)
+        except (AttributeError, LookupError, TypeError, DeclinedError) as error:
+            raise ValueError(f"it is not built like {self._kind.codebase}'s: {error!r}") from error
+        if not before.values_are_unchanged():
+            raise ValueError("a call, or another thread, writes to its weights or buffers")
+        return adapter
 
     def _check_longer_windows(self, adapter: Adapter) -> None:
         """A fork that crops its windows, or attends locally, differs only on long ones."""

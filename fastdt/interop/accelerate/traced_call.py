@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastdt.compiler.ops import Attend, Delay, Scan
 from fastdt.compiler.tracing.recorder import Recorder
 from fastdt.compiler.tracing.trace import Codes, Trace, UnsupportedError, constant_codes
 from fastdt.compiler.tracing.windows import compile_call
@@ -138,6 +139,12 @@ class CompiledMethod:
             i for i, index in enumerate(self._unknown) if not tensors[index].is_floating_point()
         }
         compiled = compile_call(trace, results + _broken_guards(trace), integers)
+        if not any(
+            isinstance(op, Attend | Delay | Scan)
+            for stage in compiled.program.stages.values()
+            for op in stage.ops
+        ):
+            raise UnsupportedError("it has no attention, convolution or scan over steps")
         self.n_tokens = len(compiled.layout.kinds)
         if self._n_rows * self.n_tokens > 3 * MAX_STEPS or (
             not self._on_cpu and self._n_rows > _MAX_ROWS_FROM_A_GPU
@@ -189,7 +196,8 @@ def _possible_batches(tensors: Sequence[Tensor]) -> list[tuple[int, int]]:
     n_axes = max(x.ndim for x in tensors)
     shape = max((x.shape for x in tensors if x.ndim == n_axes), key=torch.Size.numel)
     sizes = list(enumerate(shape[: min(2, n_axes - 1)]))
-    return [(0, 1)] if 1 in dict(sizes).values() else [*sizes, (0, 1)]
+    batches = [(axis, size) for axis, size in sizes if size > 1]
+    return [(0, 1), *batches] if len(batches) < len(sizes) else [*batches, (0, 1)]
 
 
 def _first_difference(one: Sequence[int], other: Sequence[int]) -> int | None:

@@ -108,6 +108,15 @@ class Watch:
         """Reads every value. No tensor may have moved."""
         return all(x.all_match() for x in (self._whole, self._per_timestep, self._per_token))
 
+    def restore_attributes(self) -> None:
+        """Gives the layers' attributes, and the containers in them, their old contents again."""
+        for _, container, old in self._copies[: self._n_own_containers]:
+            if isinstance(container, list):
+                container[:] = old.values()
+            elif [*map(id, _items(container).values())] != [*map(id, old.values())]:
+                container.clear()
+                container.update(old if isinstance(container, dict) else old.values())
+
     def changed_attributes(self) -> Iterator[str]:
         """The layers' attributes that hold another object, or whose items do.
 

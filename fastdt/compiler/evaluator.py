@@ -1,44 +1,39 @@
 """What a program means, in plain NumPy: every step recomputes all of its tokens, in float64."""
 
-from typing import get_args
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
-import torch
+from numpy.typing import NDArray
 
 from fastdt.compiler import ops
-from fastdt.models.layers import ACTIVATIONS
+from fastdt.compiler.functions import apply
+from fastdt.compiler.program import Program, Stage
 
-UNARY = ACTIVATIONS | {
-    name: getattr(torch, name) for name in get_args(ops.Unary) if name not in ACTIVATIONS
-}
-BINARY = {
-    name: getattr(np, {"max": "maximum", "min": "minimum"}.get(name, name), None)
-    for name in get_args(ops.Binary)
-} | {"keep_where": lambda x, y: np.where(y != 0, x, 0)}
-
-
-def activate(x, kind):
-    return UNARY[kind](torch.from_numpy(x)).numpy()
+Array = NDArray[Any]
 
 
 class Evaluator:
     """One episode. Columns that no op has written hold NaN."""
 
-    def __init__(self, program):
+    def __init__(self, program: Program) -> None:
         self.program, self.per_step = program, len(program.tokens)
-        self.embeddings, self.timestep, self.state = [], -1, 0.0
+        self.embeddings, self.timestep = list[Array](), -1
+        self.state: Any = 0.0
 
-    def step(self, inputs):
+    def step(self, inputs: Array) -> Array:
         program, per_step = self.program, self.per_step
         self.timestep += 1
         self.positions = np.array([self.timestep * per_step])
         encoded = self.run(program.encode, inputs[None])[0]
         skipped = program.n_action_tokens * (self.timestep == 0)  # there is no last action yet
+        # A step that is given again replaces its tokens.
+        del self.embeddings[max(self.timestep * per_step - program.n_action_tokens, 0) :]
         self.embeddings += [encoded[x.offset : x.end] for x in program.tokens[skipped:]]
 
         oldest = 0 if program.sliding else max(self.timestep - program.context + 1, 0)
         self.positions = np.arange(oldest * per_step, len(self.embeddings))
-        self.caches = {}
+        self.caches = dict[int, tuple[Array, Array]]()
         rows = self.run(program.token, np.array(self.embeddings[oldest * per_step :]))
         if program.window.ops:
             rows = rows[:, : program.n_kept]
@@ -53,7 +48,7 @@ class Evaluator:
         final = self.run(program.final, rows[-1:, : program.n_carried])
         return final[0, program.outputs.offset : program.outputs.end]
 
-    def run(self, stage, start):
+    def run(self, stage: Stage, start: Array) -> Array:
         matrix = np.full((len(start), stage.width), np.nan)
         matrix[:, : start.shape[1]] = start
         for op in stage.ops:
@@ -64,23 +59,23 @@ class Evaluator:
                 matrix[:, target.offset : target.end] = result
         return matrix
 
-    def evaluate(self, op, read):
+    def evaluate(self, op: ops.Op, read: Callable[[ops.Columns], Array]) -> Any:
         match op:
             case ops.Linear():
                 x = read(op.source).reshape(-1, *op.weight.shape[::2])
                 y = np.einsum("rgi,goi->rgo", x, op.weight) + op.bias
-                return activate(y.reshape(len(x), -1), op.activation)
+                return apply(op.activation, y.reshape(len(x), -1))
             case ops.Conv():
                 offsets = np.add.outer(op.runs, np.arange(op.run_length)).ravel()
                 y = read(op.source)[:, np.add.outer(op.origins, offsets)] @ op.weight.T + op.bias
-                return activate(y.reshape(len(y), -1), op.activation)
+                return apply(op.activation, y.reshape(len(y), -1))
             case ops.Norm():
                 x = read(op.source)
                 x -= x.mean(1, keepdims=True)
                 x /= np.sqrt(np.mean(x**2, 1, keepdims=True) + op.eps)
                 return x if op.gain is None else x * op.gain + op.bias
             case ops.Activate():
-                return activate(read(op.target), op.activation)
+                return apply(op.activation, read(op.target))
             case ops.Copy():
                 return read(op.source)
             case ops.AddPosition():
@@ -91,7 +86,7 @@ class Evaluator:
                 return self.attend(op, read(op.queries))
             case ops.Gate():
                 gate = 1 / (1 + np.exp(-read(op.gate)))
-                gated = gate * activate(read(op.source), op.activation)
+                gated = gate * apply(op.activation, read(op.source))
                 if op.keep == "none":
                     return gated
                 return gated + read(op.target) * (1 - gate if op.keep == "rest" else 1)
@@ -102,10 +97,8 @@ class Evaluator:
             case ops.Elementwise():
                 x = read(op.source)
                 for function, operand, constant in op.steps:
-                    if function in UNARY:
-                        x = activate(x, function)
-                    else:
-                        x = 1.0 * BINARY[function](x, read(operand) if operand else constant)
+                    right = read(operand) if operand else constant
+                    x = apply(function, x) if right is None else apply(function, x, right)
                 return x
             case ops.Reduce():
                 x = read(op.source)
@@ -129,7 +122,7 @@ class Evaluator:
                     x[row] += decay[row] * x[row - 1]
                 return x
 
-    def indices(self, op):
+    def indices(self, op: ops.AddPosition | ops.Position) -> Array:
         positions, full_window = self.positions, self.timestep + 1 - self.program.window_steps
         return {
             "timestep": positions // self.per_step,
@@ -138,7 +131,7 @@ class Evaluator:
             "slot_from_end": positions - full_window * self.per_step,
         }[op.index]
 
-    def attend(self, op, queries):
+    def attend(self, op: ops.Attend, queries: Array) -> Array:
         shape, positions = self.program.caches[op.cache], self.positions
         keys, values = (x.reshape(len(x), shape.n_heads, -1) for x in self.caches[op.cache])
         mixed = queries.reshape(len(queries), op.n_heads, -1).copy()

@@ -1,0 +1,163 @@
+"""`fastdt.trace`: a `Policy` from the user's own PyTorch code."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from fastdt._util.memory import check_fits_in_memory
+from fastdt.checkpoint import Checkpoint
+from fastdt.compiler.binary import encode
+from fastdt.compiler.ops import PositionIndex
+from fastdt.compiler.tracing.recorder import Recorder
+from fastdt.compiler.tracing.steps import compile_steps
+from fastdt.compiler.tracing.trace import Codes, Trace, UnsupportedError
+from fastdt.compiler.tracing.values import Values
+from fastdt.interop.accelerate.original import own_code
+from fastdt.interop.facts import Facts
+from fastdt.policy import Policy
+from fastdt.spec import ActingSpec, TracedSpec
+
+Forward = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+
+_ENGINE_OPTIONS = "device", "num_envs", "threads", "precision", "background", "seed"
+_TOLERANCE = 1e-4  # of the largest output, or of 1
+_MOST_CHECKED_STEPS = 128
+
+
+def trace(
+    forward: Forward,
+    *,
+    observation_shape: Sequence[int],
+    n_actions: int,
+    context: int,
+    discrete: bool = False,
+    **options: Any,
+) -> Policy:
+    """Compiles your own module or function into a `Policy`, which needs neither it nor PyTorch.
+
+    The policy is first compared with `forward` over a whole episode. See docs/tracing.md.
+
+    Args:
+        forward: takes scaled returns-to-go [B, T], normalised states [B, T, *observation_shape],
+            actions [B, T, n_actions] and timesteps [B, T], for any T up to `context`. The newest
+            action is zeros. It gives actions [B, T, n_actions], or the newest alone [B, n_actions].
+        n_actions: an action's dimensions, or its choices if it is `discrete`.
+        discrete: `forward` takes one-hot actions, and gives logits.
+        options: those of `Policy.load`, and the units: `state_mean`, `state_std`, `return_scale`,
+            `action_low` and the like.
+
+    Raises:
+        ValueError: `forward` is not causal, or has something that fastdt cannot compile. The
+            message names the line.
+    """
+    engine_options = {name: options.pop(name) for name in _ENGINE_OPTIONS if name in options}
+    facts = Facts(options)
+    spec = TracedSpec(tuple(observation_shape), n_actions, context, head="linear", n_bytes=0)
+    check_fits_in_memory("tracing a window", 64 * spec.context * spec.state_size)
+    is_module = isinstance(forward, nn.Module)
+    try:
+        with own_code(forward, evaluating=True) if is_module else nullcontext():  # type: ignore[arg-type]
+            checkpoint = _compile(forward, spec, discrete)
+    except UnsupportedError as error:
+        name = getattr(forward, "__qualname__", type(forward).__name__)
+        raise ValueError(f"cannot trace {name}: {error}") from None
+    if discrete:
+        checkpoint = replace(checkpoint, model=replace(checkpoint.model, head="categorical"))
+    return Policy(facts.applied_to(checkpoint), **engine_options)
+
+
+def _compile(forward: Forward, spec: TracedSpec, discrete: bool) -> Checkpoint:
+    episode = _Episode(forward, spec, discrete)
+    full, outputs = _record(forward, episode.window(spec.context))
+    per_step = 0  # it stays so if the model pads every window to the same length
+    if spec.context > 1:
+        shorter = Values(*_record(forward, episode.window(spec.context - 1)))
+        per_step = max(Values(full, outputs).n_tokens - shorter.n_tokens, 0)
+
+    # A full window does not show from which end a shorter one counts its positions.
+    errors = []
+    ends: tuple[PositionIndex, ...] = "slot_from_start", "slot_from_end"
+    for slots in ends:
+        program = np.frombuffer(encode(compile_steps(full, outputs, per_step, slots)), np.uint8)
+        weights: Any = {"program": program}
+        checkpoint = Checkpoint(replace(spec, n_bytes=len(program)), ActingSpec(), weights)
+        try:
+            episode.check(Policy(checkpoint, background=False))
+            return checkpoint
+        except UnsupportedError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _record(forward: Forward, window: list[Tensor]) -> tuple[Trace, Codes]:
+    recorder = Recorder()
+    arguments = list(map(recorder.argument, window))
+    outputs = recorder.codes(recorder.run(lambda: forward(*arguments)))
+    return recorder.trace, outputs.reshape(-1, outputs.shape[-1])
+
+
+class _Episode:
+    """Random steps in the model's units, enough to fill the window and to slide it all the way."""
+
+    def __init__(self, forward: Forward, spec: TracedSpec, discrete: bool) -> None:
+        self._forward, self._spec, rng = forward, spec, np.random.default_rng(0)
+        self._length = length = 2 * spec.context + 2
+        weights = forward.parameters() if isinstance(forward, nn.Module) else ()
+        self._device = next((x.device for x in weights), torch.device("cpu"))
+        shapes = (), spec.state_shape, (spec.n_actions,)
+        self._steps = [rng.standard_normal((length, *shape), np.float32) for shape in shapes]
+        if discrete:
+            self._steps[2] = np.eye(spec.n_actions, dtype=np.float32)[self._steps[2].argmax(1)]
+        try:
+            self._expected(spec.context)
+        except IndexError:  # it may look its returns or states up in a table
+            self._steps[:2] = [np.abs(x) % 2 for x in self._steps[:2]]
+
+    def window(self, end: int) -> list[Tensor]:
+        """`forward`'s arguments, once this many steps have begun."""
+        first = max(end - self._spec.context, 0)
+        arrays = [x[first:end].copy() for x in (*self._steps, np.arange(end))]
+        arrays[2][-1] = 0
+        return [torch.from_numpy(x)[None].to(self._device) for x in arrays]
+
+    def check(self, policy: Policy) -> None:
+        returns, states, actions = self._steps
+        rewards = -np.diff(returns.astype(float), prepend=0)
+        policy.reset(returns[0])
+        every = -(-self._length // _MOST_CHECKED_STEPS)
+        for step in range(self._length):
+            try:
+                expected = self._expected(step + 1) if step % every == 0 else None
+            except IndexError:
+                if step < self._spec.context:
+                    raise
+                return  # its table of timesteps ends here
+            actual = policy.act(states[step], rewards[step], executed=actions[step - 1])
+            if expected is not None:
+                error = np.abs(actual - expected).max()
+                if not error <= _TOLERANCE * max(1, np.abs(expected).max()):
+                    raise UnsupportedError(
+                        f"at step {step} of an episode, it differs from its trace by {error:.2g}. "
+                        "It keeps state between calls, or treats windows of different lengths differently"
+                    )
+
+    @torch.no_grad()
+    def _expected(self, end: int) -> NDArray[np.float32]:
+        window, n_actions = self.window(end), self._spec.n_actions
+        outputs, shapes = self._forward(*window), [(*window[0].shape, n_actions), (1, n_actions)]
+        if not isinstance(outputs, Tensor) or outputs.shape not in shapes:
+            got = (
+                f"the shape {tuple(outputs.shape)}"
+                if isinstance(outputs, Tensor)
+                else f"a {type(outputs).__name__}"
+            )
+            raise UnsupportedError(
+                f"it must give a tensor of shape {shapes[0]} or {shapes[1]}, and gave {got}"
+            )
+        return outputs.reshape(-1, n_actions)[-1].float().cpu().numpy()
