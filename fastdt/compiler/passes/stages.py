@@ -38,6 +38,8 @@ def find_stages(graph: Graph, kept: Kept) -> dict[Node, StageIndex]:
     users = users_of(nodes)
 
     def changes_with_window(node: Node) -> bool:
+        if graph.prefix:  # a prompt's tokens never pass the token stage
+            return True
         if isinstance(node, AddPosition | Position):
             return node.index != "timestep"
         # The embedding ends where the graph first branches.

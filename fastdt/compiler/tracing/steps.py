@@ -6,7 +6,6 @@ from fastdt.compiler import graph as g
 from fastdt.compiler import ops, optimise
 from fastdt.compiler.emit import emit
 from fastdt.compiler.graph import Node
-from fastdt.compiler.passes.stages import Kept
 from fastdt.compiler.program import Program
 from fastdt.compiler.tracing.lowering import Ints, agreed
 from fastdt.compiler.tracing.tokens import EmbeddingLowering, RowsDifferError, TokenLowering
@@ -84,8 +83,7 @@ def compile_steps(trace: Trace, outputs: Codes, per_step: int, slots: ops.Positi
     graph = g.Graph(heads, n_steps, n_steps + first // per_step, False, n_action_tokens, first > 0)
     graph = _hold_last_timestep(tokens.finish(graph, tuple(embeddings)))
     _check_attention_is_causal(graph, per_step)
-    kept: Kept = "projections" if first else "caches"
-    return emit(optimise(graph, kept), kept)
+    return emit(optimise(graph, "caches"), "caches")
 
 
 def _check_attention_is_causal(graph: g.Graph, per_step: int) -> None:

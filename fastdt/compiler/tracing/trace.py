@@ -200,12 +200,16 @@ class Trace:
         return codes
 
     def pointwise(self, name: ops.Function, *operands: Codes) -> Codes:
-        """Where all operands are constants, so is the result."""
+        """Zeros that come from constants, as a convolution's padding does, stay constants.
+
+        Other such results are numbered, so that a prompt passes the same functions as other tokens.
+        """
         inputs = np.stack(np.broadcast_arrays(*operands), -1)
         codes = self.apply(self.shared(Pointwise, name), inputs)[..., 0]
         if (constant := (inputs <= 0).all(-1)).any():
             values = constant_values(inputs[constant]).T
-            codes[constant] = constant_codes(functions.apply(name, *values))
+            folded = constant_codes(functions.apply(name, *values))
+            codes[constant] = np.where(constant.all() | (folded == 0), folded, codes[constant])
         return codes
 
     def opaque(self, reason: str, shape: tuple[int, ...], *sources: Codes) -> Codes:
