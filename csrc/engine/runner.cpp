@@ -266,14 +266,10 @@ struct OpRunner : Runner {
   }
 
   void operator()(const Gather& op) const {
-    split(n_rows, 16. * n_rows * op.target.width, [&](int first, int end, int) {
+    split(n_rows, 4. * n_rows * op.target.width, [&](int first, int end, int) {
       for (int row = first; row < end; ++row) {
-        const float* source = at(op.source)[row];
-        float* target = at(op.target)[row];
-        for (int i = 0; const int index : op.indices) {
-          target[i] = index < 0 ? op.fill[i] : source[index];
-          ++i;
-        }
+        kernels.gather(at(op.source)[row], at(op.target)[row], op.indices.data(), op.fill.data(),
+                       op.target.width);
       }
     });
   }

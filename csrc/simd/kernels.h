@@ -179,6 +179,9 @@ struct Kernels {
   void (*apply)(const Application&, int n_rows, int width);
   // Each of the `n_groups` targets gets the sum or the maximum of `size` consecutive values.
   void (*reduce)(const float* source, float* target, int n_groups, int size, bool max);
+  // target[i] = source[indices[i]], or fill[i] where that is -1.
+  void (*gather)(const float* source, float* target, const int* indices, const float* fill,
+                 int width);
   // state = source + decay * previous, which is also written to `target`.
   void (*scan)(const float* previous, const float* decay, const float* source, float* state,
                float* target, int width);

@@ -12,6 +12,25 @@ void reduce(const float* source, float* target, int n_groups, int size, bool tak
   }
 }
 
+void gather(const float* source, float* target, const int* indices, const float* fill, int width) {
+  for (int i = 0; i < width; i += kLanes) {
+    // Most gathers repeat values or whole runs of them, so most vectors need only one load.
+    if (const int first = indices[i]; i + kLanes <= width && first >= 0) {
+      Ints steps;
+      std::memcpy(&steps, indices + i, sizeof steps);
+      steps -= first;
+      const bool repeats = nonzero_lanes((Vec)(steps != 0)) == 0;
+      if (repeats || nonzero_lanes((Vec)(steps != lane_index())) == 0) {
+        store(target + i, repeats ? splat(source[first]) : load(source + first));
+        continue;
+      }
+    }
+    for (int j = i; j < std::min(width, i + kLanes); ++j) {
+      target[j] = indices[j] < 0 ? fill[j] : source[indices[j]];
+    }
+  }
+}
+
 void scan(const float* previous, const float* decay, const float* source, float* state,
           float* target, int width) {
   for (int i = 0; i < width; i += kLanes) {

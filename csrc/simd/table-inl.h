@@ -59,6 +59,7 @@ extern const Kernels FASTDT_TABLE = {
     .activate = activate,
     .apply = apply,
     .reduce = reduce,
+    .gather = gather,
     .scan = scan,
     .gate = gate,
     .add = add,
