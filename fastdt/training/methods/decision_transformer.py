@@ -16,10 +16,10 @@ from fastdt.spec import ActingSpec, Head, ModelSpec
 from fastdt.training.parts import channels, goals, offline, specs
 from fastdt.training.parts.batches import ToModelUnits
 from fastdt.training.parts.config import (
+    BlockConfig,
     DatasetConfig,
     GoalConfig,
     ImitationConfig,
-    LongMemoryConfig,
     SizeConfig,
 )
 from fastdt.training.parts.losses import action_loss, span_cost
@@ -29,7 +29,7 @@ from fastdt.training.run.learner import Learner, Setup
 
 
 @dataclass(frozen=True)
-class TrainConfig(ImitationConfig, LongMemoryConfig, SizeConfig, GoalConfig, DatasetConfig):
+class TrainConfig(ImitationConfig, BlockConfig, SizeConfig, GoalConfig, DatasetConfig):
     behavior_cloning: Setting[bool | None, "Leave the return-to-go out."] = None
     target_return: Setting[float | None, "By default, the data's best return."] = None
     architecture: Setting[Literal["gym", "atari"] | None, "The paper's two embeddings."] = None

@@ -37,7 +37,7 @@ from fastdt.training.parts.config import (
     POSITIVE,
     POSITIVE_SHARE,
     SHARE,
-    LongMemoryConfig,
+    BlockConfig,
     OptimizerConfig,
     ScratchConfig,
     SizeConfig,
@@ -59,7 +59,7 @@ _TRAINER, _TARGETS = "trainer.", "targets"  # These are names in the run's state
 
 
 @dataclass(frozen=True)
-class PPOConfig(ScratchConfig, OptimizerConfig, LongMemoryConfig, SizeConfig):
+class PPOConfig(ScratchConfig, OptimizerConfig, BlockConfig, SizeConfig):
     episodes_per_round: Setting[int, "Up to 64 are played at once.", BATCH] = 64
     minibatches: Setting[int, "Parts of a round's episodes. An update takes one.", POSITIVE] = 4
     segment: Setting[int, "Steps that a gradient flows through.", between(1, MAX_CONTEXT)] = 128

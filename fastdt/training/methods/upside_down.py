@@ -13,8 +13,8 @@ from fastdt.training.methods.decision_transformer import Imitation
 from fastdt.training.parts import channels, specs
 from fastdt.training.parts.config import (
     POSITIVE,
+    BlockConfig,
     ImitationConfig,
-    LongMemoryConfig,
     ReplayConfig,
     ScratchConfig,
     SizeConfig,
@@ -25,7 +25,7 @@ from fastdt.training.run.rounds import OnlineLearner, Rounds, random_episodes
 
 
 @dataclass(frozen=True)
-class UpsideDownConfig(ScratchConfig, ReplayConfig, ImitationConfig, LongMemoryConfig, SizeConfig):
+class UpsideDownConfig(ScratchConfig, ReplayConfig, ImitationConfig, BlockConfig, SizeConfig):
     command_episodes: Setting[int, "How many of the best episodes set the command.", POSITIVE] = 32
     horizon_scale: Setting[float | None, "A divisor; by default, a typical length.", POSITIVE] = (
         None

@@ -122,7 +122,7 @@ class SizeConfig(RunConfig):
 
 
 @dataclass(frozen=True)
-class LongMemoryConfig(RunConfig):
+class BlockConfig(RunConfig):
     relative_positions: Setting[bool | None, "Transformer-XL's attention scores."] = None
     gated: Setting[bool | None, "GTrXL's gates, in place of residual sums."] = None
     span_ramp: Setting[int | None, "Learn each head's span, which fades over these steps."] = None
