@@ -46,7 +46,7 @@ def _upgrade_version_2(model: dict[str, Any], acting: dict[str, Any]) -> None:
         model["kind"] = "trajectory"
     else:
         del model["bins"]
-        model["kind"] = "decision"
+        model.update(kind="decision", rms_norm=False, gated_mlp=False)
 
 
 def read_specs(header: dict[str, Any]) -> tuple[PolicySpec, ActingSpec]:

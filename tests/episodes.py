@@ -25,6 +25,8 @@ VARIANTS = {
     "one_step": replace(SMALL, context=1),
     "long_context": replace(SMALL, context=70, n_layers=2, width=16),
     "linear_head": replace(SMALL, head="linear", activation="silu"),
+    "llama": replace(SMALL, rms_norm=True, gated_mlp=True, activation="silu"),
+    "rms_post_norm": replace(SMALL, rms_norm=True, gated_mlp=True, post_norm=True, n_heads=1),
     "no_return": replace(SMALL, return_token=False),
     "sliding": replace(SMALL, attention="sliding"),
     "sliding_one_head": replace(SMALL, attention="sliding", n_heads=1, context=15),

@@ -13,6 +13,7 @@ from fastdt.compiler.graph import (
     Cache,
     Concat,
     Conv,
+    Elementwise,
     Gate,
     Graph,
     Input,
@@ -21,6 +22,7 @@ from fastdt.compiler.graph import (
     Node,
     Norm,
     Pad,
+    Reduce,
     ScaleShift,
     Slice,
     State,
@@ -30,6 +32,10 @@ from fastdt.compiler.graph import (
 )
 from fastdt.compiler.ops import Floats, Patches, PositionIndex
 from fastdt.spec import EMBED_NORM_EPS, SINUSOID_BASE, ModelSpec
+
+
+def _product(x: Node, y: Node) -> Node:
+    return Elementwise(x, [("multiply", 0)], (y,))
 
 
 class Translator:
@@ -55,9 +61,13 @@ class Translator:
         return Linear(x, weight, bias, full_precision=full_precision)
 
     def norm(self, name: str, x: Node, eps: float) -> Node:
-        return ScaleShift(
-            Norm(x, eps), self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]
-        )
+        gain, bias = self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias")
+        if bias is not None:
+            return ScaleShift(Norm(x, eps), gain, bias)
+        squares = Reduce(_product(x, x), 1, "sum")  # RMSNorm
+        size, floor = np.float32([[x.width], [eps]])
+        root = Elementwise(squares, [("divide", size), ("add", floor), ("sqrt", None)])
+        return ScaleShift(Elementwise(x, [("divide", 0)], (root,)), gain, 0 * gain)
 
     def head(self, features: Node, *names: str) -> Linear:
         """The outputs of these maps, side by side."""
@@ -158,8 +168,13 @@ class Translator:
         return self.linear(f"{block}.attention_out", mixed)
 
     def mlp(self, block: str, x: Node) -> Node:
-        hidden = Activate(self.linear(f"{block}.mlp_in", x), self.spec.activation)
-        return self.linear(f"{block}.mlp_out", hidden)
+        hidden = self.linear(f"{block}.mlp_in", x)
+        if not self.spec.gated_mlp:
+            return self.linear(f"{block}.mlp_out", Activate(hidden, self.spec.activation))
+        gate, values = chunks(hidden, 2)
+        return self.linear(
+            f"{block}.mlp_out", _product(Activate(gate, self.spec.activation), values)
+        )
 
     def distance_scores(
         self, block: str

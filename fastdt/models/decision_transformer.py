@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fastdt.models.base import BaseTransformer, initialize_as_gpt2
-from fastdt.models.layers import ACTIVATIONS, Block, StateEncoder
+from fastdt.models.layers import ACTIVATIONS, Block, StateEncoder, block_norm
 from fastdt.models.long_memory import Recurrence
 from fastdt.spec import EMBED_NORM_EPS, ModelSpec
 
@@ -47,11 +47,7 @@ class DecisionTransformer(BaseTransformer[ModelSpec]):
             nn.LayerNorm(spec.width, EMBED_NORM_EPS) if spec.embed_norm else nn.Identity()
         )
         self.blocks = nn.ModuleList(Block(spec) for _ in range(spec.n_layers))
-        self.final_norm = (
-            nn.LayerNorm(spec.width, spec.norm_eps)
-            if "final_norm.bias" in shapes
-            else nn.Identity()
-        )
+        self.final_norm = block_norm(spec) if "final_norm.weight" in shapes else nn.Identity()
         self.recurrence = Recurrence(spec) if spec.lstm else None
         self.head = nn.Linear(shapes["head.weight"][1], spec.n_outputs)
         if not spec.gated:  # gates already keep a block near the identity

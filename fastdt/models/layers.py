@@ -37,6 +37,10 @@ def masked_attention(
     return attended.transpose(1, 2)
 
 
+def block_norm(spec: ModelSpec) -> nn.Module:
+    return (nn.RMSNorm if spec.rms_norm else nn.LayerNorm)(spec.width, spec.norm_eps)
+
+
 class StateEncoder(nn.Module):
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
@@ -75,11 +79,11 @@ class Block(nn.Module):
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         self.spec = spec
-        self.attention_norm = nn.LayerNorm(spec.width, spec.norm_eps)
+        self.attention_norm = block_norm(spec)
         self.qkv = nn.Linear(spec.width, 3 * spec.width)
         self.attention_out = nn.Linear(spec.width, spec.width)
-        self.mlp_norm = nn.LayerNorm(spec.width, spec.norm_eps)
-        self.mlp_in = nn.Linear(spec.width, spec.hidden_width)
+        self.mlp_norm = block_norm(spec)
+        self.mlp_in = nn.Linear(spec.width, spec.hidden_width * (1 + spec.gated_mlp))
         self.mlp_out = nn.Linear(spec.hidden_width, spec.width)
         self.positions = RelativePositions(spec) if spec.relative_positions else None
         # Each head's span is a share of the context. It starts at the whole, because keys beyond
@@ -125,7 +129,11 @@ class Block(nn.Module):
         return self.attention_out(attended.flatten(2))
 
     def mlp(self, x: Tensor) -> Tensor:
-        return self.mlp_out(ACTIVATIONS[self.spec.activation](self.mlp_in(x)))
+        activation, hidden = ACTIVATIONS[self.spec.activation], self.mlp_in(x)
+        if self.spec.gated_mlp:
+            gate, values = hidden.chunk(2, -1)
+            return self.mlp_out(activation(gate) * values)
+        return self.mlp_out(activation(hidden))
 
     def residual(self, gate: nn.Module | None, x: Tensor, update: Tensor, dropout: float) -> Tensor:
         if gate is None:

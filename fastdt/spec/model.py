@@ -135,6 +135,8 @@ class ModelSpec(TransformerSpec):
     title = "Decision Transformer"
 
     post_norm: bool = False  # norms follow each residual sum, and there is no final norm
+    rms_norm: bool = False  # the blocks' norms and the final one are RMSNorm, which has no bias
+    gated_mlp: bool = False  # the MLP's activation gates a second projection, as in SwiGLU
 
     # For long memories: see docs/memory.md.
     relative_positions: bool = False  # Transformer-XL's scores, by distance in tokens
@@ -241,6 +243,11 @@ class ModelSpec(TransformerSpec):
         def affine(name: str, *shape: int) -> None:
             shapes[f"{name}.weight"], shapes[f"{name}.bias"] = shape, shape[:1]
 
+        def norm(name: str) -> None:
+            affine(name, width)
+            if self.rms_norm:
+                del shapes[f"{name}.bias"]
+
         def gate(name: str) -> None:
             for source, n_parts in (("update", 3), ("stream", 2), ("reset", 1)):
                 shapes[f"{name}.from_{source}.weight"] = (n_parts * width, width)
@@ -266,11 +273,11 @@ class ModelSpec(TransformerSpec):
         if self.embed_norm:
             affine("embed_norm", width)
         for i in range(self.n_layers):
-            affine(f"blocks.{i}.attention_norm", width)
+            norm(f"blocks.{i}.attention_norm")
             affine(f"blocks.{i}.qkv", 3 * width, width)
             affine(f"blocks.{i}.attention_out", width, width)
-            affine(f"blocks.{i}.mlp_norm", width)
-            affine(f"blocks.{i}.mlp_in", self.hidden_width, width)
+            norm(f"blocks.{i}.mlp_norm")
+            affine(f"blocks.{i}.mlp_in", self.hidden_width * (1 + self.gated_mlp), width)
             affine(f"blocks.{i}.mlp_out", width, self.hidden_width)
             if self.relative_positions:
                 shapes[f"blocks.{i}.positions.project.weight"] = (width, width)
@@ -282,7 +289,7 @@ class ModelSpec(TransformerSpec):
                 gate(f"blocks.{i}.attention_gate")
                 gate(f"blocks.{i}.mlp_gate")
         if self.n_layers and not self.post_norm:
-            affine("final_norm", width)
+            norm("final_norm")
         if self.lstm and self.n_layers:
             gate("recurrence.gate")
         for part in ("ih", "hh") if self.lstm else ():

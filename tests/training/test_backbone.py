@@ -1,9 +1,10 @@
-"""GTrXL and adaptive span as a Decision Transformer's backbone."""
+"""Other blocks for a Decision Transformer: GTrXL's, adaptive spans, RMSNorm and gated MLPs."""
 
 import numpy as np
 import pytest
 
 import fastdt
+from fastdt.comparison import largest_action_difference
 from fastdt.interop import load_checkpoint
 from tests.episodes import MEMORY_VARIANTS, random_checkpoint
 from tests.training.runs import TINY, logged, random_data, weights_in
@@ -41,3 +42,19 @@ def test_windows_cannot_train_an_lstm(tmp_path):
     data = random_data(model.state_shape, choices=model.n_actions)
     with pytest.raises(ValueError, match="LSTM"):
         fastdt.train(data, tmp_path, init=start, steps=1)
+
+
+def test_rms_norm_and_gated_mlps_train_and_act(tmp_path):
+    settings = TINY | {
+        "rms_norm": True,
+        "gated_mlp": True,
+        "width": 16,
+        "log_every": 1,
+        "steps": 40,
+    }
+    fastdt.train(random_data(), tmp_path, **settings)
+    checkpoint, losses = load_checkpoint(tmp_path), logged(tmp_path, "loss")
+    assert checkpoint.weights["blocks.0.mlp_in.weight"].shape == (128, 16)
+    assert "final_norm.bias" not in checkpoint.weights
+    assert losses[40] < losses[1]
+    assert largest_action_difference(checkpoint) < 1e-4

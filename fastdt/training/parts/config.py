@@ -123,6 +123,8 @@ class SizeConfig(RunConfig):
 
 @dataclass(frozen=True)
 class BlockConfig(RunConfig):
+    rms_norm: Setting[bool | None, "RMSNorm in the blocks, in place of layer norm."] = None
+    gated_mlp: Setting[bool | None, "Gated MLPs: SwiGLU, if the activation is silu."] = None
     relative_positions: Setting[bool | None, "Transformer-XL's attention scores."] = None
     gated: Setting[bool | None, "GTrXL's gates, in place of residual sums."] = None
     span_ramp: Setting[int | None, "Learn each head's span, which fades over these steps."] = None

@@ -103,7 +103,7 @@ class FusedBlock(Block):
 
     def mlp(self, x: Tensor) -> Tensor:
         first, second = self.mlp_in, self.mlp_out
-        if self.spec.activation != "relu":
+        if self.spec.activation != "relu" or self.spec.gated_mlp:
             return super().mlp(x)
         rows = x.flatten(0, 1)
         fusable = fused.can_bypass(first) and fused.can_bypass(second)
