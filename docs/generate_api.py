@@ -15,7 +15,13 @@ PAGE = ROOT / "docs" / "api.md"
 COMMAND = "python docs/generate_api.py"
 
 SECTIONS = {
-    "Acting": ["fastdt.Policy", "fastdt.accelerate", "fastdt.planning.engine.Plan"],
+    "Acting": [
+        "fastdt.Policy",
+        "fastdt.trace",
+        "fastdt.accelerate",
+        "fastdt.explain",
+        "fastdt.planning.engine.Plan",
+    ],
     "Datasets": [
         "fastdt.TrajectoryBuffer",
         "fastdt.data.Hindsight",
@@ -23,7 +29,13 @@ SECTIONS = {
         "fastdt.data.Transitions",
         "fastdt.data.Environment",
     ],
-    "Training": ["fastdt.train", "fastdt.finetune", "fastdt.learn", "fastdt.Planner"],
+    "Training": [
+        "fastdt.train",
+        "fastdt.finetune",
+        "fastdt.learn",
+        "fastdt.Planner",
+        "fastdt.training.fuse",
+    ],
     "Environments": [
         "fastdt.envs.evaluate",
         "fastdt.envs.Evaluation",

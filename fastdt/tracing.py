@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
@@ -13,9 +13,8 @@ from torch import Tensor, nn
 from fastdt._util.memory import check_fits_in_memory
 from fastdt.checkpoint import Checkpoint
 from fastdt.compiler.binary import encode
-from fastdt.compiler.ops import PositionIndex
 from fastdt.compiler.tracing.recorder import Recorder
-from fastdt.compiler.tracing.steps import compile_steps
+from fastdt.compiler.tracing.steps import ShortWindow, compile_steps
 from fastdt.compiler.tracing.trace import Codes, Trace, UnsupportedError
 from fastdt.compiler.tracing.values import Values
 from fastdt.interop.accelerate.original import own_code
@@ -80,11 +79,11 @@ def _compile(forward: Forward, spec: TracedSpec, discrete: bool) -> Checkpoint:
         shorter = Values(*_record(forward, episode.window(spec.context - 1)))
         per_step = max(Values(full, outputs).n_tokens - shorter.n_tokens, 0)
 
-    # A full window does not show from which end a shorter one counts its positions.
     errors = []
-    ends: tuple[PositionIndex, ...] = "slot_from_start", "slot_from_end"
-    for slots in ends:
-        program = np.frombuffer(encode(compile_steps(full, outputs, per_step, slots)), np.uint8)
+    for short_window in get_args(ShortWindow):
+        program = np.frombuffer(
+            encode(compile_steps(full, outputs, per_step, short_window)), np.uint8
+        )
         weights: Any = {"program": program}
         checkpoint = Checkpoint(replace(spec, n_bytes=len(program)), ActingSpec(), weights)
         try:

@@ -43,11 +43,13 @@ def test_a_checkpoint_is_one_file_under_any_name(tmp_path):
     assert Policy.load(str(file.rename(tmp_path / "walker"))).checkpoint.model.width == 32
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize(
+    "name", ["checkpoint_v1", "checkpoint_v2", "checkpoint_v3", "trajectory_v1", "traced_v3"]
+)
 @pytest.mark.parametrize("saved_again", [False, True])
-def test_every_version_keeps_opening(tmp_path, version, saved_again):
-    recorded = json.loads((STORED / f"checkpoint_v{version}.json").read_text())
-    policy = Policy.load(STORED / f"checkpoint_v{version}.safetensors")
+def test_every_version_keeps_opening(tmp_path, name, saved_again):
+    recorded = json.loads((STORED / f"{name}.json").read_text())
+    policy = Policy.load(STORED / f"{name}.safetensors")
     if saved_again:
         policy = Policy.load(policy.save(tmp_path))
     episode = recorded["observations"], recorded["rewards"]

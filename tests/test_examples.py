@@ -14,6 +14,7 @@ CHECKS = {
     "hindsight_buffer": lambda stored, relabelled, **_: (
         stored.rewards.max() == -1 and relabelled.rewards.max() == 0
     ),
+    "trace_your_own_model": lambda difference, **_: difference < 1e-4,
     "train_policy": lambda result, data_return, **_: result.mean_return > 2 * data_return,
     "accelerate_transformers": lambda original, accelerated, **_: accelerated.allclose(
         original, rtol=0, atol=1e-5

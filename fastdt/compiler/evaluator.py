@@ -48,6 +48,18 @@ class Evaluator:
         final = self.run(program.final, rows[-1:, : program.n_carried])
         return final[0, program.outputs.offset : program.outputs.end]
 
+    def kept_for_zeros(self) -> Array:
+        """[tokens a step, n_kept]: what the token stage makes of a first step whose inputs are zeros."""
+        program, per_step, n_late = self.program, self.per_step, self.program.n_action_tokens
+        embeddings = []
+        for place in range(per_step):  # a step's action tokens are encoded at the next
+            self.positions = np.array([per_step * (place >= per_step - n_late)])
+            encoded = self.run(program.encode, np.zeros((1, program.n_inputs)))[0]
+            columns = program.tokens[(place + n_late) % per_step]
+            embeddings.append(encoded[columns.offset : columns.end])
+        self.positions = np.arange(per_step)
+        return self.run(program.token, np.array(embeddings))[:, : program.n_kept]
+
     def run(self, stage: Stage, start: Array) -> Array:
         matrix = np.full((len(start), stage.width), np.nan)
         matrix[:, : start.shape[1]] = start

@@ -93,7 +93,7 @@ class BaseTransformer[Spec: PolicySpec](nn.Module, ABC):
         raise ValueError(
             f"this {type(self).__name__} cannot be saved: a checkpoint holds no code, and with the "
             f"same spec and weights fastdt's own {kind.__name__} gives {difference}. Describe the "
-            "change in its ModelSpec, or run the module in PyTorch"
+            "change in its ModelSpec, or use fastdt.trace"
         )
 
 

@@ -26,3 +26,4 @@ void check_buffer();
 void check_kernels();
 void check_training();
 void check_engine();
+void check_program(const char* path);

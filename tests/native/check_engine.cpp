@@ -148,10 +148,11 @@ void check_engine() {
   std::puts("threads agree");
 }
 
-int main(int, char**) {
+int main(int n_arguments, char** arguments) {
   check_buffer();
   check_kernels();
   check_training();
   check_beams();
   check_engine();
+  for (int i = 1; i < n_arguments; ++i) check_program(arguments[i]);
 }

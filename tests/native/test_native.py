@@ -4,9 +4,21 @@ import os
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import count
 from pathlib import Path
+from typing import get_args
 
+import numpy as np
 import pytest
+
+from fastdt.compiler.binary import encode
+from fastdt.compiler.evaluator import Evaluator
+from fastdt.compiler.ops import Op
+from fastdt.compiler.rules import EpisodeRules
+from fastdt.spec import ActingSpec, ModelSpec
+from tests.compiler.random_programs import N_ACTIONS, STATE_SIZE, Generator
+from tests.episodes import assert_close
 
 CSRC = Path(__file__).parents[2] / "csrc"
 SOURCES = [
@@ -17,6 +29,23 @@ SOURCES = [
     *CSRC.glob("buffer/*.cpp"),
     *Path(__file__).parent.glob("*.cpp"),
 ]
+
+
+def write_policies(folder):
+    """Random programs, which between them have every op, and the actions that Python gets."""
+    spec = ModelSpec((STATE_SIZE,), N_ACTIONS, head="linear")
+    rules, expected, kinds = EpisodeRules.of(spec, ActingSpec()), {}, set()
+    for seed in count():
+        program = replace(Generator(seed).program(), rules=rules)
+        if new := {type(op) for stage in program.stages.values() for op in stage.ops} - kinds:
+            kinds |= new
+            (file := folder / f"{seed}.program").write_bytes(encode(program))
+            evaluator, actions = Evaluator(program), [np.zeros(N_ACTIONS)]
+            for _ in range(8):
+                actions.append(evaluator.step(np.r_[actions[-1], 1, np.ones(STATE_SIZE)]))
+            expected[file] = np.ravel(actions[1:])
+        if kinds == set(get_args(Op)):
+            return expected
 
 
 def build_and_run(folder, compiler, flags, launcher=(), uninstrumented=()):
@@ -30,10 +59,17 @@ def build_and_run(folder, compiler, flags, launcher=(), uninstrumented=()):
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         objects = list(pool.map(compile_one, SOURCES))
     subprocess.run([compiler, *flags, *objects, "-pthread", "-o", folder / "check"], check=True)
-    result = subprocess.run([*launcher, folder / "check"], capture_output=True, text=True)
+    expected = write_policies(folder)
+    result = subprocess.run(
+        [*launcher, folder / "check", *expected], capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stderr
     lines = "buffer agrees", "training agrees", "beams agree", "threads agree"
     assert all(line in result.stdout for line in lines)
+    printed = [
+        line.split()[1:] for line in result.stdout.splitlines() if line.startswith("actions")
+    ]
+    assert_close(np.array(printed, float), list(expected.values()))
     return result.stdout
 
 

@@ -1,10 +1,14 @@
 """Compiles a trace of a full window into a policy's program, which takes one step at a time."""
 
+from dataclasses import replace
+from typing import Literal
+
 import numpy as np
 
 from fastdt.compiler import graph as g
 from fastdt.compiler import ops, optimise
 from fastdt.compiler.emit import emit
+from fastdt.compiler.evaluator import Evaluator
 from fastdt.compiler.graph import Node
 from fastdt.compiler.program import Program
 from fastdt.compiler.tracing.lowering import Ints, agreed
@@ -19,6 +23,10 @@ from fastdt.compiler.tracing.trace import (
     constant_codes,
 )
 from fastdt.compiler.tracing.values import Values
+
+# A full window does not show what the model does with a shorter one: from which end it counts its
+# positions, or whether it adds steps of zeros before it, and attends to those.
+ShortWindow = Literal["from_start", "from_end", "zeros"]
 
 
 class _Inputs:
@@ -42,8 +50,10 @@ class _Inputs:
         )
 
 
-def compile_steps(trace: Trace, outputs: Codes, per_step: int, slots: ops.PositionIndex) -> Program:
-    """`outputs` [steps, n] are those of the last steps. A step has `per_step` tokens, or 0 if that is unknown."""
+def compile_steps(
+    trace: Trace, outputs: Codes, per_step: int, short_window: ShortWindow
+) -> Program:
+    """`outputs` [steps, n] are the last steps'. A step has `per_step` tokens, or 0 if that is unknown."""
     for guard in trace.guards:
         if not guard.is_check:
             raise UnsupportedError("it branches on the values of its inputs", guard.line)
@@ -73,6 +83,7 @@ def compile_steps(trace: Trace, outputs: Codes, per_step: int, slots: ops.Positi
         (values.token >= 0) & (arrival >= 0), np.maximum(values.token, earliest), values.token
     )
 
+    slots: ops.PositionIndex = "slot_from_end" if short_window == "from_end" else "slot_from_start"
     tokens = _StepTokens(values, slots, inputs, (np.arange(values.n_tokens) - first) // per_step)
     newest = first + (steps + 1) * per_step - n_action_tokens - 1
     heads = tokens.outputs_for([values.at_tokens(outputs, newest)])
@@ -83,7 +94,10 @@ def compile_steps(trace: Trace, outputs: Codes, per_step: int, slots: ops.Positi
     graph = g.Graph(heads, n_steps, n_steps + first // per_step, False, n_action_tokens, first > 0)
     graph = _hold_last_timestep(tokens.finish(graph, tuple(embeddings)))
     _check_attention_is_causal(graph, per_step)
-    return emit(optimise(graph, "caches"), "caches")
+    if short_window != "zeros" or graph.prefix:
+        return emit(optimise(graph, "caches"), "caches")
+    program = emit(optimise(graph, "projections"), "projections")
+    return replace(program, padding=Evaluator(program).kept_for_zeros().astype(np.float32))
 
 
 def _check_attention_is_causal(graph: g.Graph, per_step: int) -> None:
