@@ -78,7 +78,7 @@ TokenProgram small_program() {
   blocks.caches = {{4, kWidth / 4}, {4, kWidth / 4}};
   blocks.context = blocks.window_steps = kContext * kPerStep;
   blocks.sliding = true;
-  blocks.action_token = false;
+  blocks.n_action_tokens = 0;
   program.embeddings = blocks.keep(random_floats(kPerStep * kBins * kWidth, 0.3));
   program.positions = blocks.keep(random_floats(blocks.context * kWidth, 0.3));
   for (int dimension = 0; dimension < kPerStep; ++dimension) program.heads.push_back(pack(kBins));
