@@ -15,7 +15,7 @@ from fastdt.checkpoint import Checkpoint
 from fastdt.compiler.binary import encode
 from fastdt.compiler.tracing.recorder import Recorder
 from fastdt.compiler.tracing.steps import ShortWindow, compile_steps
-from fastdt.compiler.tracing.trace import Codes, Trace, UnsupportedError
+from fastdt.compiler.tracing.trace import Ids, Trace, UnsupportedError
 from fastdt.compiler.tracing.values import Values
 from fastdt.interop.accelerate.original import own_code
 from fastdt.interop.facts import Facts
@@ -94,10 +94,10 @@ def _compile(forward: Forward, spec: TracedSpec, discrete: bool) -> Checkpoint:
     raise errors[0]
 
 
-def _record(forward: Forward, window: list[Tensor]) -> tuple[Trace, Codes]:
+def _record(forward: Forward, window: list[Tensor]) -> tuple[Trace, Ids]:
     recorder = Recorder()
     arguments = list(map(recorder.argument, window))
-    outputs = recorder.codes(recorder.run(lambda: forward(*arguments)))
+    outputs = recorder.ids(recorder.run(lambda: forward(*arguments)))
     return recorder.trace, outputs.reshape(-1, outputs.shape[-1])
 
 
@@ -121,7 +121,7 @@ class _Episode:
     def window(self, end: int) -> list[Tensor]:
         """`forward`'s arguments, once this many steps have begun."""
         first = max(end - self._spec.context, 0)
-        arrays = [x[first:end].copy() for x in (*self._steps, np.arange(end))]
+        arrays = [x[first:end].copy() for x in self._steps] + [np.arange(first, end)]
         arrays[2][-1] = 0
         return [torch.from_numpy(x)[None].to(self._device) for x in arrays]
 
@@ -140,10 +140,11 @@ class _Episode:
             actual = policy.act(states[step], rewards[step], executed=actions[step - 1])
             if expected is not None:
                 error = np.abs(actual - expected).max()
-                if not error <= _TOLERANCE * max(1, np.abs(expected).max()):
+                if not error <= _TOLERANCE * max(1.0, float(np.abs(expected).max())):
                     raise UnsupportedError(
                         f"at step {step} of an episode, it differs from its trace by {error:.2g}. "
-                        "It keeps state between calls, or treats windows of different lengths differently"
+                        "It keeps state between calls, or treats windows of "
+                        "different lengths differently"
                     )
 
     @torch.no_grad()

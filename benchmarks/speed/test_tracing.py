@@ -38,7 +38,7 @@ def test_traced_policy(benchmark, report, pacing):
     ours, imported = results["traced"].p50, results["imported"].p50
     report += [
         "",
-        f"traced policy, {pacing}: {ours:.0f} µs, {ours / imported:.2f}x the imported one's (target 1.15x)",
+        f"traced, {pacing}: {ours:.0f} µs, {ours / imported:.2f}x (target 1.15x)",
     ]
     assert ours <= 1.15 * imported
 
@@ -85,6 +85,7 @@ def test_accelerate_by_tracing(benchmark, report, pacing):
         + ", ".join(f"{name} {x:,.0f} µs" for name, x in times.items()),
     ]
     report.append(
-        f"  {times['original'] / ours:.1f}x the original (target 4x), {peer / ours:.1f}x ONNX Runtime (2x)"
+        f"  {times['original'] / ours:.1f}x the original (target 4x), "
+        f"{peer / ours:.1f}x ONNX Runtime (target 2x)"
     )
     assert times["original"] >= 4 * ours and peer >= 2 * ours

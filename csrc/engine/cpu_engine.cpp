@@ -121,7 +121,7 @@ void CpuEngine::step_group(const StepBatch& steps, int first, int end, const Run
     for (const Segment& step : space.newest) {
       std::int64_t from = timeline.first(step.timestep);
       if (is_prepared(step.env, step.timestep)) {  // padding may see the step's new tokens
-        from += program.block_start(timeline.first_new(step.timestep) - from);
+        from += program.group_start(timeline.first_new(step.timestep) - from);
       }
       space.wanted.push_back(
           {step.env, step.timestep, from, step.row, int(step.position + 1 - from)});
@@ -177,10 +177,10 @@ void CpuEngine::extend_windows(const Runner& runner, bool carry_newest) {
     for (const Segment& rest : wanted) {
       const int room = pass_rows_ - n_rows;
       if (n_rows > 0 && rest.n_rows > room) break;
-      // A pass that cannot hold all of a segment ends before the block that it would cut.
+      // A pass that cannot hold all of a segment ends before the group that it would cut.
       const int slot = rest.position - timeline.first(rest.timestep);
       const int count =
-          rest.n_rows <= room ? rest.n_rows : std::max(1, program.block_start(slot + room) - slot);
+          rest.n_rows <= room ? rest.n_rows : std::max(1, program.group_start(slot + room) - slot);
       space.pass.push_back({rest.env, rest.timestep, rest.position, n_rows, count});
       const std::int64_t first_real = timeline.first_real(rest.timestep);
       for (int i = 0; i < space.pass.back().n_rows; ++i) {

@@ -173,7 +173,7 @@ struct OpRunner : Runner {
         const std::int64_t position = segment.position + i + r;
         const auto newest = program.sliding ? timeline.timestep(position) : segment.timestep;
         reach[r] = {std::max(timeline.first(newest), position + 1 - most), position};
-        if (!op.slot_bias.empty()) reach[r].last = first + program.block_end(position - first) - 1;
+        if (!op.slot_bias.empty()) reach[r].last = first + program.group_end(position - first) - 1;
       }
       const Rows source = at(op.queries).from(segment.row + i, head * cache.size);
       const Rows target = at(op.target).from(segment.row + i, head * cache.size);

@@ -35,7 +35,7 @@ int CachedWindow::n_matching(std::span<const GivenToken> given, int from, int sh
 }
 
 void CachedWindow::keep_cached(int n_tokens) {
-  n_cached = std::min(n_cached, program_->block_start(n_tokens));
+  n_cached = std::min(n_cached, program_->group_start(n_tokens));
 }
 
 void CachedWindow::drop(int first, int count) {

@@ -31,11 +31,11 @@ std::unique_ptr<const Program> checked(std::unique_ptr<const Program> program,
   return program;
 }
 
-// A pass has spare rows, because it takes the whole of a block of tokens that see each other.
+// A pass has spare rows, because it takes the whole of a group of tokens that see each other.
 int pass_rows(const Program& program) {
   int largest = 1;
-  for (int slot = 0; slot < program.n_slots(); slot = program.block_end(slot)) {
-    largest = std::max(largest, program.block_end(slot) - slot);
+  for (int slot = 0; slot < program.n_slots(); slot = program.group_end(slot)) {
+    largest = std::max(largest, program.group_end(slot) - slot);
   }
   return kPassRows + largest - 1;
 }
@@ -232,7 +232,7 @@ void WindowEngine::extend(const Runner& runner, std::int64_t n_tokens) {
 }
 
 // Gives a pass `n_wanted` of the uncached tokens from `next` on, and the rest of the last one's
-// block. Returns how many that is.
+// group. Returns how many that is.
 int WindowEngine::plan(Pass& pass, TokenIndex& next, int n_wanted) const {
   pass.segments.clear();
   int n_taken = 0;
@@ -240,7 +240,7 @@ int WindowEngine::plan(Pass& pass, TokenIndex& next, int n_wanted) const {
     const CachedWindow& window = windows_[next.row];
     const int first = std::max(next.token, window.n_cached);
     const int end =
-        std::min(window.n_tokens(), program_->block_end(first + n_wanted - n_taken - 1));
+        std::min(window.n_tokens(), program_->group_end(first + n_wanted - n_taken - 1));
     if (end > first)
       pass.segments.push_back({next.row, window.n_steps() - 1, first, n_taken, end - first});
     n_taken += end - first;

@@ -20,12 +20,13 @@ std::uint32_t to_bfloat16(float value) {  // to nearest, ties to even
 }  // namespace
 
 float* Program::take(std::size_t n_floats, bool read_whole) {
-  if (next_block_) {
-    require_valid(*next_block_ < blocks_.size() && blocks_[*next_block_].size() == n_floats,
+  if (next_allocation_) {
+    require_valid(*next_allocation_ < allocations_.size() &&
+                      allocations_[*next_allocation_].size() == n_floats,
                   "refill");
-    return blocks_[(*next_block_)++].data();
+    return allocations_[(*next_allocation_)++].data();
   }
-  const std::span<float> block = blocks_.emplace_back(arena_.take(n_floats), n_floats);
+  const std::span<float> block = allocations_.emplace_back(arena_.take(n_floats), n_floats);
   if (read_whole) weight_bytes_ += weights_.emplace_back(block).size_bytes();
   return block.data();
 }
@@ -42,7 +43,7 @@ simd::PackedWeights Program::pack(std::span<const float> weight, std::span<const
   require_valid(!bias.empty() && !weight.empty() && weight.size() % bias.size() == 0,
                 "weight shape");
   const int outputs = bias.size(), inputs = weight.size() / outputs;
-  // Too few columns to keep the arithmetic busy on one row at a time.
+  // The sparse kernel takes one row at a time, so with few outputs the dense one is faster.
   if (packing == simd::Packing::kSparseInput && outputs < kernels.sparse_panel_width * 3 / 4) {
     packing = simd::Packing::kDense;
   }
@@ -97,7 +98,7 @@ void Program::finish() {
     for (Op& any : stage->ops) {
       const auto note = [&](auto& op) {
         if constexpr (requires { op.index; }) indices_read_ |= 1 << int(op.index);
-        if constexpr (requires { op.slot_bias; }) find_blocks(op.slot_bias);
+        if constexpr (requires { op.slot_bias; }) find_groups(op.slot_bias);
         if constexpr (requires { op.history; }) {
           require_valid(op.target.width < INT_MAX / 2 - n_history_, "history");
           op.history = std::exchange(n_history_, n_history_ + op.target.width);
@@ -106,29 +107,29 @@ void Program::finish() {
       std::visit(note, any);
     }
   }
-  for (int slot = 0; slot < std::ssize(continues_block_); slot = block_end(slot)) {
-    require_valid(block_end(slot) - slot <= kPassRows, "block of tokens that see each other");
+  for (int slot = 0; slot < std::ssize(continues_group_); slot = group_end(slot)) {
+    require_valid(group_end(slot) - slot <= kPassRows, "group of tokens that see each other");
   }
 }
 
-void Program::find_blocks(std::span<const float> slot_bias) {
+void Program::find_groups(std::span<const float> slot_bias) {
   const std::size_t n = n_slots();
   for (std::size_t row = 0; row < slot_bias.size() / n; ++row) {
     std::size_t last_seen = n - 1;
     while (last_seen > row % n && std::isinf(slot_bias[row * n + last_seen])) --last_seen;
-    if (last_seen > row % n) continues_block_.resize(n);
-    for (std::size_t slot = row % n + 1; slot <= last_seen; ++slot) continues_block_[slot] = true;
+    if (last_seen > row % n) continues_group_.resize(n);
+    for (std::size_t slot = row % n + 1; slot <= last_seen; ++slot) continues_group_[slot] = true;
   }
 }
 
-int Program::block_start(int slot) const {
-  while (slot < std::ssize(continues_block_) && continues_block_[slot]) --slot;
+int Program::group_start(int slot) const {
+  while (slot < std::ssize(continues_group_) && continues_group_[slot]) --slot;
   return slot;
 }
 
-int Program::block_end(int slot) const {
+int Program::group_end(int slot) const {
   do ++slot;
-  while (slot < std::ssize(continues_block_) && continues_block_[slot]);
+  while (slot < std::ssize(continues_group_) && continues_group_[slot]);
   return slot;
 }
 

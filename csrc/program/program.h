@@ -110,7 +110,7 @@ struct Position {
   PositionIndex index;
 };
 
-// These two read earlier tokens, whose values they keep from column `history` of the cache's rows.
+// These two store values for each token. `history` is their column in KvCache::history().
 struct Delay {
   Columns source, target;
   int distance, history = 0;
@@ -154,7 +154,7 @@ class Program {
   simd::Distances pack_distances(std::span<const float> keys,  // [distances][size], or empty
                                  std::span<const float> bias);
   // From now on the copies overwrite those made so far, in order, and must have their sizes.
-  void rewind() { next_block_ = 0; }
+  void rewind() { next_allocation_ = 0; }
 
   // Call it once all the public fields are set. It throws std::invalid_argument if running the
   // program could leave its buffers, and works out what the methods below return.
@@ -166,16 +166,16 @@ class Program {
   bool reads(PositionIndex index) const { return indices_read_ >> int(index) & 1; }
   // How many values of each token the Delay and Scan ops keep.
   int n_history() const { return n_history_; }
-  // A block is a run of slots in which a token attends to a later one, so they are computed
-  // together. These give the block's first slot, and the slot after its last.
-  int block_start(int slot) const;
-  int block_end(int slot) const;
+  // A slot is a token's place in the window. Slots among which attention is not causal form a
+  // group, and are computed together. These give a group's first slot, and the slot after its last.
+  int group_start(int slot) const;
+  int group_end(int slot) const;
   // The most tokens that a head sees.
   int reach(int cache, int head) const {
     const std::vector<int>& reaches = caches[cache].reaches;
     return reaches.empty() ? n_slots() : reaches[head];
   }
-  // What every step reads whole, in that order.
+  // The weights that every step reads in full, so no tables, in the order of use.
   std::span<const std::span<const float>> weights() const { return weights_; }
   std::size_t weight_bytes() const { return weight_bytes_; }
 
@@ -194,15 +194,15 @@ class Program {
  private:
   float* take(std::size_t n_floats, bool read_whole);
   void check() const;
-  void find_blocks(std::span<const float> slot_bias);
+  void find_groups(std::span<const float> slot_bias);
 
   Arena arena_;
-  std::vector<std::span<float>> blocks_;
+  std::vector<std::span<float>> allocations_;
   std::vector<std::span<const float>> weights_;
-  std::optional<std::size_t> next_block_;  // once rewound
+  std::optional<std::size_t> next_allocation_;  // once rewound
   std::size_t weight_bytes_ = 0;
   int indices_read_ = 0, n_history_ = 0;
-  std::vector<bool> continues_block_;  // by slot, or empty if there are no blocks
+  std::vector<bool> continues_group_;  // by slot, or empty if there are no groups
 };
 
 }  // namespace fastdt

@@ -13,7 +13,7 @@ constexpr int kMaxThreads = 1024;
 // Prefilling stops after this many short pauses in a row, and resumes after one longer pause.
 constexpr int kMaxShortPauses = 4;
 // Only a pause shorter than this has its prefill split into chunks.
-constexpr std::chrono::microseconds kBriefPause{500};
+constexpr std::chrono::microseconds kMaxPauseForChunks{500};
 constexpr std::int64_t kMinChunkTokens = simd::kTileRows;
 // If the next call is this much later than expected, the pause is probably a long one.
 constexpr std::chrono::microseconds kOverdue{100};
@@ -90,8 +90,9 @@ void PrefillScheduler::prefill_within_pause(std::int64_t n_tokens,
                                             const std::function<void(std::int64_t)>& prefill_next) {
   // Chunks gain little with a large model or a long pause. They would also keep the worker awake
   // for so long that it would lose its core to PyTorch's threads.
-  const bool brief = !wake_before_call_ && earliest_next_call_ - Clock::now() < kBriefPause;
-  if (n_threads == 1 || !brief) return prefill_next(n_tokens);
+  const bool in_chunks =
+      !wake_before_call_ && earliest_next_call_ - Clock::now() < kMaxPauseForChunks;
+  if (n_threads == 1 || !in_chunks) return prefill_next(n_tokens);
   const auto n_that_fit = [&]() -> std::int64_t {
     return (earliest_next_call_ - Clock::now()) / prefill_time_per_token_;
   };
@@ -101,7 +102,7 @@ void PrefillScheduler::prefill_within_pause(std::int64_t n_tokens,
     if (n == 0 || pool_->cancel_requested()) return;
     const Clock::time_point start = Clock::now();
     prefill_next(n);
-    prefill_time_per_token_ = (Clock::now() - start) / n + Clock::duration(1);
+    prefill_time_per_token_ = (Clock::now() - start) / n + Clock::duration(1);  // never 0
     n_tokens -= n;
   }
   // If the call does not come when it was expected, there is time for the rest after all.

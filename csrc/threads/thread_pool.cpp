@@ -19,7 +19,7 @@ constexpr auto kCallMargin = 200us;
 // A worker spins for this long after its work, because in a tight loop the next call comes sooner
 // than a sleeping thread could wake.
 constexpr auto kSpinAfterWork = 100us;
-// Timers are no more precise than the lower bound.
+// Bounds on how late a job may start. Timers cannot meet a smaller tolerance than the first.
 constexpr auto kMinTolerance = 100us, kMaxTolerance = 500us;
 constexpr int kTimersPerSleep = 4;
 
@@ -57,7 +57,8 @@ void ThreadPool::stop() {
 
 void ThreadPool::submit_job(Clock::duration pause, bool wake_before_call) {
   const Clock::time_point now = Clock::now();
-  // The job may start late by a quarter of the time that it leaves unused in the pause.
+  // The job may start late by a quarter of its slack, the pause minus its duration. After a pause
+  // of a second, a system call no longer matters.
   const auto tolerance = std::min<Clock::duration>((pause - job_duration_) / 4, kMaxTolerance);
   const bool use_timer = tolerance >= kMinTolerance && pause < 1s;
   schedule_ = use_timer ? WakeSchedule{now + (now - last_submit_), tolerance} : WakeSchedule{};
@@ -129,7 +130,7 @@ bool ThreadPool::try_run_task(int thread) {
   return false;
 }
 
-// The branches are the header's five states, in order.
+// The branches are the header's five actions, in order.
 void ThreadPool::worker_loop(int thread) {
   set_up_worker_thread();
   Clock::time_point spin_until{};

@@ -34,19 +34,19 @@
 //
 // WHAT A WORKER DOES
 //
-// A worker loops, and each time takes the first of these states that applies:
+// A worker loops, and each time takes the first of these actions that applies:
 //
 //   1. Running a task, if there is one to claim.
 //   2. Running the job, if it is submitted.
 //   3. Spinning, from wake_workers() until shortly after allow_sleep(). It also spins briefly after
-//      a cancelled job, and round the time of an expected call, since tasks may then follow.
-//   4. Sleeping until just before the next call, if its last job came with that call's time. It
+//      a cancelled job, and around the time of an expected call, since tasks may then follow.
+//   4. Sleeping until just before the next call, if submit_job() asked for that. It
 //      then reads the weights into the cache, and spins.
 //   5. Sleeping until it is needed, which means that a job is submitted, wake_workers() is called,
-//      or the pool is destroyed. These also cut short the sleep of state 4.
+//      or the pool is destroyed. These also cut short the sleep of action 4.
 //
 // Waking a worker takes a system call, which adds a third to a small model's step. So when calls
-// come at a steady rate, the worker in state 5 sets a timer for when the next job is due, and
+// come at a steady rate, the worker in action 5 sets a timer for when the next job is due, and
 // submit_job() wakes nobody if that timer will fire soon enough. After a few timers that find no
 // job the worker sets no more, so an idle engine uses no CPU.
 #pragma once

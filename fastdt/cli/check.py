@@ -95,7 +95,8 @@ def _print(report: Mapping[str, Any], reference: str) -> None:
         f"{report['env'] or 'random observations (--env gives real ones)'}: "
         f"{report['episodes']:,} episodes, {report['steps']:,} steps, on {report['device']}\n"
         f"differences in {'logits' if discrete else 'actions'} and speed-ups are against "
-        f"{reference} on the CPU ({report['reference_latency_us']['back_to_back']:,.0f} µs a step)\n"
+        f"{reference} on the CPU "
+        f"({report['reference_latency_us']['back_to_back']:,.0f} µs a step)\n"
     )
     headings = ["", "largest", "median", *["same action"] * discrete, "back to back", "2 ms apart"]
     rows = [

@@ -24,7 +24,10 @@ from fastdt.spec import ModelSpec, PolicySpec, TrajectorySpec
 
 
 def optimise(graph: Graph, kept: Kept, fewest_ops: bool = False) -> Graph:
-    """With `fewest_ops` the last layer projects every token's query too, in its one product.
+    """Runs the passes in order.
+
+    With `fewest_ops`, the last layer keeps one product for all tokens' queries, keys and values,
+    although only the newest query is used.
 
     `fuse_epilogues` must come last: the others take each `Linear` for a plain map, with no
     activation or residual.

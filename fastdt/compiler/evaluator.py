@@ -49,7 +49,7 @@ class Evaluator:
         return final[0, program.outputs.offset : program.outputs.end]
 
     def kept_for_zeros(self) -> Array:
-        """[tokens a step, n_kept]: what the token stage makes of a first step whose inputs are zeros."""
+        """[tokens a step, n_kept]: the token stage's result for a first step of zeros."""
         program, per_step, n_late = self.program, self.per_step, self.program.n_action_tokens
         embeddings = []
         for place in range(per_step):  # a step's action tokens are encoded at the next

@@ -122,7 +122,7 @@ class Linear(Node):
     """activation(source @ weight.T + bias), or residual + source @ weight.T + bias."""
 
     source: Node
-    weight: Array  # [outputs, inputs], or [groups, outputs, inputs] for a map of each part
+    weight: Array  # [outputs, inputs], or [groups, outputs, inputs] for a grouped layer
     bias: Array  # [outputs], or [groups, outputs]
     activation: Activation = "identity"
     residual: Node | None = None
@@ -322,7 +322,7 @@ def users_of(nodes: list[Node]) -> defaultdict[Node, list[Node]]:
 def rewrite(graph: Graph, rule: Callable[[Node, Users], Node | None]) -> Graph:
     """Replaces each node with what `rule` gives for it, if anything.
 
-    A rule sees a node whose inputs have been replaced already, and the users that each had before.
+    A rule sees a node whose inputs are replaced already, and each node's users in the old graph.
     """
     nodes, new = walk(graph), dict[Node, Node]()
     users = users_of(nodes)

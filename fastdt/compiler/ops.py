@@ -184,8 +184,8 @@ class Attend(_Op):
 
     Any scale is already in the queries. A cache with one head serves all query heads.
 
-    A key that lies d tokens back counts as itself plus `distance_keys[head, d]`, and its score
-    gains `distance_bias[head, d]`. They cover every d in reach, and the keys come with a bias.
+    A key that lies d tokens back has `distance_keys[head, d]` added to it, and its score
+    gains `distance_bias[head, d]`. They cover every d in reach, and keys require a bias.
 
     Or scores depend on the two tokens' slots, counted from the window's first: a score becomes
     score * slot_scale[head, query, key] + slot_bias[head, query, key]. These tables then stand in

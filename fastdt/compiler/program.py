@@ -22,7 +22,7 @@ class Stage(NamedTuple):
 
 @dataclass(frozen=True)
 class Program:
-    """One step of a policy, as four stages that each run on fewer or more rows.
+    """One step of a policy, as four stages. Each is a list of ops on a scratch matrix.
 
     `encode` has a row for each environment. It starts as [last action, return-to-go, state] and
     ends with the step's new tokens, in that order, in the columns `tokens`.
@@ -56,8 +56,9 @@ class Program:
     context: int
     window_steps: int  # more than `context` only with `padding`
     sliding: bool
-    n_action_tokens: int = 1  # how many of `tokens`, from the first, end the previous step
-    # Whether the padding always has `window_steps` - `context` steps, as a prompt does.
+    n_action_tokens: int = 1  # this many of `tokens` come first, and embed the previous action
+    # Whether the padding always has `window_steps` - `context` steps, however full the window is.
+    # That makes room for a prompt, whose values the ops look up by slot.
     prefix: bool = False
     rules: EpisodeRules | None = None  # a policy's
 
@@ -74,14 +75,15 @@ class Program:
 
 @dataclass(frozen=True)
 class TokenProgram:
-    """What a Trajectory Transformer's token passes, from its embedding to the next token's logits.
+    """A Trajectory Transformer's computation for one token: from its embedding to logits.
 
     `blocks` has a row for each token, and counts its `context` in tokens. Its `token` stage starts
     from the embedding and fills every cache. Its `final` stage goes on in the same columns, for
     the tokens whose logits are wanted, and ends with the heads' input in the columns `outputs`.
 
     A token attends to itself and to the earlier tokens of its own and the `spec.context` - 1 steps
-    before, but never to a value. So a value token appends nothing, and a prefix can leave it out.
+    before, but never to a value estimate. So that token adds nothing to the caches, and a
+    prefix can leave it out.
     """
 
     blocks: Program

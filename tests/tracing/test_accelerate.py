@@ -24,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*runs its own code")
 
 
 class Small(nn.Module):
-    """`change(self, x)` may alter the tokens [B, N, WIDTH], and `finish(self, actions)` the result."""
+    """`change(self, x)` may alter the tokens, and `finish(self, actions)` the result."""
 
     def __init__(self, change=None, finish=None):
         super().__init__()

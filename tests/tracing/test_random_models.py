@@ -1,4 +1,4 @@
-"""A traced model is exact or declined, and never wrong. FASTDT_THOROUGH=1 tries ten times as many."""
+"""A traced model is exact or declined, never wrong. FASTDT_THOROUGH=1 tries ten times as many."""
 
 import os
 from functools import cache

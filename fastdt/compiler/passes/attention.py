@@ -1,8 +1,8 @@
 """Moves attention's matrices to where they cost least.
 
-A score q · (K x + b) equals (Kᵀ q) · x, but for q · b, which is the same for all of a query's keys,
-so the softmax ignores it. And since attention weights sum to 1, a linear map gives the same result
-before the weighted sum as after it.
+A score q · (K x + b) equals (Kᵀ q) · x plus q · b. The second term is the same for all of a query's
+keys, so the softmax ignores it. And since attention weights sum to 1, a linear map gives the same
+result before the weighted sum as after it.
 """
 
 from dataclasses import replace

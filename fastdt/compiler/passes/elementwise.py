@@ -25,7 +25,7 @@ _CANDIDATES: tuple[Activation, ...] = "gelu", "gelu_tanh", "silu"
 def recognise_activations(graph: Graph) -> Graph:
     """An activation that is spelled out, as GPT-2's GELU often is, becomes one node.
 
-    However it is written, it has the activation's values.
+    It is recognised by its values at sample points, so it may be written in any way.
     """
     known = {name: apply(name, _SAMPLES) for name in _CANDIDATES}
     curves = dict[Node, tuple[Node, Any]]()  # a function of one node: that node, and the values

@@ -29,7 +29,7 @@ def fold_scales(graph: Graph) -> Graph:
 
 
 def fold_linears(graph: Graph) -> Graph:
-    """Two maps in a row become one, if its matrix is smaller than theirs together."""
+    """Two linear layers in a row become one, if its matrix is smaller than theirs together."""
 
     def rule(node: Node, users: Users) -> Node | None:
         match node:

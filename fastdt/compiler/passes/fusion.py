@@ -19,7 +19,7 @@ from fastdt.compiler.graph import (
 
 
 def stack_linears(graph: Graph) -> Graph:
-    """Maps of the same source, such as queries, keys and values, become slices of one map."""
+    """Linear layers with one input, such as queries, keys and values, become slices of one."""
     stacks = dict[Node, Linear]()  # by their source
     n_taken = dict[Node, int]()  # of each stack's outputs
 

@@ -72,7 +72,7 @@ class Layout:
         return max(block.offset + block.width for block in blocks if block.first < end)
 
     def n_handed_to(self, stage: StageIndex) -> int:
-        """How many leading columns hold all that is read of earlier stages from this one on."""
+        """How many leading columns are live on entry to this stage."""
         start = self._starts[stage]
         return max(
             self._columns_of(owner, columns).end

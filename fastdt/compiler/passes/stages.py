@@ -20,8 +20,8 @@ from fastdt.compiler.graph import (
     walk,
 )
 
-# The most that a runtime keeps of a token when the window moves: its embedding; also what the first
-# layer projects from that; or also its place in the first layer's cache.
+# What a runtime reuses of a token when the window moves. "projections" adds the first layer's
+# queries, keys and values to its embedding, and "caches" also its entry in that layer's KV cache.
 Kept = Literal["embeddings", "projections", "caches"]
 
 

@@ -1,4 +1,6 @@
-"""The front end for any PyTorch code. It goes by what the code computes, and by no names.
+"""The front end for any PyTorch code.
+
+It runs the code once and records how each value is computed, so no name of a layer matters.
 
 1. `recorder` runs a call, and `aten` writes each operator into a `Trace`: a list of a few kinds of
    function, applied to numbered values.

@@ -15,50 +15,48 @@ from numpy.lib.stride_tricks import sliding_window_view
 from fastdt.compiler import ops
 from fastdt.compiler.tracing import attention
 from fastdt.compiler.tracing.trace import (
-    ANY,
+    DONT_CARE,
     Affine,
-    Codes,
     Embedding,
+    Ids,
     LayerNorm,
     Line,
+    PatchAffine,
     Reduction,
-    SlidingAffine,
     Trace,
     UnsupportedError,
-    constant_codes,
+    constant_ids,
     constant_values,
 )
 
 
 class Symbolic:
-    """A tensor's codes, with arithmetic that adds to their trace."""
+    """A tensor's IDs, with arithmetic that adds to their trace."""
 
-    def __init__(
-        self, trace: Trace, codes: Codes | None, tensor: torch.Tensor | None = None
-    ) -> None:
-        """A constant tensor needs no codes."""
+    def __init__(self, trace: Trace, ids: Ids | None, tensor: torch.Tensor | None = None) -> None:
+        """A constant tensor needs no ids."""
         self.trace, self.tensor = trace, tensor
-        self.is_constant = codes is None or not (codes > ANY).any()
-        if codes is not None:
-            self.codes = codes
+        self.is_constant = ids is None or not (ids > DONT_CARE).any()
+        if ids is not None:
+            self.ids = ids
 
     @cached_property
-    def codes(self) -> Codes:
-        return constant_codes(self.constant("a value"))
+    def ids(self) -> Ids:
+        return constant_ids(self.constant("a value"))
 
     def constant(self, role: str) -> ops.Floats:
         if not self.is_constant:
-            raise UnsupportedError(f"{role} depends on its inputs", Line.running(), self.codes)
+            raise UnsupportedError(f"{role} depends on its inputs", Line.running(), self.ids)
         if self.tensor is None:
-            return constant_values(self.codes)
+            return constant_values(self.ids)
         return self.tensor.detach().to("cpu", torch.float32, copy=True).numpy()
 
-    def new(self, codes: Codes) -> "Symbolic":
-        return Symbolic(self.trace, np.asarray(codes))
+    def new(self, ids: Ids) -> "Symbolic":
+        return Symbolic(self.trace, np.asarray(ids))
 
     def __call__(self, function: ops.Function, *other: Any) -> "Symbolic":
-        operands = (x.codes if isinstance(x, Symbolic) else constant_codes(x) for x in other)
-        return self.new(self.trace.pointwise(function, self.codes, *operands))
+        operands = (x.ids if isinstance(x, Symbolic) else constant_ids(x) for x in other)
+        return self.new(self.trace.pointwise(function, self.ids, *operands))
 
     def __add__(self, other: Any) -> "Symbolic":
         return self("add", other)
@@ -79,10 +77,10 @@ def _scaled(x: Any, factor: float) -> Any:
 
 def _where(condition: Symbolic, chosen: Any, other: Any) -> Symbolic:
     chosen, other = (
-        x if isinstance(x, Symbolic) else condition.new(constant_codes(x)) for x in (chosen, other)
+        x if isinstance(x, Symbolic) else condition.new(constant_ids(x)) for x in (chosen, other)
     )
     if condition.is_constant:
-        return condition.new(np.where(condition.codes != 0, chosen.codes, other.codes))
+        return condition.new(np.where(condition.ids != 0, chosen.ids, other.ids))
     return chosen("keep_where", condition) + other("keep_where", ~condition)
 
 
@@ -106,7 +104,7 @@ def _divide(x: Symbolic, y: Any, rounding_mode: str | None = None) -> Symbolic:
 
 def _power(x: Any, exponent: Any) -> Symbolic:
     if not isinstance(x, Symbolic):
-        x = exponent.new(constant_codes(x))
+        x = exponent.new(constant_ids(x))
     if exponent in (1, 2, 3):
         return reduce(Symbolic.__mul__, [x] * int(exponent))
     return x("sqrt") if exponent == 0.5 else x("power", exponent)
@@ -174,10 +172,10 @@ def rule(function: Rule) -> Rule:
 
 def _reduce(x: Symbolic, name: Any, dim: int | Sequence[int] | None) -> Symbolic:
     """The axes are dropped. The recorder gives every result its shape."""
-    axes = [dim] if isinstance(dim, int) else list(dim or range(x.codes.ndim))
-    moved = np.moveaxis(x.codes, axes, range(-len(axes), 0))
+    axes = [dim] if isinstance(dim, int) else list(dim or range(x.ids.ndim))
+    moved = np.moveaxis(x.ids, axes, range(-len(axes), 0))
     rows = moved.reshape(*moved.shape[: moved.ndim - len(axes)], -1)
-    return x.new(x.trace.apply(x.trace.shared(Reduction, name, rows.shape[-1]), rows)[..., 0])
+    return x.new(x.trace.apply(x.trace.intern(Reduction, name, rows.shape[-1]), rows)[..., 0])
 
 
 @rule
@@ -188,7 +186,7 @@ def sum_(x: Symbolic, dim: Any = None, keepdim: bool = False, dtype: Any = None)
 @rule
 def mean(x: Symbolic, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Symbolic:
     total = _reduce(x, "sum", dim)
-    return total("divide", x.codes.size // total.codes.size)
+    return total("divide", x.ids.size // total.ids.size)
 
 
 @rule
@@ -203,9 +201,9 @@ def amin(x: Symbolic, dim: Any = None, keepdim: bool = False) -> Symbolic:
 
 @rule
 def argmax(x: Symbolic, dim: int | None = None, keepdim: bool = False) -> Symbolic:
-    rows = x.new(x.codes.ravel() if dim is None else np.moveaxis(x.codes, dim, -1))
-    size = rows.codes.shape[-1]
-    is_largest = rows("equal", x.new(amax(rows, -1).codes[..., None]))
+    rows = x.new(x.ids.ravel() if dim is None else np.moveaxis(x.ids, dim, -1))
+    size = rows.ids.shape[-1]
+    is_largest = rows("equal", x.new(amax(rows, -1).ids[..., None]))
     return amax(is_largest * np.arange(size, 0, -1), -1) * -1 + size
 
 
@@ -223,9 +221,9 @@ def min_(x: Symbolic, dim: Any = None, keepdim: bool = False) -> Any:
 def var(
     x: Symbolic, dim: Any = None, correction: float | None = None, keepdim: bool = False
 ) -> Symbolic:
-    average = mean(x, dim).codes
+    average = mean(x, dim).ids
     centred = x("subtract", x.new(np.expand_dims(average, tuple(dim)) if dim else average))
-    count = x.codes.size // average.size - (1 if correction is None else correction)
+    count = x.ids.size // average.size - (1 if correction is None else correction)
     return sum_(centred * centred, dim)("divide", count)
 
 
@@ -236,52 +234,49 @@ RULES["all"] = RULES["_is_all_true"] = lambda x, *args, **kwargs: ~amax(~x, *arg
 
 @rule
 def cumsum(x: Symbolic, dim: int, dtype: Any = None) -> Symbolic:
-    sums = list[Codes]()
-    for part in np.moveaxis(x.codes, dim, 0):
-        sums.append((x.new(sums[-1]) + x.new(part)).codes if sums else part)
+    sums = list[Ids]()
+    for part in np.moveaxis(x.ids, dim, 0):
+        sums.append((x.new(sums[-1]) + x.new(part)).ids if sums else part)
     return x.new(np.stack(sums, dim))
 
 
 @rule
 def _softmax(x: Symbolic, dim: int, half_to_float: Any = False) -> Symbolic:
-    if (
-        dim in (-1, x.codes.ndim - 1)
-        and (weights := attention.softmax(x.trace, x.codes)) is not None
-    ):
+    if dim in (-1, x.ids.ndim - 1) and (weights := attention.softmax(x.trace, x.ids)) is not None:
         return x.new(weights)
-    powers = x("subtract", x.new(np.expand_dims(amax(x, dim).codes, dim)))("exp")
-    return powers("divide", x.new(np.expand_dims(sum_(powers, dim).codes, dim)))
+    powers = x("subtract", x.new(np.expand_dims(amax(x, dim).ids, dim)))("exp")
+    return powers("divide", x.new(np.expand_dims(sum_(powers, dim).ids, dim)))
 
 
-def _affine(x: Symbolic, codes: Codes, weight: ops.Floats, bias: ops.Floats | None = None) -> Codes:
-    """codes [..., inputs], weight [outputs, inputs]"""
+def _affine(x: Symbolic, ids: Ids, weight: ops.Floats, bias: ops.Floats | None = None) -> Ids:
+    """ids [..., inputs], weight [outputs, inputs]"""
     bias = np.zeros(len(weight), np.float32) if bias is None else bias
-    return x.trace.apply(x.trace.shared(Affine, weight, bias), codes, len(weight))
+    return x.trace.apply(x.trace.intern(Affine, weight, bias), ids, len(weight))
 
 
 @rule
 def bmm(x: Symbolic, y: Symbolic) -> Symbolic:
     if y.is_constant:
-        pairs = zip(x.codes, y.constant("a matrix"), strict=True)
+        pairs = zip(x.ids, y.constant("a matrix"), strict=True)
         return x.new(np.stack([_affine(x, rows, matrix.T) for rows, matrix in pairs]))
     if x.is_constant:
-        pairs = zip(y.codes, x.constant("a matrix"), strict=True)
+        pairs = zip(y.ids, x.constant("a matrix"), strict=True)
         return x.new(np.stack([_affine(x, columns.T, matrix).T for columns, matrix in pairs]))
-    return x.new(attention.product(x.trace, x.codes, y.codes))
+    return x.new(attention.product(x.trace, x.ids, y.ids))
 
 
 @rule
 def mm(x: Symbolic, y: Symbolic) -> Symbolic:
-    if y.is_constant:  # which spares making codes of the weights
-        return x.new(_affine(x, x.codes, y.constant("a matrix").T))
-    return x.new(bmm(x.new(x.codes[None]), x.new(y.codes[None])).codes[0])
+    if y.is_constant:  # which spares making ids of the weights
+        return x.new(_affine(x, x.ids, y.constant("a matrix").T))
+    return x.new(bmm(x.new(x.ids[None]), x.new(y.ids[None])).ids[0])
 
 
 @rule
 def addmm(bias: Symbolic, x: Symbolic, y: Symbolic, beta: float = 1, alpha: float = 1) -> Symbolic:
-    if y.is_constant and bias.is_constant and bias.codes.shape == (y.tensor.shape[1],):  # type: ignore[union-attr]
+    if y.is_constant and bias.is_constant and bias.ids.shape == (y.tensor.shape[1],):  # type: ignore[union-attr]
         return x.new(
-            _affine(x, x.codes, alpha * y.constant("a matrix").T, beta * bias.constant("a bias"))
+            _affine(x, x.ids, alpha * y.constant("a matrix").T, beta * bias.constant("a bias"))
         )
     return _scaled(mm(x, y), alpha) + _scaled(bias, beta)
 
@@ -291,35 +286,35 @@ def native_layer_norm(x: Symbolic, shape: Sequence[int], weight: Any, bias: Any,
     size = math.prod(shape)
     gain = weight.constant("a norm's gain").ravel() if weight else np.ones(size, np.float32)
     shift = bias.constant("a norm's bias").ravel() if bias else np.zeros(size, np.float32)
-    norm = x.trace.shared(LayerNorm, eps, gain, shift)
-    return (x.new(x.trace.apply(norm, x.codes.reshape(-1, size), size)),)
+    norm = x.trace.intern(LayerNorm, eps, gain, shift)
+    return (x.new(x.trace.apply(norm, x.ids.reshape(-1, size), size)),)
 
 
 @rule
 def embedding(table: Symbolic, indices: Symbolic, *_: Any) -> Symbolic:
     if not table.is_constant:
-        return table.new(table.codes[indices.constant("an index").astype(int)])
+        return table.new(table.ids[indices.constant("an index").astype(int)])
     return _look_up(table.constant("a table"), indices)
 
 
 def _look_up(table: ops.Floats, indices: Symbolic) -> Symbolic:
     """[*indices' shape, *a row's shape]"""
     trace, rows = indices.trace, table.reshape(len(table), -1)
-    codes = trace.apply(trace.shared(Embedding, rows), indices.codes[..., None], rows.shape[1])
-    return indices.new(codes.reshape(indices.codes.shape + table.shape[1:]))
+    ids = trace.apply(trace.intern(Embedding, rows), indices.ids[..., None], rows.shape[1])
+    return indices.new(ids.reshape(indices.ids.shape + table.shape[1:]))
 
 
 def look_up_along(table: Symbolic, axis: int, indices: Symbolic) -> Symbolic:
     """As `np.take`, for indices that depend on the inputs."""
     if not table.is_constant:
         indices.constant("an index")
-    values, n_axes = table.constant("a table"), indices.codes.ndim
+    values, n_axes = table.constant("a table"), indices.ids.ndim
     axis %= values.ndim
-    found = _look_up(np.moveaxis(values, axis, 0), indices).codes
+    found = _look_up(np.moveaxis(values, axis, 0), indices).ids
     return table.new(np.moveaxis(found, range(n_axes), range(axis, axis + n_axes)))
 
 
-# The recorder moves the codes itself where these three have constant indices.
+# The recorder moves the IDs itself where these three have constant indices.
 RULES["index_select"] = look_up_along
 
 
@@ -334,32 +329,33 @@ def index(table: Symbolic, indices: Sequence[Symbolic | None]) -> Symbolic:
 
 @rule
 def gather(table: Symbolic, dim: int, indices: Symbolic, sparse_grad: bool = False) -> Symbolic:
-    """Where it takes whole rows, as the paper's Atari code does, or single columns, as a loss does."""
-    n_columns = table.codes.shape[-1]
-    if dim in (-1, table.codes.ndim - 1) and indices.codes.shape[:-1] == table.codes.shape[:-1]:
+    """Of whole rows, as in the paper's Atari code, or of single columns, as in a loss."""
+    n_columns = table.ids.shape[-1]
+    if dim in (-1, table.ids.ndim - 1) and indices.ids.shape[:-1] == table.ids.shape[:-1]:
         one_hot = _look_up(np.eye(n_columns, dtype=np.float32), indices)
-        return sum_(table.new(table.codes[..., None, :])("keep_where", one_hot), -1)
-    along = np.moveaxis(indices.codes, dim, 0)
+        return sum_(table.new(table.ids[..., None, :])("keep_where", one_hot), -1)
+    along = np.moveaxis(indices.ids, dim, 0)
     rows = along.reshape(len(along), -1)
-    if (rows != rows[:, :1]).any() or along.shape[1:] != np.moveaxis(table.codes, dim, 0).shape[1:]:
+    if (rows != rows[:, :1]).any() or along.shape[1:] != np.moveaxis(table.ids, dim, 0).shape[1:]:
         indices.constant("an index")
     return look_up_along(table, dim, indices.new(rows[:, 0]))
 
 
 def _windows(
-    codes: Codes, kernel: Any, stride: Any, padding: Any, dilation: Any, fill: float = 0
-) -> Codes:
+    ids: Ids, kernel: Any, stride: Any, padding: Any, dilation: Any, fill: float = 0
+) -> Ids:
     """[batch, channels, *sides] -> [batch, channels, *output sides, *kernel]"""
-    n_sides = codes.ndim - 2
+    n_sides = ids.ndim - 2
     kernel, stride, padding, dilation = (
         np.resize(x, n_sides) for x in (kernel, stride, padding, dilation)
     )
     pads = [(0, 0), (0, 0), *((x, x) for x in padding)]
-    padded = np.pad(codes, pads, constant_values=constant_codes(fill))
+    padded = np.pad(ids, pads, constant_values=constant_ids(fill))
     views = sliding_window_view(
-        padded, tuple((kernel - 1) * dilation + 1), tuple(range(2, codes.ndim))
-    )  # type: ignore[call-overload]
-    return views[(..., *(slice(None, None, step) for step in (*stride, *dilation)))]
+        padded, tuple((kernel - 1) * dilation + 1), tuple(range(2, ids.ndim))
+    )
+    every: Any = (..., *(slice(None, None, step) for step in (*stride, *dilation)))
+    return views[every]
 
 
 @rule
@@ -381,16 +377,16 @@ def convolution(
     sides = kernels.shape[2:]
     if groups == 1 and len(sides) == 2 and max(np.subtract(sides, stride)) > 0:
         return _image_convolution(x, kernels, shifts, stride, padding, dilation)
-    if len(sides) == 1 == len(x.codes):
-        x.trace.sequences.append(x.codes[0].T.copy())
+    if len(sides) == 1 == len(x.ids):
+        x.trace.sequences.append(x.ids[0].T.copy())
     # [batch, *output sides, channels, values of one channel's patch]
-    windows = np.moveaxis(_windows(x.codes, sides, stride, padding, dilation), 1, 1 + len(sides))
+    windows = np.moveaxis(_windows(x.ids, sides, stride, padding, dilation), 1, 1 + len(sides))
     windows = windows.reshape(*windows.shape[: 2 + len(sides)], -1)
-    if groups == len(kernels) == x.codes.shape[1] > 1:  # depthwise
+    if groups == len(kernels) == x.ids.shape[1] > 1:  # depthwise
         taps = zip(np.moveaxis(windows, -1, 0), kernels.reshape(groups, -1).T, strict=True)
         result = (
             reduce(Symbolic.__add__, (x.new(values) * tap for values, tap in taps)) + shifts
-        ).codes
+        ).ids
     else:
         parts = zip(
             np.split(windows, groups, -2),
@@ -400,7 +396,7 @@ def convolution(
         )
         mapped = [
             x.trace.apply(
-                x.trace.shared(SlidingAffine, w.reshape(len(w), -1), b),
+                x.trace.intern(PatchAffine, w.reshape(len(w), -1), b),
                 rows.reshape(*rows.shape[:-2], -1),
                 len(w),
             )
@@ -414,13 +410,15 @@ def _image_convolution(
     x: Symbolic, kernels: ops.Floats, bias: ops.Floats, stride: Any, padding: Any, dilation: Any
 ) -> Symbolic:
     """A row is a whole image, so that its patches, which overlap, are not copied."""
-    images = np.pad(x.codes, [(0, 0), (0, 0), *((n, n) for n in np.resize(padding, 2))])
+    images = np.pad(x.ids, [(0, 0), (0, 0), *((n, n) for n in np.resize(padding, 2))])
     # The image keeps the order in which it was computed. After a convolution, channels are last.
-    first = x.codes[0]
+    first = x.ids[0]
     channels_last = len(first) > 1 and abs(first[1, 0, 0] - first[0, 0, 0]) == 1
     order = (0, 2, 3, 1) if channels_last else (0, 1, 2, 3)
     rows = images.transpose(order)
-    places = np.arange(rows[0].size).reshape(1, *rows.shape[1:]).transpose(np.argsort(order))
+    places = (
+        np.arange(rows[0].size).reshape(1, *rows.shape[1:]).transpose(np.argsort(order).tolist())
+    )
     patches = _windows(places, kernels.shape[2:], stride, 0, dilation)[
         0
     ]  # [channels, *sides, *kernel]
@@ -432,8 +430,8 @@ def _image_convolution(
         run_length,
     )
     function = Affine(kernels.transpose(order).reshape(len(kernels), -1), bias, layout)
-    codes = x.trace.apply(function, rows.reshape(len(rows), -1), len(layout.origins) * len(bias))
-    return x.new(codes.reshape(len(rows), *patches.shape[1:3], -1).transpose(0, 3, 1, 2))
+    ids = x.trace.apply(function, rows.reshape(len(rows), -1), len(layout.origins) * len(bias))
+    return x.new(ids.reshape(len(rows), *patches.shape[1:3], -1).transpose(0, 3, 1, 2))
 
 
 @rule
@@ -442,11 +440,11 @@ def max_pool2d_with_indices(
 ) -> Any:
     return (
         amax(
-            x.new(_windows(x.codes, kernel, stride or kernel, padding, dilation, -np.inf)), (-2, -1)
+            x.new(_windows(x.ids, kernel, stride or kernel, padding, dilation, -np.inf)), (-2, -1)
         ),
     )
 
 
 @rule
 def avg_pool2d(x: Symbolic, kernel: Any, stride: Any = (), padding: Any = 0) -> Symbolic:
-    return mean(x.new(_windows(x.codes, kernel, stride or kernel, padding, 1)), (-2, -1))
+    return mean(x.new(_windows(x.ids, kernel, stride or kernel, padding, 1)), (-2, -1))

@@ -1,12 +1,14 @@
 """Recognises attention, however it is written: a product, constant changes to it, and a softmax."""
 
+from typing import Any
+
 import numpy as np
 
 from fastdt.compiler.tracing.trace import (
-    ANY,
+    DONT_CARE,
     Attention,
     AttentionWeights,
-    Codes,
+    Ids,
     Line,
     Pointwise,
     Reduction,
@@ -19,67 +21,79 @@ from fastdt.compiler.tracing.trace import (
 _HIDDEN_BELOW = 5000.0
 
 
-def product(trace: Trace, left: Codes, right: Codes) -> Codes:
+def product(trace: Trace, left: Ids, right: Ids) -> Ids:
     """[batch, rows, size] @ [batch, size, columns], where neither side is constant."""
     source = trace.origin(left)
-    if source and isinstance(weights := source.note, AttentionWeights):
+    if source and isinstance(weights := source.attention_part, AttentionWeights):
         in_order = np.array_equal(left.ravel(), np.r_[source.outputs])
         if in_order and left.shape == weights.bias.shape:
             return trace.apply(Attention(weights, right.copy()), weights.queries, right.shape[2])
     keys = right.transpose(0, 2, 1)
+    if 0 < (n_terms := int((left != 0).sum(2).max())) <= left.shape[2] / 2 and _is_square(left):
+        # The left is a band matrix, as in a dynamic convolution. Each row's zeros come first here.
+        places = np.argsort(left != 0, 2, kind="stable")[..., -n_terms:]
+        factors = np.take_along_axis(left, places, 2)[:, :, None]  # [batch, rows, 1, terms]
+        chosen = np.take_along_axis(keys[:, None], places[:, :, None], 3) * (factors != 0)
+        terms = trace.pointwise("multiply", factors, chosen)
+        return trace.apply(trace.intern(Reduction, "sum", n_terms), terms)[..., 0]
     if 1 in (*left.shape[1:], right.shape[2]):  # a vector, as in a state-space model
         terms = trace.pointwise("multiply", left[:, :, None], keys[:, None])
-        codes = trace.apply(trace.shared(Reduction, "sum", keys.shape[2]), terms)[..., 0]
+        ids = trace.apply(trace.intern(Reduction, "sum", keys.shape[2]), terms)[..., 0]
     else:
         reason = "it multiplies two matrices that both depend on its inputs, outside attention"
-        codes = trace.opaque(reason, (*left.shape[:2], right.shape[2]), left.copy(), keys.copy())
-    trace.applications[-1].note = left.copy(), keys.copy()
-    return codes
+        ids = trace.opaque(reason, (*left.shape[:2], right.shape[2]), left.copy(), keys.copy())
+    trace.applications[-1].attention_part = left.copy(), keys.copy()
+    return ids
 
 
-def softmax(trace: Trace, scores: Codes) -> Codes | None:
+def _is_square(matrices: Ids) -> bool:
+    return matrices.shape[1] <= matrices.shape[2] < 2 * matrices.shape[1]
+
+
+def softmax(trace: Trace, scores: Ids) -> Ids | None:
     """Over the last axis. None unless these are attention's scores."""
     if scores.ndim < 2:
         return None
-    codes = scores.reshape(-1, *scores.shape[-2:])
-    scale, bias = np.ones(codes.shape), np.zeros(codes.shape)
-    # Going back through the functions, scores = codes * scale + bias stays true.
+    ids = scores.reshape(-1, *scores.shape[-2:])
+    scale: Any = np.ones(ids.shape)
+    bias: Any = np.zeros(ids.shape)
+    # Going back through the functions, scores = ids * scale + bias stays true.
     with np.errstate(all="ignore"):
         while True:
-            replaced = codes <= 0  # as `masked_fill` does
-            bias = np.where(replaced, bias + scale * constant_values(codes), bias)
-            scale, codes = np.where(replaced, 0, scale), np.where(replaced, ANY, codes)
-            source = trace.origin(codes)
+            replaced = ids <= 0  # as `masked_fill` does
+            bias = np.where(replaced, bias + scale * constant_values(ids), bias)
+            scale, ids = np.where(replaced, 0, scale), np.where(replaced, DONT_CARE, ids)
+            source = trace.origin(ids)
             if source is None or not isinstance(source.function, Pointwise):
                 break
-            operands = source.inputs[(codes - source.start).clip(0)]
-            operands[codes == ANY] = ANY
+            operands = source.inputs[(ids - source.start).clip(0)]
+            operands[ids == DONT_CARE] = DONT_CARE
             if operands.shape[-1] == 1:
                 return None
             name, (left, right) = source.function.name, np.moveaxis(operands, -1, 0)
-            if name in ("add", "multiply") and not (left > ANY).any():
+            if name in ("add", "multiply") and not (left > DONT_CARE).any():
                 left, right = right, left
-            if (right > ANY).any():
+            if (right > DONT_CARE).any():
                 _refuse_computed_mask(trace, left, right)
                 return None
-            value, unknown = constant_values(right), codes != ANY
+            value, unknown = constant_values(right), ids != DONT_CARE
             if name in ("add", "subtract"):
                 bias = bias + scale * (value if name == "add" else -value)
             elif name in ("multiply", "divide"):
                 scale = np.where(unknown, scale * (value if name == "multiply" else 1 / value), 0)
             else:
                 return None
-            codes = left
+            ids = left
         bias = bias.astype(np.float32)
 
-    if source is None or not isinstance(source.note, tuple):
+    if source is None or not isinstance(source.attention_part, tuple):
         return None
-    queries, keys = source.note
-    n_heads, n_queries, n_keys = codes.shape
-    if (len(queries), queries.shape[1], keys.shape[1]) != codes.shape:
+    queries, keys = source.attention_part
+    n_heads, n_queries, n_keys = ids.shape
+    if (len(queries), queries.shape[1], keys.shape[1]) != ids.shape:
         return None
     if (
-        (codes != np.r_[source.outputs].reshape(n_heads, n_queries, n_keys)) & (codes != ANY)
+        (ids != np.r_[source.outputs].reshape(n_heads, n_queries, n_keys)) & (ids != DONT_CARE)
     ).any():
         return None
     largest = bias.max(2, keepdims=True)
@@ -87,13 +101,15 @@ def softmax(trace: Trace, scores: Codes) -> Codes | None:
         raise UnsupportedError("its mask hides every key from one of the queries", Line.running())
     bias[bias < largest.astype(float) - _HIDDEN_BELOW] = -np.inf
     result = trace.opaque("it uses attention's weights by themselves", scores.shape, scores.copy())
-    trace.applications[-1].note = AttentionWeights(queries, keys, scale.astype(np.float32), bias)
+    trace.applications[-1].attention_part = AttentionWeights(
+        queries, keys, scale.astype(np.float32), bias
+    )
     return result
 
 
-def _refuse_computed_mask(trace: Trace, *sides: Codes) -> None:
+def _refuse_computed_mask(trace: Trace, *sides: Ids) -> None:
     """If one side holds scores and the other does not, that other is a mask."""
-    products = [each for each in trace.applications if isinstance(each.note, tuple)]
+    products = [each for each in trace.applications if isinstance(each.attention_part, tuple)]
     masks = [
         side
         for side in sides

@@ -1,6 +1,6 @@
 """Builds a graph from a trace, by going back from the values that are wanted.
 
-The one question here is: which node gives these codes [rows, width], with a row for each token?
+The one question here is: which node gives these IDs [rows, width], with a row for each token?
 Where a column is the same function in every row, the node is that function of the nodes for its
 inputs. Where rows differ, each subclass has its own answer.
 """
@@ -17,18 +17,18 @@ from fastdt.compiler import graph as g
 from fastdt.compiler import ops
 from fastdt.compiler.graph import Node
 from fastdt.compiler.tracing.trace import (
-    ANY,
+    DONT_CARE,
     Affine,
     Argument,
     Attention,
-    Codes,
     Embedding,
+    Ids,
     LayerNorm,
     Opaque,
     Pointwise,
     Reduction,
     UnsupportedError,
-    constant_codes,
+    constant_ids,
     constant_values,
 )
 from fastdt.compiler.tracing.values import Values
@@ -48,14 +48,16 @@ class Piece(NamedTuple):
 
 
 def distinct_rows(table: Ints) -> tuple[Ints, Ints]:
-    """The first row of each kind, in order, and each row's kind. Rows are compared by a hash."""
+    """The first row of each kind, in order, and each row's kind.  Sorting by a hash is quickest."""
     multipliers = np.random.default_rng(0).integers(2**62, size=table.shape[1]) * 2 + 1
     _, firsts, kinds = np.unique(table @ multipliers, return_index=True, return_inverse=True)
+    if (table[firsts[kinds]] != table).any():  # two different rows have one hash
+        _, firsts, kinds = np.unique(table, return_index=True, return_inverse=True, axis=0)
     order = np.argsort(firsts)
     return firsts[order], np.argsort(order)[kinds]
 
 
-def agreed(
+def common_value(
     values: NDArray[Any], counted: NDArray[np.bool_]
 ) -> tuple[NDArray[np.bool_], NDArray[Any]]:
     """For each column: whether all its counted rows hold one value, and the first one's."""
@@ -91,46 +93,46 @@ class Lowering(ABC):
         """`start` is the first node that has these rows."""
         self.values, self.make, self.start = values, make, start
         self._answers = dict[Hashable, Node]()
-        # By code: the node that already has the value (0: none), in which column and row.
+        # By ID: the node that already has the value (0: none), in which column and row.
         self._nodes: list[Any] = [None]
         self._node, self._column, self._row = np.zeros((3, len(values.function)), np.int32)
 
     @abstractmethod
-    def _own_rows(self, codes: Codes) -> Ints:
+    def _own_rows(self, ids: Ids) -> Ints:
         """The row in which each value is computed. A later row reads it through a delay."""
 
     @abstractmethod
-    def _arguments(self, codes: Codes) -> Node:
+    def _arguments(self, ids: Ids) -> Node:
         """For values of the call's arguments."""
 
     @abstractmethod
-    def _differing(self, codes: Codes, kinds: Ints) -> Node:
+    def _differing(self, ids: Ids, kinds: Ints) -> Node:
         """For rows that are computed in different ways. `kinds` numbers each row's way."""
 
     @abstractmethod
-    def _table(self, codes: Codes) -> Node:
+    def _table(self, ids: Ids) -> Node:
         """For constants that differ from row to row."""
 
-    def _attention(self, function: Attention, codes: Codes) -> Piece:
-        raise UnsupportedError("it has attention within one token", self.values.line_of(codes))
+    def _attention(self, function: Attention, ids: Ids) -> Piece:
+        raise UnsupportedError("it has attention within one token", self.values.line_of(ids))
 
-    def _scan(self, codes: Codes) -> Node | None:
+    def _scan(self, ids: Ids) -> Node | None:
         return None
 
-    def node_for(self, codes: Codes) -> Node:
-        if (key := _hashable(codes)) not in self._answers:
-            self._answers[key] = self._assemble(codes)
+    def node_for(self, ids: Ids) -> Node:
+        if (key := _hashable(ids)) not in self._answers:
+            self._answers[key] = self._assemble(ids)
         return self._answers[key]
 
-    def _assemble(self, all_codes: Codes) -> Node:
-        firsts, copies = distinct_rows(all_codes.T)
-        codes = all_codes[:, firsts]
-        same, first = agreed(codes, codes != ANY)
-        is_constant = same & (first <= ANY)
+    def _assemble(self, all_ids: Ids) -> Node:
+        firsts, copies = distinct_rows(all_ids.T)
+        ids = all_ids[:, firsts]
+        same, first = common_value(ids, ids != DONT_CARE)
+        is_constant = same & (first <= DONT_CARE)
         # Where each column lies among the pieces, when those are put side by side.
         pieces, places = dict[Node, int](), np.full(len(firsts), -1)
         varying = np.flatnonzero(~is_constant)
-        for columns, piece in self._pieces(codes[:, varying]):
+        for columns, piece in self._pieces(ids[:, varying]):
             offset = pieces.setdefault(piece.node, sum(node.width for node in pieces))
             places[varying[columns]] = offset + piece.columns
         return self.arrange(list(pieces), places[copies], constant_values(first)[copies])
@@ -157,39 +159,49 @@ class Lowering(ABC):
     def _concat(self, parts: tuple[Node, ...]) -> Node:
         return parts[0] if len(parts) == 1 else self.make(g.Concat, parts)
 
-    def _pieces(self, codes: Codes) -> list[tuple[Ints, Piece]]:
-        """Groups the columns that one node can give."""
-        if codes.size == 0:
+    def _pieces(self, ids: Ids) -> list[tuple[Ints, Piece]]:
+        """Groups the columns that are computed alike, and lowers each group.
+
+        It takes the first of these that fits: a delay of earlier rows, rows mixed with constants,
+        an error if it reads a later row, a node that exists, a scan, one function, or else rows
+        that differ.
+        """
+        if ids.size == 0:
             return []
-        numbered, index = codes > ANY, codes.clip(0)
-        rows = np.arange(len(codes))[:, None]
+        numbered, index = ids > DONT_CARE, ids.clip(0)
+        rows = np.arange(len(ids))[:, None]
         own_rows = np.where(numbered, self._own_rows(index), rows)
         nodes = np.where(self._row[index] == own_rows, self._node[index], 0)
-        same_node, node = agreed(nodes, numbered)
-        known = same_node & (node > 0) & agreed(self._column[index], numbered)[0]
+        same_node, node = common_value(nodes, numbered)
+        known = same_node & (node > 0) & common_value(self._column[index], numbered)[0]
         # What gives each value: a node that exists, as a negative number, or else a function.
         source = np.where(known, -nodes, self.values.function[index])
         column = np.where(known, self._column[index], self.values.column[index])
-        way = np.where(
-            numbered, source * (4 * len(codes)) + rows - own_rows, 2 * len(codes) + (codes == ANY)
+        # One integer holds that and the delay in rows. Delays lie within ±n_rows, which leaves
+        # 2 * n_rows to mark a constant, and the next number to mark a value that does not matter.
+        signature = np.where(
+            numbered, source * (4 * len(ids)) + rows - own_rows, 2 * len(ids) + (ids == DONT_CARE)
         )
-        (same_way, _), (same_column, columns) = agreed(way, numbered), agreed(column, numbered)
-        is_uniform = same_way & same_column
+        (same_signature, _), (same_column, columns) = (
+            common_value(signature, numbered),
+            common_value(column, numbered),
+        )
+        is_uniform = same_signature & same_column
 
-        pieces = []
-        firsts, groups = distinct_rows(np.vstack([way, is_uniform]).T)
+        pieces = list[tuple[Ints, Piece]]()
+        firsts, groups = distinct_rows(np.vstack([signature, is_uniform]).T)
         for group, first in enumerate(firsts):
             members = np.flatnonzero(groups == group)
-            part, has_value = codes[:, members], numbered[:, first]
+            part, has_value = ids[:, members], numbered[:, first]
             delay = int((rows - own_rows)[has_value.argmax(), first])
-            constants = (part != ANY) & ~has_value[:, None]
+            constants = (part != DONT_CARE) & ~has_value[:, None]
             if (
                 is_uniform[first]
                 and delay > 0
                 and not part[constants].any()
                 and not constants[delay:].any()
             ):
-                earlier = np.vstack([part[delay:], np.full_like(part[:delay], ANY)])
+                earlier = np.vstack([part[delay:], np.full_like(part[:delay], DONT_CARE)])
                 piece = _whole(self.make(g.Delay, self.node_for(earlier), delay))
             elif constants.any():
                 piece = _whole(self._with_constants(part))
@@ -202,54 +214,54 @@ class Lowering(ABC):
             elif is_uniform[first]:
                 piece = self._apply(part, columns[members])
             else:
-                ways = np.hstack(
-                    [way[:, members], np.where(has_value[:, None], column[:, members], 0)]
+                signatures = np.hstack(
+                    [signature[:, members], np.where(has_value[:, None], column[:, members], 0)]
                 )
-                piece = _whole(self._differing(part, distinct_rows(ways)[1]))
+                piece = _whole(self._differing(part, distinct_rows(signatures)[1]))
             if not known[first]:
                 self._remember(part, piece, own_rows[:, members] == rows)
             pieces.append((members, piece))
         return pieces
 
-    def _remember(self, codes: Codes, piece: Piece, is_own_row: NDArray[np.bool_]) -> None:
+    def _remember(self, ids: Ids, piece: Piece, is_own_row: NDArray[np.bool_]) -> None:
         if piece.node not in self._nodes:
             self._nodes.append(piece.node)
-        rows, columns = np.nonzero((codes > ANY) & is_own_row)
-        index = codes[rows, columns]
+        rows, columns = np.nonzero((ids > DONT_CARE) & is_own_row)
+        index = ids[rows, columns]
         self._node[index] = self._nodes.index(piece.node)
         self._row[index], self._column[index] = rows, piece.columns[columns]
 
-    def _with_constants(self, codes: Codes) -> Node:
+    def _with_constants(self, ids: Ids) -> Node:
         """Some rows hold only constants, as those of a prompt or of padding do."""
-        if not (numbered := codes > ANY).any():
-            return self._table(codes)
-        others = self.only_in(self.node_for(np.where(numbered, codes, ANY)), numbered[:, 0])
-        constants = np.where(codes < 0, codes, 0)
+        if not (numbered := ids > DONT_CARE).any():
+            return self._table(ids)
+        others = self.only_in(self.node_for(np.where(numbered, ids, DONT_CARE)), numbered[:, 0])
+        constants = np.where(ids < 0, ids, 0)
         return self.make(g.Add, others, self.node_for(constants)) if constants.any() else others
 
     def only_in(self, node: Node, rows: NDArray[np.bool_]) -> Node:
         """Zero in the other rows."""
-        mask = self._table(constant_codes(rows)[:, None])
+        mask = self._table(constant_ids(rows)[:, None])
         return self.make(g.Elementwise, node, [("keep_where", 0)], (mask,))
 
-    def _apply(self, codes: Codes, columns: Ints) -> Piece:
+    def _apply(self, ids: Ids, columns: Ints) -> Piece:
         """Each column is the same output of one function in every row."""
-        values, has_value = self.values, codes[:, 0] != ANY
-        function = values.functions[values.function[codes.max()]]
+        values, has_value = self.values, ids[:, 0] != DONT_CARE
+        function = values.functions[values.function[ids.max()]]
         match function:
             case Argument():
-                return _whole(self._arguments(codes))
+                return _whole(self._arguments(ids))
             case Attention():
-                return self._attention(function, codes)
+                return self._attention(function, ids)
             case Opaque(reason):
-                raise UnsupportedError(reason, values.line_of(codes))
+                raise UnsupportedError(reason, values.line_of(ids))
         assert function is not None
         # A token may have several of the function's rows, as it does of a norm for each head.
-        rows = values.row[codes[has_value]]
+        rows = values.row[ids[has_value]]
         firsts, which = distinct_rows(rows.T)
-        inputs = np.full((len(codes), len(firsts), values.inputs[function].shape[1]), ANY)
+        inputs = np.full((len(ids), len(firsts), values.inputs[function].shape[1]), DONT_CARE)
         inputs[has_value] = values.inputs[function][rows[:, firsts]]
-        side_by_side = inputs.reshape(len(codes), -1)
+        side_by_side = inputs.reshape(len(ids), -1)
         match function:
             case Pointwise(name):
                 return _whole(self._pointwise(name, *np.moveaxis(inputs, -1, 0)))
@@ -269,7 +281,7 @@ class Lowering(ABC):
                 )
         return Piece(self._concat(parts), which * parts[0].width + columns)
 
-    def _affine(self, function: Affine, inputs: Codes, which: Ints, columns: Ints) -> Piece:
+    def _affine(self, function: Affine, inputs: Ids, which: Ints, columns: Ints) -> Piece:
         """`which` of the token's rows gives each column."""
         source, (weight, bias, patches) = self.node_for(inputs), vars(function).values()
         n_rows = int(which.max()) + 1
@@ -284,7 +296,7 @@ class Lowering(ABC):
         node = self.make.once((function, source), lambda: g.Conv(source, weight, bias, layout))
         return Piece(node, which * len(origins) * len(bias) + columns)
 
-    def _pointwise(self, name: ops.Function, left: Codes, right: Codes | None = None) -> Node:
+    def _pointwise(self, name: ops.Function, left: Ids, right: Ids | None = None) -> Node:
         if right is None:
             if name in get_args(Activation):
                 return self.make(g.Activate, self.node_for(left), name)
@@ -293,9 +305,9 @@ class Lowering(ABC):
             left, right = right, left
         source, simplicity = self.node_for(left), _simplicity(right)
         if simplicity == 2:
-            constant = constant_values(agreed(right, right != ANY)[1])
+            constant = constant_values(common_value(right, right != DONT_CARE)[1])
             ones = np.ones_like(constant)
-            # These can join a neighbouring matrix. A shift of a raw input would lose precision there.
+            # These can join a neighbouring matrix, where a raw input's shift would lose precision.
             if name == "multiply" and np.isfinite(constant).all():
                 return self.make(g.ScaleShift, source, constant, 0 * ones)
             if (
@@ -308,18 +320,18 @@ class Lowering(ABC):
         other = self.node_for(right[:, :1] if simplicity == 1 else right)
         if name != "add" or other.width < source.width:
             return self.make(g.Elementwise, source, [(name, 0)], (other,))
-        # A product can add its result to the other side, if it is on the right.
+        # `fuse_epilogues` fuses a sum only into its second operand, so a product goes there.
         swap = isinstance(source, g.Linear | g.Attention) and not isinstance(
             other, g.Linear | g.Attention
         )
         return self.make(g.Add, other, source) if swap else self.make(g.Add, source, other)
 
 
-def _simplicity(codes: Codes) -> int:
-    """2 if all rows are the same constants, 1 if all columns are the same, and otherwise 0."""
-    if codes.max() <= ANY and agreed(codes, codes != ANY)[0].all():
+def _simplicity(ids: Ids) -> int:
+    """2 for a constant, 1 for one value in each row, and else 0. The simpler goes on the right."""
+    if ids.max() <= DONT_CARE and common_value(ids, ids != DONT_CARE)[0].all():
         return 2
-    return int((codes == codes[:, :1]).all())
+    return int((ids == ids[:, :1]).all())
 
 
 def _whole(node: Node) -> Piece:

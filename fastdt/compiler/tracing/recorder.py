@@ -1,6 +1,6 @@
-"""Runs PyTorch code, and keeps a tensor of codes beside each tensor that depends on its arguments.
+"""Runs PyTorch code, and keeps a tensor of IDs beside each tensor that depends on its arguments.
 
-The codes belong to a tensor's storage and are laid out like it. So views need no rule, and a write
+The IDs belong to a tensor's storage and are laid out like it. So views need no rule, and a write
 in place is seen through every view.
 """
 
@@ -21,23 +21,23 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fastdt.compiler.tracing.aten import ON_BOOLS, RULES, Symbolic
 from fastdt.compiler.tracing.trace import (
-    ANY,
-    Codes,
+    DONT_CARE,
     Guard,
+    Ids,
     Line,
     Trace,
     UnsupportedError,
-    constant_codes,
+    constant_ids,
 )
 
-# These only move the values of the parameters that are named next. The others must be constants.
+# Operators that only rearrange data, which `_MOVED` names. Their indices must be constants.
 _MOVES = {
     *("cat", "stack", "clone", "repeat", "flip", "roll", "tril", "triu", "constant_pad_nd"),
     *("index", "index_select", "gather", "index_put", "index_fill", "index_copy", "scatter"),
     *("slice_scatter", "select_scatter", "fill", "zero"),
 }
 _MOVED = {"self", "tensors", "value", "values", "src", "source"}
-_READ_ONLY_SHAPES = {
+_SHAPE_ONLY = {
     *(f"{name}_like" for name in ("empty", "zeros", "ones", "full")),
     *(f"new_{name}" for name in ("empty", "empty_strided", "zeros", "ones", "full")),
 }
@@ -124,9 +124,10 @@ class Recorder(Effects):
     def __init__(self) -> None:
         super().__init__()
         self.trace = Trace()
-        self._codes = dict[int, Tensor]()  # by storage
-        # For the result of `all` or `any`: its inputs, and the outcome that fixes every one of them.
-        self._decides = dict[int, tuple[Codes, bool]]()
+        self._ids = dict[int, Tensor]()  # by storage
+        # If `all` is true or `any` is false, every input is known.
+        # This has the inputs and that outcome, by the ID of the result.
+        self._boolean_reductions = dict[int, tuple[Ids, bool]]()
         self._decomposing = list[Any]()
 
     def argument(self, tensor: Tensor) -> Tensor:
@@ -138,36 +139,36 @@ class Recorder(Effects):
     def run(self, call: Callable[[], Any]) -> Any:
         with torch.no_grad(), _PythonReads(self), self:
             result = call()
-        if self.effect:  # the code caught it
+        if self.effect:  # the user's code caught our exception
             raise self.effect
         return result
 
-    def codes(self, tensor: Tensor) -> Codes:
-        return np.array(self._symbolic(tensor).codes)
+    def ids(self, tensor: Tensor) -> Ids:
+        return np.array(self._symbolic(tensor).ids)
 
     def _note(self, effect: str) -> None:
         super()._note(effect)
         raise UnsupportedError(effect, Line.running())
 
-    def _view(self, tensor: Tensor) -> Codes:
-        codes = self._codes[_storage(tensor)]
-        return codes.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).numpy()
+    def _view(self, tensor: Tensor) -> Ids:
+        ids = self._ids[_storage(tensor)]
+        return ids.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).numpy()
 
     def _symbolic(self, tensor: Tensor) -> Symbolic:
         return Symbolic(
-            self.trace, self._view(tensor) if _storage(tensor) in self._codes else None, tensor
+            self.trace, self._view(tensor) if _storage(tensor) in self._ids else None, tensor
         )
 
-    def _assign(self, tensor: Tensor, codes: Codes) -> None:
-        if (storage := _storage(tensor)) not in self._codes:
+    def _assign(self, tensor: Tensor, ids: Ids) -> None:
+        if (storage := _storage(tensor)) not in self._ids:
             size = tensor.untyped_storage().nbytes() // tensor.itemsize
             whole = tensor.detach().as_strided((size,), (1,), 0)
             covered = size == tensor.numel()
-            start = np.empty(size, np.int64) if covered else Symbolic(self.trace, None, whole).codes
-            self._codes[storage] = torch.from_numpy(start)
+            start = np.empty(size, np.int64) if covered else Symbolic(self.trace, None, whole).ids
+            self._ids[storage] = torch.from_numpy(start)
             self._made.setdefault(storage, tensor)
         shape = tuple(tensor.shape)
-        self._view(tensor)[...] = codes.reshape(shape) if codes.size == math.prod(shape) else codes
+        self._view(tensor)[...] = ids.reshape(shape) if ids.size == math.prod(shape) else ids
 
     def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
         try:
@@ -178,8 +179,8 @@ class Recorder(Effects):
 
     def _record(self, func: Any, args: Any, kwargs: Any) -> Any:
         name, given = func.overloadpacket.__name__, _tensors((args, kwargs))
-        traced = [x for x in given if _storage(x) in self._codes]
-        if not traced or name in _READ_ONLY_SHAPES or torch.Tag.inplace_view in func.tags:
+        traced = [x for x in given if _storage(x) in self._ids]
+        if not traced or name in _SHAPE_ONLY or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
         if written := _written(func, args, kwargs):
             options = {key: value for key, value in kwargs.items() if key != "out"}
@@ -188,15 +189,15 @@ class Recorder(Effects):
                     written[0].dtype
                 )
             result = func(*args, **kwargs)
-            self._assign(written[0], self.codes(new))
+            self._assign(written[0], self.ids(new))
             return result
 
         result = func(*args, **kwargs)
         outputs = _tensors(result)
-        if outputs and all(_storage(x) in self._codes for x in outputs):  # views
+        if outputs and all(_storage(x) in self._ids for x in outputs):  # views
             if outputs[0].dtype != given[0].dtype:
                 raise UnsupportedError("it reads a tensor's bits as another type", Line.running())
-        elif any((self._view(x) > ANY).any() for x in traced):
+        elif any((self._view(x) > DONT_CARE).any() for x in traced):
             if not outputs:
                 self.read_in_python(traced, result if name == "_local_scalar_dense" else None)
             computed = self._compute(func, name, args, kwargs, outputs[0]) if outputs else []
@@ -207,11 +208,14 @@ class Recorder(Effects):
                     )
                 self._assign(tensor, computed[index])
             if name in ("all", "any", "_is_all_true") and result.numel() == 1:
-                self._decides[int(computed[0].flat[0])] = self.codes(args[0]), name != "any"
+                self._boolean_reductions[int(computed[0].flat[0])] = (
+                    self.ids(args[0]),
+                    name != "any",
+                )
         return result
 
-    def _compute(self, func: Any, name: str, args: Any, kwargs: Any, result: Tensor) -> list[Codes]:
-        """The codes of the operator's results, or of the first of them."""
+    def _compute(self, func: Any, name: str, args: Any, kwargs: Any, result: Tensor) -> list[Ids]:
+        """The IDs of the operator's results, or of the first of them."""
         named = _by_name(func, args, kwargs)
         if name in _MOVES and not (named.get("accumulate") or named.get("reduce")):
             indices = _tensors([x for key, x in named.items() if key not in _MOVED])
@@ -227,19 +231,17 @@ class Recorder(Effects):
         if rule and _accepts(rule, args, kwargs):
             values = rule(*symbolic_args, **symbolic_kwargs)
             if values is not NotImplemented:
-                return [x.codes for x in (values if isinstance(values, tuple) else (values,))]
-        return list(map(self.codes, _tensors(self._decompose(func, args, kwargs))))
+                return [x.ids for x in (values if isinstance(values, tuple) else (values,))]
+        return list(map(self.ids, _tensors(self._decompose(func, args, kwargs))))
 
-    def _move(self, func: Any, args: Any, kwargs: Any) -> Codes:
-        def as_codes(value: Any) -> Any:
+    def _move(self, func: Any, args: Any, kwargs: Any) -> Ids:
+        def as_ids(value: Any) -> Any:
             if isinstance(value, Tensor):
-                return torch.from_numpy(self.codes(value))
-            return (
-                [*map(as_codes, value)] if isinstance(value, list) else int(constant_codes(value))
-            )
+                return torch.from_numpy(self.ids(value))
+            return [*map(as_ids, value)] if isinstance(value, list) else int(constant_ids(value))
 
         named = {
-            key: as_codes(x) if key in _MOVED else tree_map_only(Tensor, Tensor.cpu, x)
+            key: as_ids(x) if key in _MOVED else tree_map_only(Tensor, Tensor.cpu, x)
             for key, x in _by_name(func, args, kwargs).items()
         }
         return func(*[*named.values()][: len(args)], **{key: named[key] for key in kwargs}).numpy()
@@ -257,31 +259,31 @@ class Recorder(Effects):
         finally:
             self._decomposing.pop()
         if result is NotImplemented:
-            codes = np.concatenate([self.codes(x).ravel() for x in _tensors((args, kwargs))])
+            ids = np.concatenate([self.ids(x).ravel() for x in _tensors((args, kwargs))])
             raise UnsupportedError(
-                f"fastdt has no op for {(self._decomposing or [func])[0]}", Line.running(), codes
+                f"fastdt has no op for {(self._decomposing or [func])[0]}", Line.running(), ids
             )
         return result
 
     def read_in_python(self, tensors: Sequence[Tensor], value: Any = None) -> None:
         """A truth value becomes a guard. Nothing else can, since Python may do anything with it."""
         self.note_read(tensors)
-        codes = np.concatenate([self.codes(x).ravel() for x in tensors])
-        if not (codes > ANY).any():
+        ids = np.concatenate([self.ids(x).ravel() for x in tensors])
+        if not (ids > DONT_CARE).any():
             return
         line = Line.running()
-        inputs, outcome = self._decides.get(int(codes[0]), (codes, value))
+        inputs, outcome = self._boolean_reductions.get(int(ids[0]), (ids, value))
         if not isinstance(value, bool) or value != outcome:
             self.effect = UnsupportedError(
-                "Python reads a value that depends on its inputs", line, codes
+                "Python reads a value that depends on its inputs", line, ids
             )
             raise self.effect
-        is_check = line.text.startswith("assert ") or _validates_a_distribution()
-        self.trace.guards.append(Guard(inputs, value, line, is_check))
+        is_assertion = line.text.startswith("assert ") or _validates_a_distribution()
+        self.trace.guards.append(Guard(inputs, value, line, is_assertion))
 
 
 def _accepts(rule: Callable[..., Any], args: Any, kwargs: Any) -> bool:
-    """A rule leaves out the options that it cannot follow."""
+    """Whether the rule's signature takes these arguments. If not, the operator is decomposed."""
     try:
         inspect.signature(rule).bind(*args, **kwargs)
     except TypeError:
@@ -311,7 +313,7 @@ class _PythonReads(TorchFunctionMode):
         if getattr(func, "__name__", None) in _ESCAPES:
             with _disable_current_modes():
                 self._recorder.read_in_python(args[:1])
-        spelled_out = {
+        spelled_out: dict[Any, Any] = {
             functional.scaled_dot_product_attention: _attention,
             functional.one_hot: _one_hot,
         }

@@ -11,16 +11,16 @@ from fastdt.compiler.emit import emit
 from fastdt.compiler.evaluator import Evaluator
 from fastdt.compiler.graph import Node
 from fastdt.compiler.program import Program
-from fastdt.compiler.tracing.lowering import Ints, agreed
+from fastdt.compiler.tracing.lowering import Ints, common_value
 from fastdt.compiler.tracing.tokens import EmbeddingLowering, RowsDifferError, TokenLowering
 from fastdt.compiler.tracing.trace import (
-    ANY,
+    DONT_CARE,
     Application,
     Argument,
-    Codes,
+    Ids,
     Trace,
     UnsupportedError,
-    constant_codes,
+    constant_ids,
 )
 from fastdt.compiler.tracing.values import Values
 
@@ -30,7 +30,10 @@ ShortWindow = Literal["from_start", "from_end", "zeros"]
 
 
 class _Inputs:
-    """By code, for the arguments: returns [1, T], states [1, T, ...], actions [1, T, A], timesteps."""
+    """By an argument's ID: its input column, the step at which it is known, and its timestep.
+
+    They hold -1 where none applies. The trace's arguments are those of `fastdt.trace`'s `forward`.
+    """
 
     def __init__(self, trace: Trace) -> None:
         returns, states, actions, timesteps = (x.reshape(x.shape[1], -1) for x in trace.arguments)
@@ -50,15 +53,13 @@ class _Inputs:
         )
 
 
-def compile_steps(
-    trace: Trace, outputs: Codes, per_step: int, short_window: ShortWindow
-) -> Program:
-    """`outputs` [steps, n] are the last steps'. A step has `per_step` tokens, or 0 if that is unknown."""
+def compile_steps(trace: Trace, outputs: Ids, per_step: int, short_window: ShortWindow) -> Program:
+    """`outputs` [steps, n] are the last steps'. `per_step` counts a step's tokens, or is 0."""
     for guard in trace.guards:
-        if not guard.is_check:
+        if not guard.is_assertion:
             raise UnsupportedError("it branches on the values of its inputs", guard.line)
     inputs, values = _Inputs(trace), Values(trace, outputs)
-    n_steps, arrival = inputs.n_steps, trace.newest(inputs.arrivals)
+    n_steps, arrival = inputs.n_steps, trace.propagate_max(inputs.arrivals)
     steps = np.arange(n_steps - len(outputs), n_steps)
     if (arrival[outputs.clip(0)] > steps[:, None]).any():
         raise UnsupportedError("it is not causal: an action depends on itself or on a later step")
@@ -69,6 +70,7 @@ def compile_steps(
     np.minimum.at(known_at, values.token[labelled], arrival[labelled])
     n_prompt = int((known_at <= n_steps).argmax())
     per_step = per_step or -(-(values.n_tokens - n_prompt) // n_steps)
+    # A step's action tokens follow the last token that is known before the action is chosen.
     n_action_tokens = (
         n_prompt + n_steps * per_step - 1 - int(np.flatnonzero(known_at < n_steps).max(initial=-1))
     )
@@ -77,7 +79,8 @@ def compile_steps(
     if n_unused := -n_prompt % per_step:  # a prompt takes up whole steps
         values = Values(trace, outputs, first_token=n_unused)
     first = n_unused + n_prompt
-    # A model with one token for a step may embed each action and then move it on to the next token.
+    # A model with one token for a step may embed all actions, and then shift them by one step. The
+    # embedding of action t lies in row t of its layer, but belongs to token t + 1, which knows it.
     earliest = first + arrival * per_step - n_action_tokens
     values.token = np.where(
         (values.token >= 0) & (arrival >= 0), np.maximum(values.token, earliest), values.token
@@ -89,10 +92,10 @@ def compile_steps(
     heads = tokens.outputs_for([values.at_tokens(outputs, newest)])
     embeddings = []
     for place in range(-n_action_tokens, per_step - n_action_tokens):
-        codes = tokens.embedded[first + place % per_step :: per_step]
-        embeddings.append(_embed(tokens, inputs, codes, np.arange(len(codes)) + (place < 0)))
+        ids = tokens.embedded[first + place % per_step :: per_step]
+        embeddings.append(_embed(tokens, inputs, ids, np.arange(len(ids)) + (place < 0)))
     graph = g.Graph(heads, n_steps, n_steps + first // per_step, False, n_action_tokens, first > 0)
-    graph = _hold_last_timestep(tokens.finish(graph, tuple(embeddings)))
+    graph = _clamp_timestep_lookups(tokens.finish(graph, tuple(embeddings)))
     _check_attention_is_causal(graph, per_step)
     if short_window != "zeros" or graph.prefix:
         return emit(optimise(graph, "caches"), "caches")
@@ -117,53 +120,53 @@ class _StepTokens(TokenLowering):
         super().__init__(values, slots)
         self._inputs, self._steps = inputs, steps[:, None]
 
-    def _arguments(self, codes: Codes) -> Node:
-        timesteps, counted = self._inputs.timestep[codes], codes != ANY
+    def _arguments(self, ids: Ids) -> Node:
+        timesteps, counted = self._inputs.timestep[ids], ids != DONT_CARE
         if (timesteps[counted] < 0).any():
-            return self.embed(codes)
-        if codes.shape[1] > 1:
-            return self._concat(tuple(self._arguments(column[:, None]) for column in codes.T))
+            return self.embed(ids)
+        if ids.shape[1] > 1:
+            return self._concat(tuple(self._arguments(column[:, None]) for column in ids.T))
         if (timesteps[counted] == self._inputs.n_steps - 1).all() and len(
             np.unique(self._steps[counted])
         ) > 1:
             return self.position("newest_timestep")
-        offsets = np.where(counted, constant_codes(timesteps - self._steps), ANY)
+        offsets = np.where(counted, constant_ids(timesteps - self._steps), DONT_CARE)
         own = self.position("timestep")
         return self.make(g.Add, own, self.node_for(offsets)) if offsets[counted].any() else own
 
 
-def _embed(tokens: TokenLowering, inputs: _Inputs, codes: Codes, arrivals: Ints) -> Node:
+def _embed(tokens: TokenLowering, inputs: _Inputs, ids: Ids, arrivals: Ints) -> Node:
     """One of a step's tokens. It has a row for each step, and is computed at these steps."""
 
-    def read(arguments: Codes) -> Node:
-        counted, steps = arguments != ANY, arrivals[:, None]
+    def read(arguments: Ids) -> Node:
+        counted, steps = arguments != DONT_CARE, arrivals[:, None]
         timesteps = inputs.timestep[arguments]
-        same_column, columns = agreed(inputs.column[arguments], counted)
-        same_offset, offsets = agreed(
+        same_column, columns = common_value(inputs.column[arguments], counted)
+        same_offset, offsets = common_value(
             np.where(timesteps < 0, inputs.arrival[arguments], timesteps) - steps, counted
         )
         if not (same_column & same_offset & ((columns < 0) | (offsets == 0))).all():
             raise UnsupportedError(
-                "a token is made from more than a step's return, its state and the action before them"
+                "a token reads more than its step's return and state and the action before them"
             )
-        nodes = [inputs.node]
+        nodes: list[Node] = [inputs.node]
         for offset in offsets[columns < 0]:
             timestep = tokens.make(g.Position, inputs.node, "timestep")
             nodes.append(tokens.make(g.Elementwise, timestep, [("add", np.float32([offset]))]))
         columns[columns < 0] = inputs.node.width + np.arange(len(nodes) - 1)
         return tokens.arrange(nodes, columns, np.zeros(len(columns), np.float32))
 
-    try:
+    try:  # with a context of 1, the window may have no action token
         return EmbeddingLowering(tokens, inputs.node, read).node_for(
-            codes if len(codes) else 0 * tokens.embedded[:1]
+            ids if len(ids) else 0 * tokens.embedded[:1]
         )
     except RowsDifferError as error:
         raise UnsupportedError(
-            "its steps are not all embedded alike", tokens.values.line_of(error.codes)
+            "its steps are not all embedded alike", tokens.values.line_of(error.ids)
         ) from None
 
 
-def _hold_last_timestep(graph: g.Graph) -> g.Graph:
+def _clamp_timestep_lookups(graph: g.Graph) -> g.Graph:
     """As for every policy, steps past the end of a table of timesteps use its last row."""
 
     def is_timestep(node: Node) -> bool:

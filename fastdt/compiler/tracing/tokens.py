@@ -11,33 +11,33 @@ from fastdt.compiler import ops
 from fastdt.compiler.graph import Node
 from fastdt.compiler.tracing.lowering import UNSIZED, Ints, Lowering, Nodes, Piece, distinct_rows
 from fastdt.compiler.tracing.trace import (
-    ANY,
+    DONT_CARE,
     Attention,
-    Codes,
+    Ids,
     Pointwise,
     UnsupportedError,
-    constant_codes,
+    constant_ids,
     constant_values,
 )
 from fastdt.compiler.tracing.values import Values
 
 
 class TokenLowering(Lowering):
-    """Its rows are the tokens of a window. It leaves the values that they start from to `embedded`."""
+    """Lowers the layers that all tokens share. It collects their embeddings' IDs in `embedded`."""
 
     def __init__(self, values: Values, slots: ops.PositionIndex = "slot_from_start") -> None:
         super().__init__(values, Nodes(), g.Tokens((g.Input(UNSIZED),)))
         self._slots = slots
-        self._embeddings = dict[Node, Codes]()  # stand-ins for slices of the tokens
+        self._embeddings = dict[Node, Ids]()  # stand-ins for slices of the tokens
         self.embedded = np.zeros((values.n_tokens, 0), np.int64)
 
-    def outputs_for(self, codes: list[Codes]) -> Node:
+    def outputs_for(self, ids: list[Ids]) -> Node:
         # Layers are lowered in order and for all tokens. A head that reads only some tokens then
         # finds their nodes, and the recursion stays shallow.
         for inputs in self.values.layer_inputs():
             with suppress(UnsupportedError):  # it is raised again if these values are needed
                 self.node_for(inputs)
-        outputs = g.Newest(self._concat(tuple(map(self.node_for, codes))))
+        outputs = g.Newest(self._concat(tuple(map(self.node_for, ids))))
         used = set(g.walk(outputs))
         self._embeddings = {node: x for node, x in self._embeddings.items() if node in used}
         self.embedded = np.hstack([self.embedded, *self._embeddings.values()])
@@ -66,89 +66,89 @@ class TokenLowering(Lowering):
 
         return g.rewrite(graph, rule)
 
-    def embed(self, codes: Codes) -> Node:
-        self._embeddings[node := g.Input(codes.shape[1])] = codes
+    def embed(self, ids: Ids) -> Node:
+        self._embeddings[node := g.Input(ids.shape[1])] = ids
         return node
 
     def position(self, index: ops.PositionIndex) -> Node:
         return self.make(g.Position, self.start, index)
 
-    def _own_rows(self, codes: Codes) -> Ints:
-        tokens = self.values.token[codes]
-        return np.where(tokens < 0, np.arange(len(codes))[:, None], tokens)
+    def _own_rows(self, ids: Ids) -> Ints:
+        tokens = self.values.token[ids]
+        return np.where(tokens < 0, np.arange(len(ids))[:, None], tokens)
 
-    def _arguments(self, codes: Codes) -> Node:
-        return self.embed(codes)
+    def _arguments(self, ids: Ids) -> Node:
+        return self.embed(ids)
 
-    def _table(self, codes: Codes) -> Node:
-        return self.make(g.Lookup, self.position(self._slots), constant_values(codes))
+    def _table(self, ids: Ids) -> Node:
+        return self.make(g.Lookup, self.position(self._slots), constant_values(ids))
 
-    def _differing(self, codes: Codes, kinds: Ints) -> Node:
-        if self.values.precedes_layers[codes].all():
-            return self.embed(codes)
+    def _differing(self, ids: Ids, kinds: Ints) -> Node:
+        if self.values.precedes_layers[ids].all():
+            return self.embed(ids)
         # Every token computes every way, and keeps the result of its own.
         total = None
-        for kind in np.unique(kinds[codes[:, 0] != ANY]):
+        for kind in np.unique(kinds[ids[:, 0] != DONT_CARE]):
             rows = kinds == kind
-            part = self.only_in(self.node_for(np.where(rows[:, None], codes, ANY)), rows)
+            part = self.only_in(self.node_for(np.where(rows[:, None], ids, DONT_CARE)), rows)
             total = self.make(g.Add, total, part) if total else part
         assert total is not None
         return total
 
-    def _operands(self, codes: Codes, name: ops.Function) -> Codes | None:
-        """[2, *codes' shape], if all these are results of that function."""
-        values, indices = self.values, self.values.function[codes.clip(0)]
+    def _operands(self, ids: Ids, name: ops.Function) -> Ids | None:
+        """[2, *shape], if all these are results of that function."""
+        values, indices = self.values, self.values.function[ids.clip(0)]
         function = values.functions[indices.flat[0]]
         if (
             isinstance(function, Pointwise)
             and function.name == name
             and (indices == indices.flat[0]).all()
         ):
-            return np.moveaxis(values.inputs[function][values.row[codes]], -1, 0)
+            return np.moveaxis(values.inputs[function][values.row[ids]], -1, 0)
         return None
 
-    def _as_recurrence(self, codes: Codes, previous: Codes) -> tuple[Codes, Codes] | None:
-        """The decay and the source, if codes = decay * previous + source."""
-        terms = self._operands(codes, "add")
+    def _as_recurrence(self, ids: Ids, previous: Ids) -> tuple[Ids, Ids] | None:
+        """The decay and the source, if ids = decay * previous + source."""
+        terms = self._operands(ids, "add")
         for carried, source in [] if terms is None else [terms, terms[::-1]]:
             if np.array_equal(carried, previous):
-                return np.full_like(codes, constant_codes(1)), source
+                return np.full_like(ids, constant_ids(1)), source
             factors = self._operands(carried, "multiply")
             for state, decay in [] if factors is None else [factors, factors[::-1]]:
                 if np.array_equal(state, previous):
                     return decay, source
         return None
 
-    def _scan(self, codes: Codes) -> Node | None:
-        """A loop over the tokens, written in Python, leaves each row computed from the one before."""
-        n_rows = int((codes[:, 0] != ANY).sum())
-        if n_rows < 2 or not (later := self._as_recurrence(codes[1:n_rows], codes[: n_rows - 1])):
+    def _scan(self, ids: Ids) -> Node | None:
+        """A Python loop over the tokens leaves each row computed from the one before."""
+        n_rows = int((ids[:, 0] != DONT_CARE).sum())
+        if n_rows < 2 or not (later := self._as_recurrence(ids[1:n_rows], ids[: n_rows - 1])):
             return None
-        first = codes[:1]
-        start = self._as_recurrence(first, 0 * first) or (np.full_like(first, ANY), first)
-        operands = (np.vstack([*rows, codes[n_rows:]]) for rows in zip(start, later, strict=True))
+        first = ids[:1]
+        start = self._as_recurrence(first, 0 * first) or (np.full_like(first, DONT_CARE), first)
+        operands = (np.vstack([*rows, ids[n_rows:]]) for rows in zip(start, later, strict=True))
         return self.make(g.Scan, *map(self.node_for, operands))
 
-    def _attention(self, function: Attention, codes: Codes) -> Piece:
+    def _attention(self, function: Attention, ids: Ids) -> Piece:
         values, weights = self.values, function.weights
         (_, n_queries, n_keys), size = weights.bias.shape, function.values.shape[2]
-        outputs = values.application_of(codes).outputs
+        outputs = values.application_of(ids).outputs
         tokens = values.token[outputs][::size].reshape(-1, n_queries)  # [heads, queries]
         in_order = (tokens == tokens[0]).all() and (np.diff(tokens[0], prepend=-1) > 0).all()
         if n_keys != values.n_traced_tokens or not in_order:
             raise UnsupportedError(
-                "its attention layers see different sequences", values.line_of(codes)
+                "its attention layers see different sequences", values.line_of(ids)
             )
         node = self.make.once(function, lambda: self._attend(function, tokens[0]))
-        head, column = np.divmod(values.column[codes[(codes[:, 0] != ANY).argmax()]], size)
+        head, column = np.divmod(values.column[ids[(ids[:, 0] != DONT_CARE).argmax()]], size)
         return Piece(node, head * (node.width // len(tokens)) + column)
 
     def _attend(self, function: Attention, tokens: Ints) -> Node:
         weights, n_tokens = function.weights, self.values.n_tokens
         n_heads, size = len(weights.bias), max(weights.keys.shape[2], function.values.shape[2])
 
-        def heads(codes: Codes, tokens: Ints | None = None) -> Node:
-            padded = np.pad(codes, [(0, 0), (0, 0), (0, size - codes.shape[2])])
+        def heads(ids: Ids, tokens: Ints | None = None) -> Node:
+            padded = np.pad(ids, [(0, 0), (0, 0), (0, size - ids.shape[2])])
             return self.node_for(self.values.at_tokens(np.hstack(list(padded)), tokens))
 
         def by_slot(given: ops.Floats, others: ops.Floats, hidden: float) -> ops.Floats:
@@ -186,28 +186,29 @@ def _extended(tables: ops.Floats, default: ops.Floats) -> ops.Floats:
 
 
 class RowsDifferError(Exception):
-    def __init__(self, codes: Codes, kinds: Ints) -> None:
-        self.codes, self.kinds = codes, kinds
+    def __init__(self, ids: Ids, kinds: Ints) -> None:
+        self.ids, self.kinds = ids, kinds
 
 
 class EmbeddingLowering(Lowering):
     """Its rows are tokens of one kind, each computed from its own inputs, which `read` gives."""
 
-    def __init__(self, tokens: TokenLowering, inputs: Node, read: Callable[[Codes], Node]) -> None:
+    def __init__(self, tokens: TokenLowering, inputs: Node, read: Callable[[Ids], Node]) -> None:
         super().__init__(tokens.values, tokens.make, inputs)
         self._read = read
 
-    def _own_rows(self, codes: Codes) -> Ints:
-        return np.arange(len(codes))[:, None]
+    def _own_rows(self, ids: Ids) -> Ints:
+        return np.arange(len(ids))[:, None]
 
-    def _arguments(self, codes: Codes) -> Node:
-        return self._read(codes)
+    def _arguments(self, ids: Ids) -> Node:
+        return self._read(ids)
 
-    def _differing(self, codes: Codes, kinds: Ints) -> Node:
-        raise RowsDifferError(codes, kinds)
+    def _differing(self, ids: Ids, kinds: Ints) -> Node:
+        raise RowsDifferError(ids, kinds)
 
-    def _table(self, codes: Codes) -> Node:
-        raise RowsDifferError(codes, distinct_rows(codes)[1])
+    def _table(self, ids: Ids) -> Node:
+        raise RowsDifferError(ids, distinct_rows(ids)[1])
 
-    def _with_constants(self, codes: Codes) -> Node:
-        return self._table(codes.clip(max=ANY + 1))
+    def _with_constants(self, ids: Ids) -> Node:
+        # All IDs but the constants' become one, so that rows group by their constants alone.
+        return self._table(ids.clip(max=DONT_CARE + 1))

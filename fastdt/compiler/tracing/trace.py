@@ -1,8 +1,8 @@
 """What one call computed, value by value.
 
-Every value has a code. One that depends on the call's arguments is numbered from 2 on. A constant's
-code is its float32 bits, negated. An operator that only moves values, such as `cat` or indexing,
-moves their codes in the same way, so it needs no rule and leaves nothing in the trace.
+Every element of a tensor has an int64 ID. That is 2 or more if it depends on the call's arguments.
+A constant's ID is its float32 bits, negated, and so 0 or less. An operator that only moves values,
+such as `cat` or indexing, moves their IDs in the same way, and leaves nothing in the trace.
 """
 
 import bisect
@@ -18,21 +18,21 @@ from numpy.typing import ArrayLike, NDArray
 from fastdt.compiler import functions, ops
 from fastdt.compiler.ops import Floats
 
-Codes = NDArray[np.int64]
+Ids = NDArray[np.int64]
 
-ANY = 1  # the code of a value that nothing reads
+DONT_CARE = 1  # the ID of a place where any value may be computed
 MAX_VALUES = 2**26  # lowering takes some 60 bytes for each
 
 
-def constant_codes(values: ArrayLike) -> Codes:
+def constant_ids(values: ArrayLike) -> Ids:
     with np.errstate(over="ignore"):
         floats = np.asarray(values).astype(np.float32) + np.float32(0)  # the sum turns -0 into 0
     return -np.asarray(floats).view(np.uint32).astype(np.int64)
 
 
-def constant_values(codes: Codes) -> Floats:
-    """Zero where a code is not a constant's."""
-    return np.asarray(-np.minimum(codes, 0)).astype(np.uint32).view(np.float32)
+def constant_values(ids: Ids) -> Floats:
+    """Zero where an ID is not a constant's."""
+    return np.asarray(-np.minimum(ids, 0)).astype(np.uint32).view(np.float32)
 
 
 class Line(NamedTuple):
@@ -59,14 +59,14 @@ class UnsupportedError(ValueError):
     """The call cannot be compiled. It could be if the `wanted_constant` values were constants."""
 
     def __init__(
-        self, reason: str, line: Line | None = None, wanted_constant: Codes | None = None
+        self, reason: str, line: Line | None = None, wanted_constant: Ids | None = None
     ) -> None:
         where = f" ({line.file}:{line.number}: {line.text})" if line else ""
         super().__init__(reason + where)
         self.wanted_constant = wanted_constant
 
 
-# The functions of a trace. Each maps a row of inputs to a row of outputs, and is compared by identity.
+# A trace's functions each map a row of inputs to a row of outputs, and are compared by identity.
 
 
 @dataclass(eq=False)
@@ -94,8 +94,8 @@ class Affine:
     patches: ops.Patches | None = None
 
 
-class SlidingAffine(Affine):
-    """A convolution's, whose rows are patches. There may be more of those than tokens."""
+class PatchAffine(Affine):
+    """A convolution with a row for each patch, so its rows do not give the number of tokens."""
 
 
 @dataclass(eq=False)
@@ -114,8 +114,8 @@ class Embedding:
 class AttentionWeights:
     """softmax(queries @ keys.T * scale + bias), where a bias of minus infinity hides a key."""
 
-    queries: Codes  # [heads, queries, size]
-    keys: Codes  # [heads, keys, size]
+    queries: Ids  # [heads, queries, size]
+    keys: Ids  # [heads, keys, size]
     scale: Floats  # [heads, queries, keys]
     bias: Floats
 
@@ -125,15 +125,15 @@ class Attention:
     """A row is one head of one query. Its inputs are the query, and the rest is here."""
 
     weights: AttentionWeights
-    values: Codes  # [heads, keys, size]
+    values: Ids  # [heads, keys, size]
 
 
 @dataclass(eq=False)
 class Opaque:
-    """No op computes it. That does no harm if no result depends on it, or if it is part of attention."""
+    """No op computes it, which does no harm if it is unused or is part of attention."""
 
     reason: str
-    sources: tuple[Codes, ...]
+    sources: tuple[Ids, ...]
 
 
 TracedFunction = (
@@ -143,15 +143,15 @@ TracedFunction = (
 
 @dataclass(eq=False)
 class Application:
-    """A function applied to each row of `inputs`. Its outputs are numbered from `start`, row by row."""
+    """A function applied to each row of `inputs`. Its outputs are numbered from `start` on."""
 
     function: TracedFunction
-    inputs: Codes  # [rows, size]
+    inputs: Ids  # [rows, size]
     width: int  # of a row of outputs
     start: int
     line: Line
     # Where the outputs are a step on the way to attention: the queries and keys, or the weights.
-    note: tuple[Codes, Codes] | AttentionWeights | None = None
+    attention_part: tuple[Ids, Ids] | AttentionWeights | None = None
 
     @property
     def outputs(self) -> slice:
@@ -161,29 +161,29 @@ class Application:
 class Guard(NamedTuple):
     """Python branched on these values, so the trace holds only while all are as they were."""
 
-    codes: Codes
+    ids: Ids
     expected: bool
     line: Line
-    is_check: bool  # the other branch raises an error
+    is_assertion: bool  # the other branch raises an error
 
 
 class Trace:
     def __init__(self) -> None:
         self.applications = list[Application]()
-        self.arguments = list[Codes]()  # one array for each tensor
+        self.arguments = list[Ids]()  # one array for each tensor
         self.guards = list[Guard]()
-        self.sequences = list[Codes]()  # [positions, channels]: what was convolved along one axis
-        self.size = ANY + 1  # the next code
+        self.sequences = list[Ids]()  # [positions, channels]: what was convolved along one axis
+        self.size = DONT_CARE + 1  # the next ID
         self._functions = dict[Hashable, Any]()
 
-    def shared[Kind](self, kind: Callable[..., Kind], *fields: Any) -> Kind:
+    def intern[Kind](self, kind: Callable[..., Kind], *fields: Any) -> Kind:
         """One object for equal functions, so that a layer that is called twice counts as one."""
         key = (kind, *((x.shape, x.tobytes()) if isinstance(x, np.ndarray) else x for x in fields))
         if key not in self._functions:
             self._functions[key] = kind(*fields)
         return self._functions[key]
 
-    def apply(self, function: TracedFunction, inputs: Codes, width: int = 1) -> Codes:
+    def apply(self, function: TracedFunction, inputs: Ids, width: int = 1) -> Ids:
         """inputs [..., size] -> [..., width]"""
         shape = inputs.shape[:-1]
         rows = np.array(inputs).reshape(int(np.prod(shape)), inputs.shape[-1])
@@ -194,52 +194,54 @@ class Trace:
         self.applications.append(application)
         return np.arange(application.start, self.size).reshape(*shape, width)
 
-    def add_argument(self, shape: tuple[int, ...]) -> Codes:
-        codes = self.apply(self.shared(Argument), np.zeros((*shape, 0), np.int64))[..., 0]
-        self.arguments.append(codes)
-        return codes
+    def add_argument(self, shape: tuple[int, ...]) -> Ids:
+        ids = self.apply(self.intern(Argument), np.zeros((*shape, 0), np.int64))[..., 0]
+        self.arguments.append(ids)
+        return ids
 
-    def pointwise(self, name: ops.Function, *operands: Codes) -> Codes:
-        """Zeros that come from constants, as a convolution's padding does, stay constants.
+    def pointwise(self, name: ops.Function, *operands: Ids) -> Ids:
+        """Folds constants. In a tensor that is only partly constant, it folds only results of zero.
 
-        Other such results are numbered, so that a prompt passes the same functions as other tokens.
+        So a convolution's padding stays zero, and a prompt passes other tokens' functions.
         """
         inputs = np.stack(np.broadcast_arrays(*operands), -1)
-        codes = self.apply(self.shared(Pointwise, name), inputs)[..., 0]
+        ids = self.apply(self.intern(Pointwise, name), inputs)[..., 0]
         if (constant := (inputs <= 0).all(-1)).any():
             values = constant_values(inputs[constant]).T
-            folded = constant_codes(functions.apply(name, *values))
-            codes[constant] = np.where(constant.all() | (folded == 0), folded, codes[constant])
-        return codes
+            folded = constant_ids(functions.apply(name, *values))
+            ids[constant] = np.where(constant.all() | (folded == 0), folded, ids[constant])
+        return ids
 
-    def opaque(self, reason: str, shape: tuple[int, ...], *sources: Codes) -> Codes:
+    def opaque(self, reason: str, shape: tuple[int, ...], *sources: Ids) -> Ids:
         return self.apply(Opaque(reason, sources), np.zeros((*shape, 0), np.int64))[..., 0]
 
-    def origin(self, codes: Codes) -> Application | None:
+    def origin(self, ids: Ids) -> Application | None:
         """The one application that made all of these that are not constants, if there is one."""
-        numbered = codes[codes > ANY]
+        numbered = ids[ids > DONT_CARE]
         if numbered.size == 0:
             return None
-        index = bisect.bisect(self.applications, numbered.min(), key=lambda each: each.start) - 1
+        index = (
+            bisect.bisect(self.applications, int(numbered.min()), key=lambda each: each.start) - 1
+        )
         application = self.applications[index]
         return application if numbered.max() < application.outputs.stop else None
 
-    def needed_by(self, codes: Codes) -> NDArray[np.bool_]:
-        """By code: whether these values depend on it."""
+    def needed_by(self, ids: Ids) -> NDArray[np.bool_]:
+        """By ID: whether these values depend on it."""
         needed = np.zeros(self.size, bool)
-        needed[codes.clip(0)] = True
+        needed[ids.clip(0)] = True
         for each in reversed(self.applications):
             if (rows := needed[each.outputs].reshape(-1, each.width).any(1)).any():
                 for sources in (each.inputs[rows], *_other_sources(each.function)):
                     needed[sources.clip(0)] = True
         return needed
 
-    def newest(
+    def propagate_max(
         self,
         seeds: Callable[[Application], ArrayLike | None],
         given: NDArray[np.int32] | None = None,
     ) -> NDArray[np.int32]:
-        """By code: the largest label that a value depends on, or -1.
+        """By ID: the largest label that a value depends on, or -1.
 
         `seeds` gives an application's labels, one for each row, or None to pass its inputs' on.
         A value that gets none in this way has its `given` label.
@@ -262,7 +264,7 @@ class Trace:
         return labels
 
 
-def _other_sources(function: TracedFunction) -> tuple[Codes, ...]:
+def _other_sources(function: TracedFunction) -> tuple[Ids, ...]:
     if isinstance(function, Attention):
         return function.weights.keys, function.values
     return function.sources if isinstance(function, Opaque) else ()

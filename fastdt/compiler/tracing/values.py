@@ -1,4 +1,4 @@
-"""A finished trace as tables by code, with the token that each value belongs to."""
+"""A finished trace as tables by ID, with the token that each value belongs to."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdt.compiler.tracing.trace import (
-    ANY,
+    DONT_CARE,
     Affine,
     Application,
     Attention,
-    Codes,
+    Ids,
     LayerNorm,
     Line,
     Reduction,
@@ -19,23 +19,23 @@ from fastdt.compiler.tracing.trace import (
     TracedFunction,
 )
 
-Labels = NDArray[np.int32]
+Labels = NDArray[np.integer]
 
 
 class Values:
     """Value c is output `column[c]` of `functions[function[c]]`, on row `row[c]` of its `inputs`.
 
     `token[c]` is the newest token that it depends on, or -1 if it is computed before the tokens are
-    formed. That is only a hint: with wrong tokens, lowering fails or gives a slower program, but
-    never a wrong one.
+    formed. That is only a hint: with wrong tokens, lowering fails or gives a slower program. It
+    never gives a wrong one, since it reads a value only from the row in which it built that value.
     """
 
-    def __init__(self, trace: Trace, results: Codes, first_token: int = 0) -> None:
+    def __init__(self, trace: Trace, results: Ids, first_token: int = 0) -> None:
         self._trace, needed = trace, trace.needed_by(results)
         self._needed = [each for each in trace.applications if needed[each.outputs].any()]
         self.n_traced_tokens, self._first_token = _count_tokens(self._needed), first_token
         self.n_tokens = first_token + self.n_traced_tokens
-        self.token = trace.newest(self._tokens_of)
+        self.token = trace.propagate_max(self._tokens_of)
         self.precedes_layers = self.token < 0  # so it can be part of a token's embedding
         # A convolution over the embeddings themselves shows their tokens before any layer does.
         n_traced = self.n_traced_tokens
@@ -44,9 +44,9 @@ class Values:
         ]
         if self._sequences:
             given = np.full_like(self.token, -1)
-            for codes in self._sequences:
-                given[codes[codes > ANY]] = np.nonzero(codes > ANY)[0]
-            self.token = trace.newest(self._tokens_of, given)
+            for ids in self._sequences:
+                given[ids[ids > DONT_CARE]] = np.nonzero(ids > DONT_CARE)[0]
+            self.token = trace.propagate_max(self._tokens_of, given)
 
         by_function = defaultdict[TracedFunction, list[Application]](list)
         for each in trace.applications:
@@ -64,22 +64,22 @@ class Values:
                 self.row[each.outputs] = n_rows + rows
                 n_rows += len(each.inputs)
 
-    def application_of(self, codes: Codes) -> Application:
-        """That of the newest of these values."""
-        return next(each for each in self._trace.applications if codes.max() < each.outputs.stop)
+    def application_of(self, ids: Ids) -> Application:
+        """The application that made the highest of these IDs."""
+        return next(each for each in self._trace.applications if ids.max() < each.outputs.stop)
 
-    def line_of(self, codes: Codes) -> Line:
-        return self.application_of(codes).line
+    def line_of(self, ids: Ids) -> Line:
+        return self.application_of(ids).line
 
-    def at_tokens(self, rows: Codes, tokens: Labels | None = None) -> Codes:
+    def at_tokens(self, rows: Ids, tokens: Labels | None = None) -> Ids:
         """[tokens, width], with these rows at these tokens, or at all that were traced."""
-        codes = np.full((self.n_tokens, rows.shape[1]), ANY)
-        codes[slice(self._first_token, None) if tokens is None else tokens] = rows
-        return codes
+        ids = np.full((self.n_tokens, rows.shape[1]), DONT_CARE)
+        ids[slice(self._first_token, None) if tokens is None else tokens] = rows
+        return ids
 
-    def layer_inputs(self) -> Iterator[Codes]:
+    def layer_inputs(self) -> Iterator[Ids]:
         """What each layer that has a row for every token is applied to, in order."""
-        yield from (codes for codes in self._sequences if self.precedes_layers[codes.clip(0)].all())
+        yield from (ids for ids in self._sequences if self.precedes_layers[ids.clip(0)].all())
         for each in self._needed:
             if not isinstance(each.function, Attention) and self._tokens_of(each) is not None:
                 yield self.at_tokens(each.inputs)

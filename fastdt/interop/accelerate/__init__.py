@@ -67,7 +67,7 @@ def accelerate[Model](model: Model, *, frozen: bool = False, enabled: bool = Tru
     if not patches:
         if not isinstance(model, nn.Module):
             raise TypeError(
-                f"{type(model).__name__} is neither a PyTorch module nor a Decision Transformer from d3rlpy"
+                f"{type(model).__name__} is neither a PyTorch module nor an algorithm of d3rlpy"
             )
         patches = [
             Patch(part, _public_methods(part), None, frozen) for part in _whole_networks(model)

@@ -1,4 +1,4 @@
-"""The engines of one traced model. Windows of several lengths share one where their programs agree."""
+"""A traced model's engines. Windows of several lengths share one if their programs agree."""
 
 from dataclasses import dataclass, fields
 from typing import Any

@@ -1,7 +1,7 @@
 """Takes the tensors out of a call's arguments or results, and puts others in their places."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum
 from types import FunctionType, NoneType
 from typing import Any
@@ -15,17 +15,19 @@ from fastdt.compiler.tracing.trace import UnsupportedError
 Rebuild = Callable[[Sequence[Tensor]], Any]
 
 _IMMUTABLE = {NoneType, bool, int, float, str, torch.Size, torch.dtype, torch.device}
-_SHARED = Enum, type, FunctionType, ReferenceType, nn.Module
+_SHARED = slice, Enum, type, FunctionType, ReferenceType, nn.Module
 
 
-def describe(value: Any, tensors: list[Tensor]) -> Hashable:
+def describe(value: Any, tensors: list[Tensor]) -> Any:
     """All about some arguments but their tensors' values. It adds the tensors to the list."""
     kind = type(value)
     if kind is Tensor or kind is nn.Parameter:
         tensors.append(value)
         return value.shape, value.dtype, value.device
-    if kind in _IMMUTABLE:
+    if kind in _IMMUTABLE or isinstance(value, Enum):
         return kind, value
+    if kind is slice and not {*map(type, (value.start, value.stop, value.step))} - _IMMUTABLE:
+        return value
     if isinstance(value, tuple | list):
         return kind, *[describe(item, tensors) for item in value]
     if kind in (dict, OrderedDict):

@@ -59,7 +59,7 @@ class Patch:
         self._restore(vars(self._model))
 
     def plain_state(self) -> Any:
-        """The model's state without the patched methods, so that no copy answers with this model."""
+        """The model's state without the patched methods, so that a copy answers by itself."""
         state = self.original("__getstate__")()
         return self._restore(dict(state)) if isinstance(state, dict) else state
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastdt.compiler.ops import Attend, Delay, Scan
 from fastdt.compiler.tracing.recorder import Recorder
-from fastdt.compiler.tracing.trace import Codes, Trace, UnsupportedError, constant_codes
+from fastdt.compiler.tracing.trace import Ids, Trace, UnsupportedError, constant_ids
 from fastdt.compiler.tracing.windows import compile_call
 from fastdt.interop.accelerate.adapter import array
 from fastdt.interop.accelerate.engines import Engines
@@ -47,7 +47,7 @@ class CompiledMethod:
         masks: Container[int],
         engines: Engines,
     ) -> None:
-        """`result` is the function's for these tensors. Raises an UnsupportedError with the cause."""
+        """`result` is the function's for these tensors. It raises an UnsupportedError."""
         if unusual := [x.dtype for x in tensors if x.dtype not in _TYPES]:
             raise UnsupportedError(f"it is given a tensor of {unusual[0]}")
         expected = list[Tensor]()
@@ -67,7 +67,7 @@ class CompiledMethod:
                 self._check(function, tensors, expected)
                 engines.keep(self._call)
                 return
-            except UnsupportedError as error:
+            except (UnsupportedError, MasksNeededError) as error:
                 errors.append(error)
         raise errors[0]
 
@@ -133,7 +133,7 @@ class CompiledMethod:
             )
             for row, x in zip(outputs, expected, strict=True)
         ]
-        trace, results = recorder.trace, list(map(recorder.codes, outputs))
+        trace, results = recorder.trace, list(map(recorder.ids, outputs))
         self._has_guards = bool(trace.guards)
         integers = {
             i for i, index in enumerate(self._unknown) if not tensors[index].is_floating_point()
@@ -161,8 +161,8 @@ class CompiledMethod:
         needed = trace.needed_by(error.wanted_constant)
         masks = {
             index
-            for index, codes in zip(self._unknown, trace.arguments, strict=True)
-            if needed[codes].any()
+            for index, ids in zip(self._unknown, trace.arguments, strict=True)
+            if needed[ids].any()
         }
         return (
             MasksNeededError(masks)
@@ -192,7 +192,7 @@ class CompiledMethod:
 
 
 def _possible_batches(tensors: Sequence[Tensor]) -> list[tuple[int, int]]:
-    """The batch's axis and size. It comes first, or second after time, in the arguments of most axes."""
+    """The axis and size of each. A batch's axis comes first, or second after time."""
     n_axes = max(x.ndim for x in tensors)
     shape = max((x.shape for x in tensors if x.ndim == n_axes), key=torch.Size.numel)
     sizes = list(enumerate(shape[: min(2, n_axes - 1)]))
@@ -206,13 +206,13 @@ def _first_difference(one: Sequence[int], other: Sequence[int]) -> int | None:
     return next((axis for axis, size in enumerate(other) if one[axis] != size), None)
 
 
-def _broken_guards(trace: Trace) -> list[Codes]:
+def _broken_guards(trace: Trace) -> list[Ids]:
     """One more result, if there are guards, which is all zeros while they hold."""
     broken = [
-        trace.pointwise("equal", codes, constant_codes(0)) if expected else codes
-        for codes, expected, *_ in trace.guards
+        trace.pointwise("equal", ids, constant_ids(0)) if expected else ids
+        for ids, expected, *_ in trace.guards
     ]
-    return [np.concatenate([codes.ravel() for codes in broken])] if broken else []
+    return [np.concatenate([ids.ravel() for ids in broken])] if broken else []
 
 
 def _random_like(tensor: Tensor, generator: torch.Generator) -> Tensor:

@@ -34,7 +34,7 @@ class _Form:
     count: int = 0
     compiled: CompiledMethod | None = None
     problem: str | None = None
-    # The attributes in which it leaves tensors, how to make their values, and from how many tensors.
+    # The attributes in which it leaves tensors, and how to make their values from so many tensors.
     written: Sequence[Attribute] = ()
     rebuild_written: Rebuild = list
     n_written: int = 0
@@ -61,7 +61,7 @@ class Tracer:
         self._n_answered = 0
 
     def answer(self, name: str, original: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Raises a DeclinedError to leave the call to the original, or an UnsupportedError with why."""
+        """Leaves the call to the original by a DeclinedError, or an UnsupportedError with why."""
         tensors = list[Tensor]()
         signature = name, describe(args, tensors), describe(kwargs, tensors)
         if not tensors:
@@ -126,7 +126,7 @@ class Tracer:
     def _call_and_compile(
         self, form: _Form, signature: Hashable, function: Function, tensors: list[Tensor]
     ) -> Any:
-        """The model answers this call itself. It runs again only if that left no mark on anything."""
+        """The model answers this call itself. It runs again only if that had no effects."""
         state, watch = ReachableState(self._module), Watch(self._module, ())
         with own_code(self._module), names_in_use() as names, Effects() as effects:
             result = function(tensors)

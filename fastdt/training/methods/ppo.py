@@ -52,9 +52,10 @@ from fastdt.training.run.learner import Learner, Setup, copy_into
 from fastdt.training.run.rounds import OnlineLearner, Rounds, random_episodes
 
 _EPSILON = 1e-8
-_MAX_LOG_RATIO = math.log(10)  # With a negative advantage, the clipped loss alone has no bound.
-_FIRST_RAW_LOG_STD = 0.3  # It gives a standard deviation of 0.62 before tanh.
-_SHUFFLING, _LOSS_NOISE = 3, 4  # They keep the run's random streams apart.
+# As in dual-clip PPO: with a negative advantage, the usual clip leaves the loss unbounded.
+_MAX_LOG_RATIO = math.log(10)
+_FIRST_RAW_LOG_STD = 0.3  # The head maps x to log std -5 + 3.5 (tanh x + 1), so std is 0.62.
+_SHUFFLE_STREAM, _LOSS_STREAM = 3, 4  # They keep the run's random streams apart.
 _TRAINER, _TARGETS = "trainer.", "targets"  # These are names in the run's state file.
 
 
@@ -62,14 +63,14 @@ _TRAINER, _TARGETS = "trainer.", "targets"  # These are names in the run's state
 class PPOConfig(ScratchConfig, OptimizerConfig, BlockConfig, SizeConfig):
     episodes_per_round: Setting[int, "Up to 64 are played at once.", BATCH] = 64
     minibatches: Setting[int, "Parts of a round's episodes. An update takes one.", POSITIVE] = 4
-    segment: Setting[int, "Steps that a gradient flows through.", between(1, MAX_CONTEXT)] = 128
+    segment: Setting[int, "Steps of truncated backpropagation.", between(1, MAX_CONTEXT)] = 128
     discount: Setting[float, "The discount of future rewards, gamma.", SHARE] = 0.99
     gae_lambda: Setting[float, "The lambda of generalised advantage estimation.", SHARE] = 0.9
     clip: Setting[float, "The probability ratio is clipped to 1 ± this.", POSITIVE_SHARE] = 0.2
-    value_weight: Setting[float, "Weighs the value's squared error.", NOT_NEGATIVE] = 0.5
-    entropy_weight: Setting[float, "Weighs the entropy bonus.", NOT_NEGATIVE] = 0.01
+    value_weight: Setting[float, "The coefficient of the value loss.", NOT_NEGATIVE] = 0.5
+    entropy_weight: Setting[float, "The coefficient of the entropy bonus.", NOT_NEGATIVE] = 0.01
     contrastive_weight: Setting[float, "Weighs CoBERL's loss. Try 0.05.", NOT_NEGATIVE] = 0
-    span_penalty: Setting[float, "The loss for each step of a layer's span.", NOT_NEGATIVE] = 2e-6
+    span_penalty: Setting[float, "The L1 penalty on attention spans.", NOT_NEGATIVE] = 2e-6
     buffer_steps: Setting[int, "The most steps of one round that are learned from."] = 10_000_000
     steps: int = 2000
     updates_per_round: int = 8
@@ -225,11 +226,11 @@ class PPO(OnlineLearner):
         config, rollouts = self._config, self._rollouts
         step_in_epoch = step % config.updates_per_round % config.minibatches
         # The seed is the epoch's first step, so all its updates get the same order.
-        shuffling = np.random.default_rng([config.seed, step - step_in_epoch, _SHUFFLING])
+        shuffling = np.random.default_rng([config.seed, step - step_in_epoch, _SHUFFLE_STREAM])
         minibatches = self._split(shuffling.permutation(len(rollouts.lengths)))
         episodes = minibatches[step_in_epoch % len(minibatches)]
 
-        rng = np.random.default_rng([config.seed, step, _LOSS_NOISE])
+        rng = np.random.default_rng([config.seed, step, _LOSS_STREAM])
         means: Counter[str] = Counter()
         for segment in rollouts.segments(self._model, episodes, config.segment):
             # Each segment counts by its share of the minibatch's actions.
