@@ -108,7 +108,7 @@ class _Episode:
         self._forward, self._spec, rng = forward, spec, np.random.default_rng(0)
         self._length = length = 2 * spec.context + 2
         weights = forward.parameters() if isinstance(forward, nn.Module) else ()
-        self._device = next((x.device for x in weights), torch.device("cpu"))
+        self._like = next(iter(weights), torch.empty(0))  # has the device and the type
         shapes = (), spec.state_shape, (spec.n_actions,)
         self._steps = [rng.standard_normal((length, *shape), np.float32) for shape in shapes]
         if discrete:
@@ -123,7 +123,8 @@ class _Episode:
         first = max(end - self._spec.context, 0)
         arrays = [x[first:end].copy() for x in self._steps] + [np.arange(first, end)]
         arrays[2][-1] = 0
-        return [torch.from_numpy(x)[None].to(self._device) for x in arrays]
+        *floats, timesteps = (torch.from_numpy(x)[None].to(self._like.device) for x in arrays)
+        return [*(x.to(self._like.dtype) for x in floats), timesteps]
 
     def check(self, policy: Policy) -> None:
         returns, states, actions = self._steps

@@ -228,7 +228,7 @@ PLANTED = {
     "changes count": lambda: count_calls,
     "what history holds": lambda: remember_in_a_deque,
     "writes to": lambda: remember_in_a_buffer,
-    "differ by": lambda: remember_in_an_attribute,
+    "reads last, which changes": lambda: remember_in_an_attribute,
     "what seen holds": remember_in_a_closure,
     "reads a later one": lambda: lambda _, x: x + x.roll(-1, 1),
     "Python reads a value": lambda: lambda _, x: x * x.max().item(),

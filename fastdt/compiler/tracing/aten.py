@@ -314,7 +314,7 @@ def look_up_along(table: Symbolic, axis: int, indices: Symbolic) -> Symbolic:
     return table.new(np.moveaxis(found, range(n_axes), range(axis, axis + n_axes)))
 
 
-# The recorder moves the IDs itself where these three have constant indices.
+# The recorder moves the IDs itself where these have constant indices.
 RULES["index_select"] = look_up_along
 
 
@@ -339,6 +339,19 @@ def gather(table: Symbolic, dim: int, indices: Symbolic, sparse_grad: bool = Fal
     if (rows != rows[:, :1]).any() or along.shape[1:] != np.moveaxis(table.ids, dim, 0).shape[1:]:
         indices.constant("an index")
     return look_up_along(table, dim, indices.new(rows[:, 0]))
+
+
+@rule
+def scatter(x: Symbolic, dim: int, indices: Symbolic, value: Any) -> Symbolic:
+    """Of one value into each row, as makes a one-hot vector."""
+    if (
+        dim not in (-1, x.ids.ndim - 1)
+        or indices.ids.shape != (*x.ids.shape[:-1], 1)
+        or isinstance(value, Symbolic)
+    ):
+        indices.constant("an index")
+    one_hot = _look_up(np.eye(x.ids.shape[-1], dtype=np.float32), indices.new(indices.ids[..., 0]))
+    return one_hot * value + x * (one_hot * -1 + 1)
 
 
 def _windows(

@@ -116,4 +116,6 @@ def _refuse_computed_mask(trace: Trace, *sides: Ids) -> None:
         if not (products and trace.needed_by(side)[products[-1].outputs].any())
     ]
     if len(masks) == 1:
-        raise UnsupportedError("attention's mask depends on its inputs", Line.running(), masks[0])
+        raise UnsupportedError(
+            "attention's mask or bias depends on its inputs", Line.running(), masks[0]
+        )

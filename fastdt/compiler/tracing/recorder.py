@@ -56,7 +56,11 @@ _COMPUTED_TYPES = {torch.float32, torch.float64, torch.int64, torch.int32, torch
 
 
 def _tensors(values: Any) -> list[Tensor]:
-    return [x for x in tree_leaves(values) if isinstance(x, Tensor)]
+    """Those that are plain blocks of memory."""
+    leaves = tree_leaves(values)
+    return [
+        x for x in leaves if isinstance(x, Tensor) and x.layout is torch.strided and not x.is_nested
+    ]
 
 
 def _storage(tensor: Tensor) -> int:
@@ -179,6 +183,10 @@ class Recorder(Effects):
 
     def _record(self, func: Any, args: Any, kwargs: Any) -> Any:
         name, given = func.overloadpacket.__name__, _tensors((args, kwargs))
+        if len(given) < sum(isinstance(x, Tensor) for x in tree_leaves((args, kwargs))):
+            raise UnsupportedError("it uses a sparse or nested tensor", Line.running())
+        if name == "_nested_tensor_from_mask_left_aligned":  # it reads only the mask
+            given = given[1:]
         traced = [x for x in given if _storage(x) in self._ids]
         if not traced or name in _SHAPE_ONLY or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
@@ -231,6 +239,9 @@ class Recorder(Effects):
         if rule and _accepts(rule, args, kwargs):
             values = rule(*symbolic_args, **symbolic_kwargs)
             if values is not NotImplemented:
+                if name in ("mul", "pow") and result.dtype in (torch.int64, torch.int32):
+                    # The engine's float32 skips larger integers, so those become infinite.
+                    values = values("divide", values("abs")("less", 2**24))
                 return [x.ids for x in (values if isinstance(values, tuple) else (values,))]
         return list(map(self.ids, _tensors(self._decompose(func, args, kwargs))))
 
@@ -338,13 +349,19 @@ def _attention(
     scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
         scores = scores.where(torch.ones_like(scores, dtype=torch.bool).tril(), -math.inf)
+    is_blind = None  # by query: whether it sees no key. Such a one sees the first, and gives zeros.
     if attn_mask is not None:
+        hidden = ~attn_mask if attn_mask.dtype == torch.bool else attn_mask == -math.inf
+        is_blind = hidden.all(-1, keepdim=True)
+        shown = is_blind & (torch.arange(scores.shape[-1], device=scores.device) == 0)
+        attn_mask = attn_mask.expand_as(shown).masked_fill(shown, attn_mask.dtype == torch.bool)
         scores = (
             scores.where(attn_mask, -math.inf)
             if attn_mask.dtype == torch.bool
             else scores + attn_mask
         )
-    return functional.dropout(scores.softmax(-1), dropout_p) @ value
+    mixed = functional.dropout(scores.softmax(-1), dropout_p) @ value
+    return mixed if is_blind is None else mixed.where(~is_blind, 0)
 
 
 def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:

@@ -1,11 +1,11 @@
 """Lets gradients flow through results that the engine computed, for loops that leave them on."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 
 class Recomputed(torch.autograd.Function):
@@ -20,22 +20,45 @@ class Recomputed(torch.autograd.Function):
         *inputs: Tensor,  # the arguments, and then the weights
     ) -> tuple[Tensor, ...]:
         # A loop goes on writing into its buffers, so the arguments are copied.
-        ctx.arguments = [x.clone() for x in inputs[:n_arguments]]
-        ctx.recompute = recompute
-        ctx.save_for_backward(*inputs[n_arguments:])  # a change to one of these is then an error
+        ctx.arguments = [(x, x.clone()) for x in inputs[:n_arguments]]
+        ctx.recompute, ctx.weights = recompute, inputs[n_arguments:]
         ctx.set_materialize_grads(False)
         return tuple(results)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *at_results: Tensor | None) -> tuple[Tensor | None, ...]:
-        needed = ctx.needs_input_grad[3:]
+        needed, is_differentiated = ctx.needs_input_grad[3:], torch.is_grad_enabled()
+        arguments = []
+        for (given, copy), is_needed in zip(ctx.arguments, needed, strict=False):
+            if not (is_needed and is_differentiated):
+                arguments.append(copy.detach().requires_grad_(is_needed))
+            elif given.is_leaf and given.equal(copy):
+                arguments.append(given)
+            else:  # the gradients below would also flow through its history, and so count twice
+                raise RuntimeError(
+                    "fastdt cannot give second derivatives through this call's computed arguments. "
+                    "Undo it first, with fastdt.accelerate(model, enabled=False)"
+                )
         with torch.enable_grad():
-            arguments = [
-                x.detach().requires_grad_(on) for x, on in zip(ctx.arguments, needed, strict=False)
-            ]
             pairs = zip(ctx.recompute(arguments), at_results, strict=True)
-            results, weights = zip(*((x, at) for x, at in pairs if at is not None), strict=True)
-        inputs = [x for x, on in zip([*arguments, *ctx.saved_tensors], needed, strict=True) if on]
-        gradients = iter(torch.autograd.grad(results, inputs, weights, allow_unused=True))
+            results, factors = zip(*((x, at) for x, at in pairs if at is not None), strict=True)
+        inputs = [x for x, on in zip([*arguments, *ctx.weights], needed, strict=True) if on]
+        with _without_hooks(inputs):
+            found = torch.autograd.grad(
+                results, inputs, factors, create_graph=is_differentiated, allow_unused=True
+            )
+        gradients = iter(found)
         return None, None, None, *(next(gradients) if on else None for on in needed)
+
+
+@contextmanager
+def _without_hooks(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """The outer backward pass calls them, once it has all of a tensor's gradient."""
+    tables = [(x._backward_hooks, dict(x._backward_hooks)) for x in tensors if x._backward_hooks]
+    for table, _ in tables:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in tables:
+            table.update(hooks)

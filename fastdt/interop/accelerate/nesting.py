@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from enum import Enum
-from types import FunctionType, NoneType
+from types import FunctionType, MemberDescriptorType, NoneType
 from typing import Any
 from weakref import ReferenceType
 
@@ -51,22 +51,41 @@ def template(value: Any, tensors: list[Tensor]) -> Rebuild:
         parts, make = [template(item, tensors) for item in value], getattr(kind, "_make", kind)
         return lambda new: make([part(new) for part in parts])
     base: Any = next((x for x in (OrderedDict, dict) if isinstance(value, x)), object)
-    if kind is not dict and (kind.__new__ is not base.__new__ or not hasattr(value, "__dict__")):
+    slots = [
+        name
+        for each in kind.__mro__
+        for name, x in vars(each).items()
+        if type(x) is MemberDescriptorType
+    ]
+    if kind is not dict and (
+        kind.__new__ is not base.__new__ or not (slots or hasattr(value, "__dict__"))
+    ):
         raise UnsupportedError(f"it returns a {kind.__name__}, which is not made of tensors")
+    named = getattr(value, "__dict__", {}) | {
+        x: getattr(value, x) for x in slots if hasattr(value, x)
+    }
     items, attributes = (
         [(key, template(item, tensors)) for key, item in pairs]
-        for pairs in (
-            () if base is object else base.items(value),
-            getattr(value, "__dict__", {}).items(),
-        )
+        for pairs in (() if base is object else base.items(value), named.items())
     )
+
+    store: Any = object.__setattr__ if slots else _store_in_dict
 
     def rebuild(new: Sequence[Tensor]) -> Any:
         copy = base.__new__(kind)
         for key, part in items:
             base.__setitem__(copy, key, part(new))
         for name, part in attributes:
-            copy.__dict__[name] = part(new)
+            store(copy, name, part(new))
         return copy
 
     return rebuild
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    template(value, tensors := list[Tensor]())
+    return tensors
+
+
+def _store_in_dict(target: Any, name: str, value: Any) -> None:
+    vars(target)[name] = value

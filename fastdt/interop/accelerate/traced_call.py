@@ -13,7 +13,7 @@ from fastdt.compiler.tracing.trace import Ids, Trace, UnsupportedError, constant
 from fastdt.compiler.tracing.windows import compile_call
 from fastdt.interop.accelerate.adapter import array
 from fastdt.interop.accelerate.engines import Engines
-from fastdt.interop.accelerate.nesting import Rebuild, template
+from fastdt.interop.accelerate.nesting import Rebuild, template, tensors_in
 from fastdt.interop.accelerate.windows import MAX_STEPS, DeclinedError
 
 _TOLERANCE = 1e-4  # of a result's largest value, or of 1
@@ -52,6 +52,8 @@ class CompiledMethod:
             raise UnsupportedError(f"it is given a tensor of {unusual[0]}")
         expected = list[Tensor]()
         self.rebuild: Rebuild = template(result, expected)
+        if not expected:
+            raise UnsupportedError("it returns no tensor")
         self.differentiable = [x.requires_grad for x in expected]
         self._unknown = [i for i, x in enumerate(tensors) if i not in masks and x.numel()]
         self._on_cpu = all(x.is_cpu for x in (*tensors, *expected))
@@ -101,24 +103,7 @@ class CompiledMethod:
         expected: list[Tensor],
         engines: Engines,
     ) -> None:
-        recorder, outputs = Recorder(), list[Tensor]()
-        given = [
-            x if axis is None else x.narrow(axis, 0, 1)
-            for x, axis in zip(tensors, self._axes, strict=True)
-        ]
-        for index, (x, row) in enumerate(zip(tensors, given, strict=True)):
-            if index in self._unknown:
-                given[index] = recorder.argument(row)
-            elif not (x == row).all():
-                raise UnsupportedError("the rows of its batch have different masks")
-        try:
-            template(recorder.run(lambda: function(given)), outputs)
-        except UnsupportedError as error:
-            raise self._as_masks(error, recorder.trace, tensors) from None
-        except Exception as error:  # whatever the model raises for one row
-            raise recorder.effect or UnsupportedError(
-                f"it fails on one row of its batch: {error!r}"
-            ) from None
+        recorder, given, outputs = self._record(function, tensors, n_rows=1)
         if len(outputs) != len(expected):
             raise UnsupportedError("its results take another form for one row of its batch")
 
@@ -133,6 +118,8 @@ class CompiledMethod:
             )
             for row, x in zip(outputs, expected, strict=True)
         ]
+        if self._n_rows > 1:
+            self._check_rows_are_independent(function, tensors)
         trace, results = recorder.trace, list(map(recorder.ids, outputs))
         self._has_guards = bool(trace.guards)
         integers = {
@@ -151,6 +138,47 @@ class CompiledMethod:
         ):
             raise UnsupportedError("its batch is so large that its own code is the faster")
         self._call = engines.call_for(compiled)
+
+    def _record(
+        self, function: Function, tensors: Sequence[Tensor], n_rows: int
+    ) -> tuple[Recorder, list[Tensor], list[Tensor]]:
+        """A call with this many rows of the batch: its recorder, its tensors and its results'."""
+        recorder, given = Recorder(), []
+        for index, (x, axis) in enumerate(zip(tensors, self._axes, strict=True)):
+            rows = x if axis is None else x.narrow(axis, 0, n_rows)
+            given.append(recorder.argument(rows) if index in self._unknown else rows)
+            if (
+                index not in self._unknown
+                and axis is not None
+                and not (x == x.narrow(axis, 0, 1)).all()
+            ):
+                raise UnsupportedError("the rows of its batch have different masks")
+        try:
+            return recorder, given, tensors_in(recorder.run(lambda: function(given)))
+        except UnsupportedError as error:
+            raise self._as_masks(error, recorder.trace, tensors) from None
+        except Exception as error:  # whatever the model raises for fewer rows
+            raise recorder.effect or UnsupportedError(
+                f"it fails on part of its batch: {error!r}"
+            ) from None
+
+    def _check_rows_are_independent(self, function: Function, tensors: Sequence[Tensor]) -> None:
+        """Equal rows, such as the timesteps of environments in step, would hide this from a comparison."""
+        recorder, _, outputs = self._record(function, tensors, n_rows=2)
+        trace, reads = recorder.trace, []  # by row, and then by ID: whether a value depends on it
+        for row in range(2):
+            marks = np.full(trace.size, -1, np.int32)
+            for ids, index in zip(trace.arguments, self._unknown, strict=True):
+                if (axis := self._axes[index]) is not None:
+                    marks[ids.take(row, axis)] = 0
+            reads.append(trace.propagate_max(lambda _: None, marks) == 0)
+        crossed = [(reads[0] & reads[1])[guard.ids.clip(0)] for guard in trace.guards]
+        for output, (_, axis, _) in zip(outputs, self._results, strict=True):
+            ids = recorder.ids(output).clip(0)
+            halves = [ids, ids] if axis is None else np.split(ids, 2, axis)
+            crossed += [reads[1][halves[0]], reads[0][halves[1]]]
+        if any(x.any() for x in crossed):
+            raise UnsupportedError("the rows of its batch affect each other")
 
     def _as_masks(
         self, error: UnsupportedError, trace: Trace, tensors: Sequence[Tensor]
@@ -183,9 +211,8 @@ class CompiledMethod:
             _random_like(x, generator) if i in self._unknown else x for i, x in enumerate(tensors)
         ]
         try:
-            actual, expected = self(probe), []
             with torch.no_grad():
-                template(function(probe), expected)
+                actual, expected = self(probe), tensors_in(function(probe))
         except Exception:  # these arguments break a guard, or a rule of the model's
             return
         _compare(actual, expected)
