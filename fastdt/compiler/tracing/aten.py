@@ -334,11 +334,13 @@ def gather(table: Symbolic, dim: int, indices: Symbolic, sparse_grad: bool = Fal
     if dim in (-1, table.ids.ndim - 1) and indices.ids.shape[:-1] == table.ids.shape[:-1]:
         one_hot = _look_up(np.eye(n_columns, dtype=np.float32), indices)
         return sum_(table.new(table.ids[..., None, :])("keep_where", one_hot), -1)
-    along = np.moveaxis(indices.ids, dim, 0)
-    rows = along.reshape(len(along), -1)
-    if (rows != rows[:, :1]).any() or along.shape[1:] != np.moveaxis(table.ids, dim, 0).shape[1:]:
+    dim %= table.ids.ndim
+    tables = table.ids.reshape(-1, *table.ids.shape[dim:])  # one for each row of a batch
+    rows = indices.ids.reshape(*indices.ids.shape[: dim + 1], -1)
+    is_whole = indices.ids.shape[dim + 1 :] == tables.shape[2:] and (rows == rows[..., :1]).all()
+    if not (is_whole and (tables == tables[0]).all()):
         indices.constant("an index")
-    return look_up_along(table, dim, indices.new(rows[:, 0]))
+    return look_up_along(table.new(tables[0]), 0, indices.new(rows[..., 0]))
 
 
 @rule

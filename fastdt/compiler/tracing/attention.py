@@ -29,13 +29,6 @@ def product(trace: Trace, left: Ids, right: Ids) -> Ids:
         if in_order and left.shape == weights.bias.shape:
             return trace.apply(Attention(weights, right.copy()), weights.queries, right.shape[2])
     keys = right.transpose(0, 2, 1)
-    if 0 < (n_terms := int((left != 0).sum(2).max())) <= left.shape[2] / 2 and _is_square(left):
-        # The left is a band matrix, as in a dynamic convolution. Each row's zeros come first here.
-        places = np.argsort(left != 0, 2, kind="stable")[..., -n_terms:]
-        factors = np.take_along_axis(left, places, 2)[:, :, None]  # [batch, rows, 1, terms]
-        chosen = np.take_along_axis(keys[:, None], places[:, :, None], 3) * (factors != 0)
-        terms = trace.pointwise("multiply", factors, chosen)
-        return trace.apply(trace.intern(Reduction, "sum", n_terms), terms)[..., 0]
     if 1 in (*left.shape[1:], right.shape[2]):  # a vector, as in a state-space model
         terms = trace.pointwise("multiply", left[:, :, None], keys[:, None])
         ids = trace.apply(trace.intern(Reduction, "sum", keys.shape[2]), terms)[..., 0]
@@ -44,10 +37,6 @@ def product(trace: Trace, left: Ids, right: Ids) -> Ids:
         ids = trace.opaque(reason, (*left.shape[:2], right.shape[2]), left.copy(), keys.copy())
     trace.applications[-1].attention_part = left.copy(), keys.copy()
     return ids
-
-
-def _is_square(matrices: Ids) -> bool:
-    return matrices.shape[1] <= matrices.shape[2] < 2 * matrices.shape[1]
 
 
 def softmax(trace: Trace, scores: Ids) -> Ids | None:

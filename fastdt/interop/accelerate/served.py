@@ -23,7 +23,7 @@ def check_only_tensors(written: Sequence[Attribute]) -> None:
             tensors = tensors_in(vars(layer)[name])
         except UnsupportedError:
             tensors = []
-        if not tensors or any(x.requires_grad for x in tensors):
+        if not tensors:
             raise UnsupportedError(f"it keeps state between calls: it changes {name}")
 
 
@@ -46,7 +46,7 @@ class ServedForm:
     def __call__(self, tensors: list[Tensor]) -> Any:
         results, compiled = self.compiled(tensors), self.compiled
         if self._written:
-            self._write_attributes([x.detach().clone() for x in tensors])
+            self._write_attributes([x.clone() for x in tensors])
         if any(compiled.differentiable):
             inputs = *tensors, *self._assumptions.weights
             attached = iter(
@@ -75,9 +75,11 @@ class ServedForm:
                 return self._differentiable(tensors_in(self._function(arguments)))
 
     def _write_attributes(self, arguments: list[Tensor]) -> None:
+        had_gradients = torch.is_grad_enabled()
+
         @cache
         def compute() -> Sequence[Tensor | None]:
-            with own_code(self._module, evaluating=True), torch.no_grad():
+            with own_code(self._module, evaluating=True), torch.set_grad_enabled(had_gradients):
                 if not self._assumptions.hold():
                     return [None] * self._n_written
                 with removed(self._assumptions.ignored):
