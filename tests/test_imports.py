@@ -23,7 +23,7 @@ LAYERS = [
     {"engines"},
     {"compiler"},
     {"models"},
-    {"spec", "checkpoint", "bins", "countdown"},
+    {"spec", "checkpoint", "bins"},
     {"_util"},  # Also the compiled extensions, whose names begin with an underscore.
 ]
 

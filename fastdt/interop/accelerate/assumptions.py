@@ -53,6 +53,6 @@ class Assumptions:
             return self._watch.is_unchanged()
 
     def unrelated_changes(self) -> list[Attribute]:
-        """The changed attributes that no traced code names, such as a history that a wrapper keeps."""
+        """Changed attributes that no traced code names, such as a wrapper's history."""
         changed = self._state.changed_attributes()
         return [x for x in changed if x.name not in self._names and x.name not in _LAYER_INTERNALS]

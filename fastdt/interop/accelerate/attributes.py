@@ -1,4 +1,4 @@
-"""Attributes that change from call to call and that traced code never reads, such as attention maps."""
+"""Attributes that each call changes and that traced code never reads, such as attention maps."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

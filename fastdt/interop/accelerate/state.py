@@ -42,7 +42,8 @@ class Variable(NamedTuple):
     @property
     def key(self) -> object:
         """The same for two readings of one variable."""
-        return self.name, *map(id, (getattr(self.read.func, "__self__", None), *self.read.args))
+        read: Any = self.read
+        return self.name, *map(id, (getattr(read.func, "__self__", None), *read.args))
 
 
 class ReachableState:
@@ -112,7 +113,7 @@ class ReachableState:
         )
 
     def variables(self, names: Container[str]) -> list[Variable]:
-        """Those with one of these names. A deque counts as a variable that says if it is unchanged."""
+        """Those with one of these names. For a deque, the value is whether it is unchanged."""
         deques = [
             Variable(name, partial(_holds, x, items), True)
             for name, x, items in self._containers

@@ -163,7 +163,7 @@ class CompiledMethod:
             ) from None
 
     def _check_rows_are_independent(self, function: Function, tensors: Sequence[Tensor]) -> None:
-        """Equal rows, such as the timesteps of environments in step, would hide this from a comparison."""
+        """A comparison would miss this where rows are equal, as timesteps often are."""
         recorder, _, outputs = self._record(function, tensors, n_rows=2)
         trace, reads = recorder.trace, []  # by row, and then by ID: whether a value depends on it
         for row in range(2):

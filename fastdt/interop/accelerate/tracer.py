@@ -92,7 +92,7 @@ class Tracer:
         if n_rare := sum(not (form.served or form.problem) for form in self._forms.values()):
             yield f"{n_rare} forms of call have not come often enough to be traced"
         if self._n_restarts:
-            yield f"its weights or settings have changed {self._n_restarts} times since it was first traced"
+            yield f"its weights or settings have changed {self._n_restarts} times since tracing"
 
     def _follow_change(self) -> None:
         ignored = self._assumptions.ignored

@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium.spaces import Discrete
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from fastdt._util.plain_data import whole_number
 from fastdt.checkpoint import Checkpoint
-from fastdt.countdown import Countdown
 from fastdt.data import Hindsight, TrajectoryBuffer
 from fastdt.data.arrays import Array, as_column, as_parts, check_rows
 from fastdt.envs import Envs
@@ -117,7 +116,7 @@ class Planner:
         self._batched = num_envs is not None
         # Without a seed none is kept, since forked workers would all draw alike from it.
         self._rng = None if seed is None else np.random.default_rng(seed)
-        self._countdown = Countdown(horizon, True, num_envs)
+        self._horizon, self._elapsed = horizon, np.zeros(num_envs or 1, int)
         self._units = ToModelUnits(model, acting, torch.device("cpu"))
         data = stored_buffer(state.tensors)
         self._layout = data.layout
@@ -144,7 +143,11 @@ class Planner:
         env_ids: ArrayLike | None = None,
     ) -> Array:
         """As `Policy.act`. The observation's desired goal and the earned reward play no part."""
-        steps_left = self._countdown.steps_left(first, env_ids).reshape(-1)
+        rows = self._rows(env_ids)
+        if np.shape(first) not in ((), rows.shape):
+            raise ValueError(f"first has shape {np.shape(first)}, expected {rows.shape}")
+        elapsed = np.where(False if first is None else first, 0, self._elapsed[rows])
+        steps_left = (self._horizon - elapsed % self._horizon).reshape(-1)
         observations = self._flattened(obs, len(steps_left))[:, None].repeat(self._n_candidates, 1)
         here = observations[..., self._achieved]
         unit = np.array(self._acting.state_std[self._achieved])
@@ -165,12 +168,24 @@ class Planner:
         chosen = np.tanh(unsquashed[best + self._n_candidates * np.arange(len(best))])
         actions = self._acting.action_offset + self._acting.action_scale * chosen
         actions = actions.astype(np.float32)
-        self._countdown.advance(first, env_ids)
+        self._elapsed[rows] = elapsed + 1  # last, so that a refused step does not count
         return actions if self._batched else actions[0]
 
     def reset(self, *, env_ids: ArrayLike | None = None) -> None:
         """Begins new episodes, in every environment or in `env_ids`."""
-        self._countdown.reset(self._countdown.checked(None, env_ids), env_ids)
+        self._elapsed[self._rows(env_ids)] = 0
+
+    def _rows(self, env_ids: ArrayLike | None) -> NDArray[Any]:
+        """[n], or [] without `num_envs`."""
+        count = len(self._elapsed)
+        if env_ids is None:
+            return np.arange(count) if self._batched else np.array(0)
+        if not self._batched:
+            raise ValueError("env_ids needs a policy that was loaded with num_envs")
+        ids = np.asarray(env_ids)
+        if ids.size and (ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= count):
+            raise ValueError(f"env_ids must be a list of integers from 0 to {count - 1}")
+        return ids.astype(int)
 
     def _flattened(self, obs: Any, n_rows: int) -> Array:
         if isinstance(obs, Mapping):  # as in `Policy.act`, other keys are ignored
