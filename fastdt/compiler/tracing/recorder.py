@@ -8,6 +8,7 @@ import inspect
 import math
 import sys
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -329,8 +330,10 @@ class _PythonReads(TorchFunctionMode):
             functional.one_hot: _one_hot,
         }
         if func is functional.multi_head_attention_forward:  # which calls the first of those
+            # A copy that does not hand the call back to this mode, which stays on for its body.
+            names = func.__globals__ | {"has_torch_function": lambda _: False}
             with self:
-                return torch.overrides.redispatch_function(func, types, args, kwargs)
+                return FunctionType(func.__code__, names, None, func.__defaults__)(*args, **kwargs)
         return spelled_out.get(func, func)(*args, **kwargs)
 
 
