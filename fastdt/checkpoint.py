@@ -97,7 +97,7 @@ class Checkpoint:
     def spec[Spec: PolicySpec](self, kind: type[Spec]) -> Spec:
         """`model`, for code that works on only one kind of model."""
         if not isinstance(self.model, kind):
-            raise ValueError(f"this needs a {kind.title}, and was given a {self.model.title}")
+            raise ValueError(f"this needs a {kind.title}, not a {self.model.title}")
         return self.model
 
     @property
