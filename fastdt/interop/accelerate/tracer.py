@@ -1,5 +1,6 @@
 """Learns which calls a loop repeats, and compiles those by tracing the model's own code."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from fastdt.interop.accelerate.original import check_no_hooks, own_code
 from fastdt.interop.accelerate.served import ServedForm, check_only_tensors
 from fastdt.interop.accelerate.state import CodeInUse, ReachableState
 from fastdt.interop.accelerate.traced_call import CompiledMethod, MasksNeededError
+from fastdt.interop.accelerate.unused import Arguments, ReadError, UnusedArguments, with_unreadable
 from fastdt.interop.accelerate.watch import Watch
 from fastdt.interop.accelerate.windows import DeclinedError
 
@@ -37,10 +39,9 @@ class _Form:
 
 class _Call(NamedTuple):
     method: Callable[..., Any]
-    arguments: tuple[tuple[Any, ...], dict[str, Any]]
-    signature: tuple[
-        Hashable, ...
-    ]  # all about the method and its arguments but their tensors' values
+    given: Arguments
+    arguments: Arguments  # with a marker in place of each unused one
+    signature: tuple[Hashable, ...]  # the method's name, and `describe` of the arguments
     tensors: list[Tensor]
 
 
@@ -51,6 +52,8 @@ class Tracer:
         self._patience = 0  # how many calls a form must wait, while the model keeps changing
         self._learns = False  # whether a backward pass has gone through one of its calls
         self._masks = dict[Hashable, list[int]]()  # by signature: which tensors are masks
+        self._unused = defaultdict[Hashable, UnusedArguments](UnusedArguments)  # by method
+
         self._restart([])
 
     def _restart(self, ignored: list[Attribute]) -> None:
@@ -62,7 +65,8 @@ class Tracer:
     def answer(self, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Leaves the call to the original by a DeclinedError, or an UnsupportedError with why."""
         tensors = list[Tensor]()
-        signature = name, describe(args, tensors), describe(kwargs, tensors)
+        marked = self._unused[name].marked(args, kwargs)
+        signature = name, describe(marked[0], tensors), describe(marked[1], tensors)
         if not tensors:
             raise DeclinedError
         if not self._assumptions.hold():
@@ -80,8 +84,10 @@ class Tracer:
         gap = self._n_calls - form.last_seen
         form.last_seen, form.count = self._n_calls, form.count + 1
         if form.count**2 <= gap or form.count <= max(1, self._patience):
+            self._unused[name].observe(*marked)
             raise DeclinedError
-        return self._call_and_compile(form, _Call(method, (args, kwargs), signature, tensors))
+        call = _Call(method, (args, kwargs), marked, signature, tensors)
+        return self._call_and_compile(form, call)
 
     def report(self) -> Iterator[str]:
         for form in self._forms.values():
@@ -127,7 +133,8 @@ class Tracer:
         except Exception as error:
             form.problem = _explanation(error)
             raise DeclinedError from None
-        args, kwargs = call.arguments
+        args, kwargs = call.given
+
         with own_code(self._module), CodeInUse() as code, Effects() as effects:
             result = call.method(*args, **kwargs)
         try:
@@ -143,15 +150,24 @@ class Tracer:
             self._masks[call.signature] = sorted(
                 {*self._masks.get(call.signature, ()), *error.indices}
             )
-            self._forms = {key: other for key, other in self._forms.items() if other is not form}
-        except Exception as error:  # the call has its result, which no fault of ours may lose
-            form.problem = _explanation(error)
+            self._forget(form)
+        except (Exception, ReadError) as error:  # no fault of ours may lose the call's result
+            if (unused := self._unused[call.signature[0]]).keys:
+                unused.keys = frozenset()
+                self._forget(form)
+            else:
+                form.problem = _explanation(error)
         return result
+
+    def _forget(self, form: _Form) -> None:
+        self._forms = {key: other for key, other in self._forms.items() if other is not form}
 
     def _compile(
         self, form: _Form, call: _Call, result: Any, state: ReachableState, code: CodeInUse
     ) -> None:
         check_only_tensors(written := state.written_attributes())
+        if written and self._unused[call.signature[0]].keys:  # it may have stored one of those
+            raise ReadError
         if not set(written) <= set(ignored := self._assumptions.ignored):
             forms = self._forms  # those that were compiled may have read these attributes
             self._restart([*ignored, *written])
@@ -159,7 +175,7 @@ class Tracer:
         assumptions, method, rebuild = self._assumptions, call.method, template(call.arguments, [])
 
         def function(tensors: Sequence[Tensor]) -> Any:
-            args, kwargs = rebuild(tensors)
+            args, kwargs = with_unreadable(*rebuild(tensors))
             return method(*args, **kwargs)
 
         def in_isolation(tensors: Sequence[Tensor]) -> Any:
@@ -189,7 +205,7 @@ def _check_arguments_are_unchanged(call: _Call) -> None:
         raise UnsupportedError("it writes to a list or a dict among its arguments")
 
 
-def _explanation(error: Exception) -> str:
+def _explanation(error: BaseException) -> str:
     return (
         str(error) if isinstance(error, ValueError) else f"fastdt failed to compile it: {error!r}"
     )
