@@ -81,7 +81,7 @@ def explain(model: Any) -> str:
     """Which of an accelerated model's calls run on fastdt's engine, and why the others do not."""
     patches = _patches(model)
     lines = [f"{patch.name}: {line}" for patch in patches for line in patch.report()]
-    return "\n".join(dict.fromkeys(lines)) or (
+    return "\n".join(lines) or (
         "it has had no evaluation call yet" if patches else "it is not accelerated"
     )
 

@@ -143,10 +143,10 @@ class Planner:
         env_ids: ArrayLike | None = None,
     ) -> Array:
         """As `Policy.act`. The observation's desired goal and the earned reward play no part."""
-        rows = self._rows(env_ids)
-        if np.shape(first) not in ((), rows.shape):
-            raise ValueError(f"first has shape {np.shape(first)}, expected {rows.shape}")
-        elapsed = np.where(False if first is None else first, 0, self._elapsed[rows])
+        rows, first = self._rows(env_ids), np.asarray(False if first is None else first)
+        if first.shape not in ((), rows.shape):
+            raise ValueError(f"first has shape {first.shape}, expected {rows.shape}")
+        elapsed = np.where(first, 0, self._elapsed[rows])
         steps_left = (self._horizon - elapsed % self._horizon).reshape(-1)
         observations = self._flattened(obs, len(steps_left))[:, None].repeat(self._n_candidates, 1)
         here = observations[..., self._achieved]
