@@ -1,6 +1,6 @@
 """A traced model's engines. Windows of several lengths share one if their programs agree."""
 
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
@@ -16,17 +16,19 @@ from fastdt.interop.accelerate.windows import n_threads
 _MAX_BYTES = 1 << 29  # of all of one model's programs
 
 
-@dataclass(eq=False)
 class EngineCall:
-    """A later, longer window may replace its engine."""
+    """One layout of window, and the engine that computes it."""
 
-    compiled: CompiledCall  # of the longest window that its engine serves
-    layout: object
-    engine: TracedEngine
-    n_bytes: int
+    def __init__(
+        self, compiled: CompiledCall, layout: object, engine: TracedEngine, n_bytes: int
+    ) -> None:
+        self._layout = layout
+        self.use(compiled, engine, n_bytes)
 
-    def __post_init__(self) -> None:
-        self.run = TracedCall.create(self.engine, self.layout).run
+    def use(self, compiled: CompiledCall, engine: TracedEngine, n_bytes: int) -> None:
+        """`compiled` is the engine's longest window. `n_bytes` is 0 if another call counts them."""
+        self.compiled, self.engine, self.n_bytes = compiled, engine, n_bytes
+        self.run = TracedCall.create(engine, self._layout).run
 
 
 class Engines:
@@ -34,7 +36,7 @@ class Engines:
         self.calls = list[EngineCall]()
 
     def call_for(self, new: CompiledCall) -> EngineCall:
-        """It counts once it is given to `keep`."""
+        """Later calls share its engine only once it is given to `keep`."""
         for old in self.calls:
             if _serves(old.compiled, new):
                 return EngineCall(old.compiled, new.layout, old.engine, 0)
@@ -51,7 +53,7 @@ class Engines:
         served = {key for key, compiled in longest.items() if _serves(new.compiled, compiled)}
         for call in self.calls:
             if id(call.compiled) in served:
-                call.__init__(new.compiled, call.layout, new.engine, 0)  # type: ignore[misc]
+                call.use(new.compiled, new.engine, 0)
         self.calls.append(new)
 
 
