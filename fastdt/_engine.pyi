@@ -24,7 +24,7 @@ class CpuEngine:
         num_envs: int,
         threads: int,
         background: bool,
-        bfloat16: bool,
+        precision: str,
         instruction_set: str,
     ) -> CpuEngine: ...
     @property
@@ -99,7 +99,7 @@ class WindowEngine:
 
     @staticmethod
     def create(
-        program: bytes, units: bytes, threads: int, instruction_set: str, /
+        program: bytes, units: bytes, threads: int, precision: str, instruction_set: str, /
     ) -> WindowEngine: ...
     def run(
         self,
@@ -132,7 +132,12 @@ class TracedEngine:
 
     @staticmethod
     def create(
-        program: bytes, inputs: Sequence[tuple[int, int]], threads: int, instruction_set: str, /
+        program: bytes,
+        inputs: Sequence[tuple[int, int]],
+        threads: int,
+        precision: str,
+        instruction_set: str,
+        /,
     ) -> TracedEngine: ...
     def prepare(self) -> None: ...
     @property
@@ -159,7 +164,7 @@ class BeamEngine:
         beam_tokens: int,
         prefix_tokens: int,
         threads: int,
-        bfloat16: bool,
+        precision: str,
         instruction_set: str,
         /,
     ) -> BeamEngine: ...

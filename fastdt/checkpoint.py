@@ -14,15 +14,15 @@ from safetensors import SafetensorError, safe_open
 
 from fastdt._util.files import atomic_write
 from fastdt._util.plain_data import convert
-from fastdt.spec import ActingSpec, ModelSpec, PolicySpec, TracedSpec, TrajectorySpec
+from fastdt.spec import ActingSpec, CompiledSpec, ModelSpec, PolicySpec, TrajectorySpec
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 FILE_NAME = "policy.safetensors"
 _HEADER_KEY = "fastdt"
 _KINDS: dict[str, type[PolicySpec]] = {
     "decision": ModelSpec,
     "trajectory": TrajectorySpec,
-    "traced": TracedSpec,
+    "compiled": CompiledSpec,
 }
 
 Weights = dict[str, NDArray[np.float32]]
@@ -49,6 +49,13 @@ def _upgrade_version_2(model: dict[str, Any], acting: dict[str, Any]) -> None:
         model.update(kind="decision", rms_norm=False, gated_mlp=False)
 
 
+def _upgrade_version_3(model: dict[str, Any], acting: dict[str, Any]) -> None:
+    acting.update(observation_names=(), action_names=(), data_low=None, data_high=None)
+    if model["kind"] == "traced":
+        model.update(kind="compiled", compiled_attention="window", earlier_steps=0)
+        model.update(return_token=True, reward_head=False, lstm=False)
+
+
 def read_specs(header: dict[str, Any]) -> tuple[PolicySpec, ActingSpec]:
     """From the header of a checkpoint or of a training run, in any format version so far."""
     if (version := header["format_version"]) not in range(1, FORMAT_VERSION + 1):
@@ -57,7 +64,7 @@ def read_specs(header: dict[str, Any]) -> tuple[PolicySpec, ActingSpec]:
             f"{FORMAT_VERSION}: upgrade fastdt"
         )
     model, acting = {**header["model"]}, {**header["acting"]}
-    for upgrade in (_upgrade_version_1, _upgrade_version_2)[int(version) - 1 :]:
+    for upgrade in (_upgrade_version_1, _upgrade_version_2, _upgrade_version_3)[int(version) - 1 :]:
         upgrade(model, acting)
 
     def read(section: str, fields: dict[str, Any], kind: Any) -> Any:

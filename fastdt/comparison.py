@@ -13,7 +13,7 @@ from fastdt.checkpoint import Checkpoint
 from fastdt.engines import EngineOptions
 from fastdt.latency import Latency, measure, synthetic_inputs
 from fastdt.policy import Policy
-from fastdt.spec import ModelSpec, PolicySpec, TracedSpec
+from fastdt.spec import CompiledSpec, ModelSpec, PolicySpec
 
 PAUSES = {"back_to_back": 0.0, "paced": 0.002}  # seconds between calls, in a replay
 
@@ -70,7 +70,7 @@ def variants(checkpoint: Checkpoint, device: str) -> list[tuple[Checkpoint, str]
 
 def reference_name(checkpoint: Checkpoint) -> str:
     """What device="reference" runs. A traced model's checkpoint has none of its PyTorch code."""
-    return "its program in NumPy" if isinstance(checkpoint.model, TracedSpec) else "plain PyTorch"
+    return "its program in NumPy" if isinstance(checkpoint.model, CompiledSpec) else "plain PyTorch"
 
 
 def can_slide(model: PolicySpec) -> bool:

@@ -20,7 +20,7 @@ from fastdt.compiler.tracing.values import Values
 from fastdt.interop.accelerate.original import own_code
 from fastdt.interop.facts import Facts
 from fastdt.policy import Policy
-from fastdt.spec import ActingSpec, TracedSpec
+from fastdt.spec import ActingSpec, CompiledSpec
 
 Forward = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
@@ -57,7 +57,7 @@ def trace(
     """
     engine_options = {name: options.pop(name) for name in _ENGINE_OPTIONS if name in options}
     facts = Facts(options)
-    spec = TracedSpec(tuple(observation_shape), n_actions, context, head="linear", n_bytes=0)
+    spec = CompiledSpec(tuple(observation_shape), n_actions, context, head="linear", n_bytes=0)
     check_fits_in_memory("tracing a window", 64 * spec.context * spec.state_size)
     is_module = isinstance(forward, nn.Module)
     try:
@@ -71,7 +71,7 @@ def trace(
     return Policy(facts.applied_to(checkpoint), **engine_options)
 
 
-def _compile(forward: Forward, spec: TracedSpec, discrete: bool) -> Checkpoint:
+def _compile(forward: Forward, spec: CompiledSpec, discrete: bool) -> Checkpoint:
     episode = _Episode(forward, spec, discrete)
     full, outputs = _record(forward, episode.window(spec.context))
     per_step = 0  # it stays so if the model pads every window to the same length
@@ -104,7 +104,7 @@ def _record(forward: Forward, window: list[Tensor]) -> tuple[Trace, Ids]:
 class _Episode:
     """Random steps in the model's units, enough to fill the window and to slide it all the way."""
 
-    def __init__(self, forward: Forward, spec: TracedSpec, discrete: bool) -> None:
+    def __init__(self, forward: Forward, spec: CompiledSpec, discrete: bool) -> None:
         self._forward, self._spec, rng = forward, spec, np.random.default_rng(0)
         self._length = length = 2 * spec.context + 2
         weights = forward.parameters() if isinstance(forward, nn.Module) else ()

@@ -91,7 +91,7 @@ def test_a_truncated_file_is_refused(saved, kept):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda header, _: header.update(format_version=4), "format version 4.*upgrade"),
+        (lambda header, _: header.update(format_version=5), "format version 5.*upgrade"),
         (lambda header, _: header.pop("acting"), "damaged.*acting"),
         (lambda header, _: header["model"].update(width=64), "the model needs float32 of shape"),
         (lambda header, _: header["model"].update(n_layers=4), "missing: blocks.3"),

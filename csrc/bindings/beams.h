@@ -10,11 +10,11 @@ namespace fastdt {
 
 class BoundBeamEngine {
  public:
-  BoundBeamEngine(const py::bytes& program, const simd::Kernels& kernels, bool bfloat16,
+  BoundBeamEngine(const py::bytes& program, const simd::Kernels& kernels, Precision precision,
                   BeamLimits limits, int threads)
       : kernels(kernels.name),
         group_size(limits.group_size),
-        engine_(read_token_program(view_of(program), kernels, bfloat16), limits, threads) {}
+        engine_(read_token_program(view_of(program), kernels, precision), limits, threads) {}
 
   const std::string kernels;
   const int group_size;

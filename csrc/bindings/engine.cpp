@@ -41,13 +41,11 @@ class PythonEngine final : public Engine {
 struct CpuEngineHandle {
   std::shared_ptr<CpuEngine> engine;
   std::string kernels;
-  bool bfloat16;
   std::shared_ptr<Exclusive> exclusively = std::make_shared<Exclusive>();
 
   bool refill(const py::bytes& program) const {
     bool fits = false;
-    (*exclusively)(
-        false, [&] { fits = refill_program(engine->idle_program(), view_of(program), bfloat16); });
+    (*exclusively)(false, [&] { fits = refill_program(engine->idle_program(), view_of(program)); });
     return fits;
   }
 };
@@ -59,34 +57,45 @@ const simd::Kernels& kernels_named(const std::string& instruction_set) {
   throw py::value_error("this processor cannot run the instruction set " + instruction_set);
 }
 
+Precision precision_named(const std::string& name) {
+  constexpr std::array kNames{"float32", "bfloat16", "int16", "int8"};
+  const auto found = std::ranges::find(kNames, name);
+  if (found == kNames.end()) throw py::value_error("the CPU has no precision " + name);
+  return Precision(found - kNames.begin());
+}
+
 CpuEngineHandle make_cpu_engine(const py::bytes& program, int num_envs, int threads,
-                                bool background, bool bfloat16,
+                                bool background, const std::string& precision,
                                 const std::string& instruction_set) {
-  auto read = read_program(view_of(program), kernels_named(instruction_set), bfloat16);
+  auto read =
+      read_program(view_of(program), kernels_named(instruction_set), precision_named(precision));
   return {std::make_unique<CpuEngine>(std::move(read), num_envs, threads, background),
-          instruction_set, bfloat16};
+          instruction_set};
 }
 
 auto make_window_engine(const py::bytes& program, const py::bytes& units, int threads,
-                        const std::string& instruction_set) {
-  auto read = read_program(view_of(program), kernels_named(instruction_set), /*bfloat16=*/false);
+                        const std::string& precision, const std::string& instruction_set) {
+  auto read =
+      read_program(view_of(program), kernels_named(instruction_set), precision_named(precision));
   return std::make_unique<BoundWindowEngine>(std::move(read), read_rules(view_of(units)), threads);
 }
 
 auto make_shared_engine(const py::bytes& program, const std::vector<std::pair<int, int>>& inputs,
-                        int threads, const std::string& instruction_set) {
-  auto read = read_program(view_of(program), kernels_named(instruction_set), /*bfloat16=*/false);
+                        int threads, const std::string& precision,
+                        const std::string& instruction_set) {
+  auto read =
+      read_program(view_of(program), kernels_named(instruction_set), precision_named(precision));
   std::vector<Columns> columns;
   for (const auto& [offset, width] : inputs) columns.push_back({offset, width});
   return std::make_shared<SharedWindowEngine>(std::move(read), std::move(columns), threads);
 }
 
 auto make_beam_engine(const py::bytes& program, int num_envs, int group_size, int n_beams,
-                      int beam_tokens, int prefix_tokens, int threads, bool bfloat16,
+                      int beam_tokens, int prefix_tokens, int threads, const std::string& precision,
                       const std::string& instruction_set) {
   const BeamLimits limits{num_envs, group_size, n_beams, beam_tokens, prefix_tokens};
-  return std::make_unique<BoundBeamEngine>(program, kernels_named(instruction_set), bfloat16,
-                                           limits, threads);
+  return std::make_unique<BoundBeamEngine>(program, kernels_named(instruction_set),
+                                           precision_named(precision), limits, threads);
 }
 
 // Joins an EpisodeTracker to an engine, and converts Python's arguments and results for them.
@@ -264,11 +273,11 @@ PYBIND11_MODULE(_engine, module) {
     return names;
   });
   module.def("check_program", [](const py::bytes& program) {
-    read_program(view_of(program), *simd::available_kernels().front(), /*bfloat16=*/false);
+    read_program(view_of(program), *simd::available_kernels().front(), Precision::kFloat32);
   });
   sealed<CpuEngineHandle>(module, "CpuEngine")
       .def_static("create", &make_cpu_engine, "program"_a, "num_envs"_a, "threads"_a,
-                  "background"_a, "bfloat16"_a, "instruction_set"_a)
+                  "background"_a, "precision"_a, "instruction_set"_a)
       .def("refill", &CpuEngineHandle::refill)
       .def_readonly("kernels", &CpuEngineHandle::kernels);
   sealed<GraphStream>(module, "GraphStream")

@@ -38,6 +38,11 @@ std::span<const float> Program::keep(std::span<const float> values) {
   return {copy, values.size()};
 }
 
+simd::Packing Program::packing(ProductHints hints) const {
+  if (precision == Precision::kBfloat16 && !hints.full_precision) return simd::Packing::kBfloat16;
+  return hints.sparse_input ? simd::Packing::kSparseInput : simd::Packing::kDense;
+}
+
 simd::PackedWeights Program::pack(std::span<const float> weight, std::span<const float> bias,
                                   simd::Packing packing) {
   require_valid(!bias.empty() && !weight.empty() && weight.size() % bias.size() == 0,

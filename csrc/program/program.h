@@ -140,10 +140,22 @@ struct Stage {
   int width;
 };
 
+// The numbers that a program's matrix products work in.
+enum class Precision { kFloat32, kBfloat16, kInt16, kInt8 };
+
+// What the compiler says of a product. fastdt.compiler.ops.Linear documents the fields.
+struct ProductHints {
+  bool sparse_input = false, full_precision = false;
+};
+
 class Program {
  public:
-  Program(const simd::Kernels& kernels, std::size_t expected_bytes)
-      : kernels(kernels), arena_(expected_bytes) {}
+  Program(const simd::Kernels& kernels, std::size_t expected_bytes,
+          Precision precision = Precision::kFloat32)
+      : kernels(kernels), precision(precision), arena_(expected_bytes) {}
+
+  // How a product's weights are stored at this program's precision.
+  simd::Packing packing(ProductHints hints) const;
 
   // These copy into the program's own memory. Call them in the order in which the ops run: the
   // kernels prefetch whatever follows the matrix that they are reading.
@@ -180,6 +192,7 @@ class Program {
   std::size_t weight_bytes() const { return weight_bytes_; }
 
   const simd::Kernels& kernels;
+  const Precision precision;
   Stage encode, token, window, final;
   std::vector<Columns> tokens;
   int n_inputs, n_kept, n_carried;

@@ -1,8 +1,6 @@
 #include "program/reader.h"
 
 #include <algorithm>
-#include <bit>
-#include <cstring>
 #include <functional>
 #include <utility>
 
@@ -10,129 +8,6 @@
 
 namespace fastdt {
 namespace {
-
-static_assert(std::endian::native == std::endian::little);
-
-constexpr char kMagic[8] = "fastdt\n";
-constexpr int kFormatVersion = 1;
-
-// Values of the format's basic types, in the order in which they lie.
-class Stream {
- public:
-  template <typename T>
-  struct Array {
-    std::vector<int> shape;
-    std::span<const T> values;
-  };
-
-  explicit Stream(Bytes bytes) : rest_(bytes) {
-    require_valid(reinterpret_cast<std::uintptr_t>(bytes.data()) % 4 == 0, "alignment");
-    require_valid(std::memcmp(take(sizeof kMagic), kMagic, sizeof kMagic) == 0, "start");
-    require_valid(integer() == kFormatVersion, "format version");
-  }
-
-  int integer() { return scalar<std::int32_t>(); }
-  double number() { return scalar<double>(); }
-  bool flag() { return choice<bool>(true); }
-  std::vector<int> integers() {
-    return list([&] { return integer(); });
-  }
-
-  template <typename Enum>
-  Enum choice(Enum last) {
-    const int index = integer();
-    require_valid(index >= 0 && index <= static_cast<int>(last), "choice");
-    return static_cast<Enum>(index);
-  }
-
-  template <typename Read>
-  auto list(const Read& read) -> std::vector<decltype(read())> {
-    std::vector<decltype(read())> items;
-    for (int n = count(); n > 0; --n) items.push_back(read());
-    return items;
-  }
-
-  std::string text() {
-    const std::size_t n = count();
-    return {reinterpret_cast<const char*>(take((n + 3) / 4 * 4)), n};
-  }
-
-  std::vector<double> numbers() {
-    return list([&] { return number(); });
-  }
-
-  // A view of the bytes, which must have this many axes.
-  template <typename T = float>
-  Array<T> array(std::size_t n_axes) {
-    std::vector<int> shape = integers();
-    require_valid(shape.size() == n_axes, "array");
-    std::size_t size = 1;
-    for (const int side : shape) {
-      require_valid(side >= 1 && size <= rest_.size() / side, "array");
-      size *= side;
-    }
-    return {std::move(shape), {reinterpret_cast<const T*>(take(size * sizeof(T))), size}};
-  }
-  Array<float> optional_array(std::size_t n_axes) {
-    return flag() ? array(n_axes) : Array<float>{};
-  }
-  std::vector<int> indices() {
-    const std::span<const int> values = array<int>(1).values;
-    return {values.begin(), values.end()};
-  }
-
-  void expect_end() const { require_valid(rest_.empty(), "length"); }
-
- private:
-  const std::byte* take(std::size_t size) {
-    require_valid(size <= rest_.size(), "length");
-    return std::exchange(rest_, rest_.subspan(size)).data();
-  }
-  template <typename T>
-  T scalar() {
-    T value;
-    std::memcpy(&value, take(sizeof value), sizeof value);
-    return value;
-  }
-  int count() {
-    const int n = integer();
-    require_valid(n >= 0, "count");
-    return n;
-  }
-
-  Bytes rest_;
-};
-
-// In braces, C++ evaluates a list from left to right, which is the order of the fields.
-EpisodeRules rules_from(Stream& in) {
-  const EpisodeRules rules{
-      .observation_shape = in.integers(),
-      .observation_keys = in.list([&] { return ObservationKey{in.text(), in.integers()}; }),
-      .n_actions = in.integer(),
-      .head = in.choice(Head::kCategorical),
-      .reward_head = in.flag(),
-      .reads_rewards = in.flag(),
-      .state_mean = in.numbers(),
-      .state_std = in.numbers(),
-      .state_low = in.numbers(),
-      .state_high = in.numbers(),
-      .horizon = in.integer(),
-      .horizon_restarts = in.flag(),
-      .return_scale = in.number(),
-      .return_low = in.number(),
-      .return_high = in.number(),
-      .reward_scale = in.number(),
-      .whole_returns = in.flag(),
-      .delayed_rewards = in.flag(),
-      .action_offset = in.numbers(),
-      .action_scale = in.numbers(),
-      .action_low = in.numbers(),
-      .action_high = in.numbers(),
-      .feed_back_clipped = in.flag(),
-      .sample = in.flag()};
-  rules.check();
-  return rules;
-}
 
 std::vector<CacheShape> caches_from(Stream& in) {
   return in.list([&] {
@@ -144,7 +19,6 @@ std::vector<CacheShape> caches_from(Stream& in) {
 struct ProgramReader {
   Stream& in;
   Program& program;
-  bool bfloat16;
 
   Columns columns() { return {in.integer(), in.integer()}; }
   simd::Activation activation() { return in.choice(simd::Activation::kSilu); }
@@ -158,8 +32,8 @@ struct ProgramReader {
     const Columns source = columns(), target = columns();
     const auto weight = in.array(3), bias = in.array(2);
     Linear op{source, target, {}, activation(), in.flag()};
-    auto packing = in.flag() ? simd::Packing::kSparseInput : simd::Packing::kDense;
-    if (!in.flag() && bfloat16) packing = simd::Packing::kBfloat16;
+    const simd::Packing packing =
+        program.packing({.sparse_input = in.flag(), .full_precision = in.flag()});
     require_valid(std::ranges::equal(bias.shape, std::span(weight.shape).first(2)), "bias");
     const std::size_t n_outputs = weight.shape[1], size = n_outputs * weight.shape[2];
     for (int group = 0; group < weight.shape[0]; ++group) {
@@ -172,7 +46,7 @@ struct ProgramReader {
   Conv conv() {
     const Columns source = columns(), target = columns();
     const auto weight = in.array(2), bias = in.array(1);
-    const auto packing = bfloat16 ? simd::Packing::kBfloat16 : simd::Packing::kDense;
+    const auto packing = program.packing({});
     return {source,       target,       program.pack(weight.values, bias.values, packing),
             activation(), in.indices(), in.indices(),
             in.integer()};
@@ -253,11 +127,11 @@ struct ProgramReader {
 };
 
 std::unique_ptr<Program> program_from(Stream& in, std::size_t n_bytes, const simd::Kernels& kernels,
-                                      bool bfloat16) {
-  auto result = std::make_unique<Program>(kernels, n_bytes + n_bytes / 16);
+                                      Precision precision) {
+  auto result = std::make_unique<Program>(kernels, n_bytes + n_bytes / 16, precision);
   Program& program = *result;
   program.caches = caches_from(in);
-  ProgramReader reader{in, program, bfloat16};
+  ProgramReader reader{in, program};
   auto [encode, token, window, final, padding] = reader.weights();
   program.encode = std::move(encode);
   program.token = std::move(token);
@@ -274,31 +148,25 @@ std::unique_ptr<Program> program_from(Stream& in, std::size_t n_bytes, const sim
   program.sliding = in.flag();
   program.n_action_tokens = in.integer();
   program.prefix = in.flag();
-  if (in.flag()) program.rules = rules_from(in);
+  if (in.flag()) program.rules = read_rules(in);
   program.finish();
   return result;
 }
 
 }  // namespace
 
-EpisodeRules read_rules(Bytes bytes) {
+std::unique_ptr<Program> read_program(Bytes bytes, const simd::Kernels& kernels,
+                                      Precision precision) {
   Stream in(bytes);
-  EpisodeRules rules = rules_from(in);
-  in.expect_end();
-  return rules;
-}
-
-std::unique_ptr<Program> read_program(Bytes bytes, const simd::Kernels& kernels, bool bfloat16) {
-  Stream in(bytes);
-  std::unique_ptr<Program> program = program_from(in, bytes.size(), kernels, bfloat16);
+  std::unique_ptr<Program> program = program_from(in, bytes.size(), kernels, precision);
   in.expect_end();
   return program;
 }
 
-TokenProgram read_token_program(Bytes bytes, const simd::Kernels& kernels, bool bfloat16) {
+TokenProgram read_token_program(Bytes bytes, const simd::Kernels& kernels, Precision precision) {
   Stream in(bytes);
-  TokenProgram program{program_from(in, bytes.size(), kernels, bfloat16)};
-  ProgramReader reader{in, *program.blocks, /*bfloat16=*/false};
+  TokenProgram program{program_from(in, bytes.size(), kernels, precision)};
+  ProgramReader reader{in, *program.blocks};
   program.embeddings = reader.kept(3);
   program.positions = reader.kept(2);
   program.heads = in.list([&] { return reader.linear().groups[0]; });
@@ -306,11 +174,11 @@ TokenProgram read_token_program(Bytes bytes, const simd::Kernels& kernels, bool 
   return program;
 }
 
-bool refill_program(Program& program, Bytes bytes, bool bfloat16) {
+bool refill_program(Program& program, Bytes bytes) {
   Stream in(bytes);
   if (caches_from(in) != program.caches) return false;
   program.rewind();
-  ProgramReader{in, program, bfloat16}.weights();
+  ProgramReader{in, program}.weights();
   return true;
 }
 

@@ -12,8 +12,6 @@
 
 namespace fastdt {
 
-using Bytes = std::span<const std::byte>;
-
 // fastdt.compiler.program.TokenProgram
 struct TokenProgram {
   std::unique_ptr<Program> blocks;
@@ -21,12 +19,12 @@ struct TokenProgram {
   std::vector<simd::PackedWeights> heads;  // one for each dimension of a step
 };
 
-EpisodeRules read_rules(Bytes bytes);
-std::unique_ptr<Program> read_program(Bytes bytes, const simd::Kernels& kernels, bool bfloat16);
-TokenProgram read_token_program(Bytes bytes, const simd::Kernels& kernels, bool bfloat16);
+std::unique_ptr<Program> read_program(Bytes bytes, const simd::Kernels& kernels,
+                                      Precision precision);
+TokenProgram read_token_program(Bytes bytes, const simd::Kernels& kernels, Precision precision);
 
 // Overwrites the weights with those of a program that has the same ops. If its caches differ,
 // changes nothing and returns false.
-bool refill_program(Program& program, Bytes bytes, bool bfloat16);
+bool refill_program(Program& program, Bytes bytes);
 
 }  // namespace fastdt

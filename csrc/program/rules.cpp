@@ -33,4 +33,42 @@ void EpisodeRules::check() const {
   }
 }
 
+// In braces, C++ evaluates a list from left to right, which is the order of the fields.
+EpisodeRules read_rules(Stream& in) {
+  const EpisodeRules rules{
+      .observation_shape = in.integers(),
+      .observation_keys = in.list([&] { return ObservationKey{in.text(), in.integers()}; }),
+      .n_actions = in.integer(),
+      .head = in.choice(Head::kCategorical),
+      .reward_head = in.flag(),
+      .reads_rewards = in.flag(),
+      .state_mean = in.numbers(),
+      .state_std = in.numbers(),
+      .state_low = in.numbers(),
+      .state_high = in.numbers(),
+      .horizon = in.integer(),
+      .horizon_restarts = in.flag(),
+      .return_scale = in.number(),
+      .return_low = in.number(),
+      .return_high = in.number(),
+      .reward_scale = in.number(),
+      .whole_returns = in.flag(),
+      .delayed_rewards = in.flag(),
+      .action_offset = in.numbers(),
+      .action_scale = in.numbers(),
+      .action_low = in.numbers(),
+      .action_high = in.numbers(),
+      .feed_back_clipped = in.flag(),
+      .sample = in.flag()};
+  rules.check();
+  return rules;
+}
+
+EpisodeRules read_rules(Bytes bytes) {
+  Stream in(bytes);
+  EpisodeRules rules = read_rules(in);
+  in.expect_end();
+  return rules;
+}
+
 }  // namespace fastdt

@@ -4,6 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "program/stream.h"
+
 namespace fastdt {
 
 enum class Head { kTanh, kLinear, kGaussian, kCategorical };
@@ -42,5 +44,9 @@ struct EpisodeRules {
   int n_reward_outputs() const { return reward_head ? n_actions + 1 : 0; }
   int n_outputs() const { return n_action_outputs() + n_reward_outputs(); }
 };
+
+// These throw std::invalid_argument for anything malformed.
+EpisodeRules read_rules(Stream& in);
+EpisodeRules read_rules(Bytes bytes);
 
 }  // namespace fastdt

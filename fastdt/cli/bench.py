@@ -12,7 +12,7 @@ from fastdt.cli.output import HOW_TO_COMPARE, print_json, print_latencies
 from fastdt.comparison import largest_action_difference, time_policy, with_any_target
 from fastdt.engines import EngineOptions
 from fastdt.policy import Policy
-from fastdt.spec import ModelSpec, TracedSpec
+from fastdt.spec import CompiledSpec, ModelSpec
 
 
 def run(
@@ -79,7 +79,7 @@ def run(
         {f"{name}, {labels[key]}": results[name][key] for key in labels for name in results}
     )
     outputs = "logits" if checkpoint.plans or checkpoint.model.head == "categorical" else "actions"
-    source = "NumPy" if isinstance(checkpoint.model, TracedSpec) else "PyTorch"
+    source = "NumPy" if isinstance(checkpoint.model, CompiledSpec) else "PyTorch"
     for name, engine in engines.items():
         print(f"\n{name}: {engine['device']}, {engine['kernels']}, {engine['precision']}")
         if speedup := engine.get("speedup"):

@@ -5,7 +5,7 @@ from typing import Any
 from fastdt.checkpoint import Checkpoint
 from fastdt.compiler import compile_policy, compile_tokens
 from fastdt.compiler.costs import stage_costs
-from fastdt.spec import TracedSpec, TrajectorySpec
+from fastdt.spec import CompiledSpec, TrajectorySpec
 
 
 def summarize_program(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -24,6 +24,6 @@ def summarize_program(checkpoint: Checkpoint) -> dict[str, Any]:
         for name, cost in stage_costs(program).items()
     }
     n_parameters = sum(x.size for x in weights.values())
-    if isinstance(spec, TracedSpec):  # its weights lie within the program's bytes
+    if isinstance(spec, CompiledSpec):  # its weights lie within the program's bytes
         n_parameters = sum(cost.n_bytes for cost in stage_costs(program).values()) // 4
     return {"parameters": n_parameters, "stages": stages}

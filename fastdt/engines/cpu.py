@@ -6,11 +6,11 @@ from fastdt.checkpoint import Checkpoint
 from fastdt.compiler import compile_policy
 from fastdt.compiler.binary import encode
 from fastdt.engines import EngineOptions
-from fastdt.spec import TracedSpec
+from fastdt.spec import CompiledSpec
 
 
 def program_bytes(checkpoint: Checkpoint) -> bytes:
-    if isinstance(checkpoint.model, TracedSpec):
+    if isinstance(checkpoint.model, CompiledSpec):
         return checkpoint.weights["program"].tobytes()
     return encode(compile_policy(checkpoint.model, checkpoint.weights))
 
@@ -21,6 +21,6 @@ def create_cpu_engine(checkpoint: Checkpoint, options: EngineOptions) -> CpuEngi
         options.num_envs,
         options.threads,
         options.background,
-        options.precision == "bfloat16",
+        options.precision,
         instruction_set(),
     )

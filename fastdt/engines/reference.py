@@ -13,7 +13,7 @@ from fastdt.compiler import compile_policy
 from fastdt.compiler.evaluator import Evaluator
 from fastdt.engines import Engine, EngineOptions
 from fastdt.models import DecisionTransformer, Memory
-from fastdt.spec import ModelSpec, TracedSpec
+from fastdt.spec import CompiledSpec, ModelSpec
 
 
 class ReferenceEngine:
@@ -135,7 +135,7 @@ class ProgramEngine:
 
 
 def create_reference_engine(checkpoint: Checkpoint, options: EngineOptions) -> Engine:
-    if isinstance(checkpoint.model, TracedSpec):
+    if isinstance(checkpoint.model, CompiledSpec):
         return ProgramEngine(checkpoint, options)
     sliding = checkpoint.spec(ModelSpec).attention == "sliding"
     return (MemoryEngine if sliding else ReferenceEngine)(checkpoint, options)

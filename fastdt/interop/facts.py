@@ -24,6 +24,10 @@ _ACTING_CHOICES = (
     "sample",
     "target_return",
     "env_id",
+    "observation_names",
+    "action_names",
+    "data_low",
+    "data_high",
 )
 # Whatever uses one of these removes it, so that one left over is known to have had no effect.
 _FOR_IMPORTERS = ("codebase", "entry", "rename", "config", "max_action", "d3rlpy_version")

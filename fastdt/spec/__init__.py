@@ -1,6 +1,7 @@
 """What a policy is, as plain data: its network (`ModelSpec`) and its units (`ActingSpec`)."""
 
 from fastdt.spec.acting import MAX_HORIZON, UNBOUNDED, ActingSpec, ObservationKey
+from fastdt.spec.compiled import CompiledSpec
 from fastdt.spec.model import (
     ATARI_CONVS,
     ATARI_EMBEDDING,
@@ -19,7 +20,6 @@ from fastdt.spec.model import (
     Shape,
     TransformerSpec,
 )
-from fastdt.spec.traced import TracedSpec
 from fastdt.spec.trajectory import SEARCH_OPTIONS, Objective, SearchSpec, TrajectorySpec
 
 __all__ = [
@@ -36,6 +36,7 @@ __all__ = [
     "ActingSpec",
     "Activation",
     "Attention",
+    "CompiledSpec",
     "ConvLayer",
     "DenseLayer",
     "Head",
@@ -45,7 +46,6 @@ __all__ = [
     "PolicySpec",
     "SearchSpec",
     "Shape",
-    "TracedSpec",
     "TrajectorySpec",
     "TransformerSpec",
 ]

@@ -14,6 +14,8 @@ UNBOUNDED = 1e38  # stands for an infinite bound, which JSON cannot hold
 _LARGEST_VALUES = {
     "state_low": UNBOUNDED,
     "state_high": UNBOUNDED,
+    "data_low": UNBOUNDED,
+    "data_high": UNBOUNDED,
     "action_offset": 1e12,
     "action_scale": 1e12,
     "action_low": UNBOUNDED,
@@ -49,6 +51,13 @@ class ActingSpec(PlainData):
     state_low: tuple[float, ...] | None = field(default=None, kw_only=True)
     state_high: tuple[float, ...] | None = field(default=None, kw_only=True)
     observation_keys: tuple[ObservationKey, ...] = ()  # a dict is flattened in this order
+
+    # A channel is one value of the flattened observation, or of the action. These change no action.
+    observation_names: tuple[str, ...] = field(default=(), kw_only=True)  # none, or one for each
+    action_names: tuple[str, ...] = field(default=(), kw_only=True)
+    # The range of each observation channel in the training data.
+    data_low: tuple[float, ...] | None = field(default=None, kw_only=True)
+    data_high: tuple[float, ...] | None = field(default=None, kw_only=True)
 
     # With a horizon, the steps left follow the observation, as the state's last value.
     horizon: int | None = None  # the default one
@@ -92,6 +101,8 @@ class ActingSpec(PlainData):
         for name in ("return_scale", "reward_scale"):
             if (scale := getattr(self, name)) <= 0:
                 raise ValueError(f"{name} must be positive, not {scale}")
+        if (self.data_low is None) != (self.data_high is None):
+            raise ValueError("data_low and data_high must be given together")
         if self.horizon is not None:
             check_range("horizon", self.horizon, 1, MAX_HORIZON)
 
@@ -113,11 +124,19 @@ class ActingSpec(PlainData):
         sizes = dict.fromkeys(of_states, model.state_size) | dict.fromkeys(
             ("action_offset", "action_scale", "action_low", "action_high"), model.n_actions
         )
+        n_channels = math.prod(self.observation_shape(model))
+        sizes |= dict.fromkeys(("data_low", "data_high"), n_channels)
+        for name, size in (("observation_names", n_channels), ("action_names", model.n_actions)):
+            names = getattr(self, name)
+            if len(names) not in (0, size):
+                raise ValueError(f"{name} has {len(names)} names, but the model needs {size}")
+            if len(set(names)) < len(names) or not all(x and x.isprintable() for x in names):
+                raise ValueError(f"{name} must be distinct, printable and not empty")
         for name, size in sizes.items():
             values = getattr(self, name)
             if values is not None and len(values) not in (1, size):
                 raise ValueError(f"{name} has {len(values)} values, but the model needs {size}")
-        for low, high in (("state_low", "state_high"), ("action_low", "action_high")):
+        for low, high in ((f"{x}_low", f"{x}_high") for x in ("state", "action", "data")):
             lows, highs = getattr(self, low), getattr(self, high)
             pairs = range(sizes[low] if lows and highs else 0)
             if any(lows[i % len(lows)] > highs[i % len(highs)] for i in pairs):

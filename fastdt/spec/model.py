@@ -62,6 +62,7 @@ class PolicySpec(PlainData):
     weight_type: ClassVar[str] = "float32"
     return_token = True  # whether it reads returns-to-go
     reward_head = False
+    lstm = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -18,6 +18,7 @@ from tests.episodes import VARIANTS, random_checkpoint
 from tests.fuzz.mutations import damaged, damaged_bytes
 
 REFUSALS = (ValueError, TypeError, IndexError, RuntimeError, AttributeError, OverflowError)
+PRECISIONS = ["float32", "bfloat16", "int16", "int8"]
 NAMES = [name for name, spec in VARIANTS.items() if spec.width < 100 and spec.state_size < 1000]
 
 
@@ -60,7 +61,7 @@ def actors(folder):
     def case(rng):
         model, acting, program = rng.choice(models)
         kernels = rng.choice(_engine.instruction_sets())
-        options = 3, rng.choice([1, 2]), rng.random() < 0.5, rng.random() < 0.2, kernels
+        options = 3, rng.choice([1, 2]), rng.random() < 0.5, rng.choice(PRECISIONS), kernels
         engine = create(rng, _engine.CpuEngine, [program], *options)
         actor = Meddler(
             rng, create(rng, _engine.Actor, [EpisodeRules.of(model, acting)], 3, engine)
@@ -85,7 +86,12 @@ def window_engines(folder):
         model, acting, program = rng.choice(models)
         kernels = rng.choice(_engine.instruction_sets())
         engine = create(
-            rng, _engine.WindowEngine, [program, EpisodeRules.of(model, acting)], 1, kernels
+            rng,
+            _engine.WindowEngine,
+            [program, EpisodeRules.of(model, acting)],
+            1,
+            rng.choice(PRECISIONS),
+            kernels,
         )
         for step in range(8):
             shape = rng.randint(1, 3), rng.randint(1, model.context)

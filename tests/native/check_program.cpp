@@ -15,8 +15,8 @@ constexpr int kSteps = 8;
 
 // The actions for observations that are all ones.
 std::vector<float> play(const std::vector<char>& bytes) {
-  auto program =
-      read_program(std::as_bytes(std::span(bytes)), *simd::available_kernels()[0], false);
+  auto program = read_program(std::as_bytes(std::span(bytes)), *simd::available_kernels()[0],
+                              Precision::kFloat32);
   if (!program->rules || program->rules->discrete()) throw std::invalid_argument("not a policy");
   const EpisodeRules rules = *program->rules;
   CpuEngine engine(std::move(program), 1, 1, false);

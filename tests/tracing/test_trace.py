@@ -125,7 +125,7 @@ def test_the_commands_take_it(fastdt, tmp_path):
     assert json.loads(fastdt("bench", tmp_path, "--steps=3", "--json"))["largest_difference"] < 1e-4
     assert "its program in NumPy" in fastdt("check", tmp_path, "--max-steps=9", "--timed-steps=2")
     assert json.loads(fastdt("eval", tmp_path, "--episodes=1", "--json"))["mean_return"] < 0
-    assert "traced model" in fastdt("convert", tmp_path, tmp_path / "a.onnx", "--to=onnx")
+    assert "compiled model" in fastdt("convert", tmp_path, tmp_path / "a.onnx", "--to=onnx")
 
 
 @pytest.mark.parametrize(
@@ -161,5 +161,5 @@ def test_a_module_is_traced_in_evaluation_mode_and_keeps_its_own():
 
 @pytest.mark.parametrize("facts", [{"context": 9}, {"attention": "sliding"}, {"n_heads": 2}])
 def test_its_architecture_cannot_be_changed_on_loading(tmp_path, facts):
-    with pytest.raises(ValueError, match="traced"):
+    with pytest.raises(ValueError, match="compiled"):
         Policy.load(library.trace(Small(), **SIZES).save(tmp_path), **facts)

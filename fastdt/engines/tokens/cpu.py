@@ -38,7 +38,7 @@ def create_cpu_token_engine(
         group_size,
         *limits,
         options.threads,
-        options.precision == "bfloat16",
+        options.precision,
         instruction_set(),
     )
 

@@ -43,7 +43,7 @@ class Engines:
         data = encode(new.program)
         if len(data) + sum(call.n_bytes for call in self.calls) > _MAX_BYTES:
             raise UnsupportedError(f"its programs would take over {_MAX_BYTES >> 20} MB")
-        engine = TracedEngine.create(data, new.inputs, n_threads(), instruction_set())
+        engine = TracedEngine.create(data, new.inputs, n_threads(), "float32", instruction_set())
         return EngineCall(new, new.layout, engine, len(data))
 
     def keep(self, new: EngineCall) -> None:

@@ -64,7 +64,7 @@ class WindowRunner:
     def _make_room(self, n_steps: int) -> None:
         program = replace(self._program, context=n_steps, window_steps=n_steps)
         self.engine = WindowEngine.create(
-            encode(program), self._units, n_threads(), instruction_set()
+            encode(program), self._units, n_threads(), "float32", instruction_set()
         )
         self.room = n_steps  # the longest window that this engine takes
 
