@@ -1,6 +1,6 @@
 """Programs and rules are passed as `fastdt.compiler.binary.encode` gives them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,12 @@ def instruction_sets() -> list[str]:
 
 def check_program(program: bytes, /) -> None:
     """Raises a ValueError unless the program is safe to run."""
+
+def check_program_file(file: bytes, /) -> None:
+    """Raises a ValueError unless the file is whole. It does not check the program inside."""
+
+def checksum(contents: bytes, /) -> list[int]:
+    """The two sums that end a program file: see csrc/program/file.h."""
 
 class CpuEngine:
     """Runs a program. It is stepped from C++, by an `Actor`."""
@@ -68,8 +74,14 @@ class Actor:
         rules: bytes,
         num_envs: int | None,
         engine: CpuEngine | GraphEngine | Engine,
-        /,
+        deadline: float = 0,
     ) -> Actor: ...
+
+    # It is called once, with `Health.out_of_range`, after the first step that adds to that.
+    on_out_of_range: Callable[[dict[str, int]], None] | None
+    # Whether a step keeps the GIL, rather than wait for another thread to give it back.
+    keeps_gil: bool
+
     def act(
         self,
         obs: ArrayLike | Mapping[str, ArrayLike],
@@ -79,6 +91,20 @@ class Actor:
         env_ids: ArrayLike | None,
         /,
     ) -> Any: ...
+    def act_without_obs(
+        self, reward: ArrayLike | None, executed: ArrayLike | None, env_ids: ArrayLike | None, /
+    ) -> Any: ...
+    def check_swap(self, rules: bytes, /) -> None:
+        """Raises a ValueError unless a model with these rules can go on with the episodes."""
+
+    def swap(self, rules: bytes, engine: CpuEngine | GraphEngine | Engine, /) -> None: ...
+    def health(self) -> dict[str, Any]: ...
+    def clear_health(self) -> None: ...
+    def episodes(self) -> tuple[NDArray[Any], ...]:
+        """Each environment's timestep, return-to-go and target."""
+
+    def save(self) -> bytes: ...
+    def restore(self, state: bytes, /) -> None: ...
     def reset(
         self,
         target_return: ArrayLike | None,
@@ -87,7 +113,7 @@ class Actor:
     ) -> None: ...
     def prepare(self) -> None: ...
     def restart(self, seed: int, /) -> None:
-        """Forgets every episode and target, and seeds the sampling."""
+        """Forgets every episode, target and count, and seeds the sampling."""
 
     def reseed(self, seed: int, /) -> None: ...
     @property

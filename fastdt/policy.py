@@ -1,5 +1,6 @@
 """The user's object: observations in, actions out."""
 
+import copy
 import dataclasses
 import os
 import secrets
@@ -8,25 +9,30 @@ import warnings
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from fastdt._engine import Actor, CpuEngine
-from fastdt._util.plain_data import whole_number
+from fastdt._util.gil import quick_thread_switches
+from fastdt._util.plain_data import convert, whole_number
 from fastdt.checkpoint import Checkpoint
 from fastdt.compiler.binary import encode
 from fastdt.compiler.rules import EpisodeRules
 from fastdt.engines import Engine, EngineOptions, Precision
 from fastdt.engines.create import create_engine, refill_engine
-from fastdt.interop import load_checkpoint
+from fastdt.health import Health, warn_out_of_range
+from fastdt.interop import load_checkpoint, program_file
+from fastdt.overrides import Overrides
 from fastdt.planning.engine import Plan, PlanningEngine
 from fastdt.spec import Attention
 
 if TYPE_CHECKING:
     from fastdt.engines.cuda.actor import CudaActor
     from fastdt.engines.cuda.engine import CudaEngine
+
+_KEPT_BY_SWAP = "target_return", "horizon", "sample"
 
 # A forked child must not draw the same actions as its parent and its siblings.
 _unseeded: "weakref.WeakSet[Policy]" = weakref.WeakSet()
@@ -54,6 +60,7 @@ class Policy:
         precision: Precision = "float32",
         background: bool = True,
         seed: int | None = None,
+        deadline: float | None = None,
         target_return: float | None = None,
         attention: Attention | None = None,
         sample: bool | None = None,
@@ -65,9 +72,11 @@ class Policy:
             device: "cpu", "cuda" or "cuda:1", or "reference" for the plain PyTorch model.
             num_envs: gives every argument and result a leading axis of environments.
             threads: how many work on one `act`, the caller's included.
-            precision: "bfloat16", or "float16" on a GPU, trades a little accuracy for speed.
+            precision: "int16" and "int8" on the CPU, "float16" on a GPU, and "bfloat16" on both
+                trade a little accuracy for speed.
             background: whether a worker thread, or the GPU, does `prepare` between steps.
             seed: for sampled actions. Without one, each load and each forked child draws its own.
+            deadline: in seconds. `health` counts the calls that take longer.
             target_return, attention, sample: replace what the checkpoint stores.
             facts: what another codebase's file leaves out, such as `context` or `state_mean`.
                 One error lists all that are missing. For a Trajectory Transformer, the options
@@ -82,9 +91,12 @@ class Policy:
             precision=precision,
             background=background,
             seed=seed,
+            deadline=deadline,
         )
         stored = vars(policy.checkpoint.model) | vars(policy.checkpoint.acting)
-        policy._chosen = {name: stored[name] for name in chosen if chosen[name] is not None}
+        policy._overrides.shared = {
+            name: stored[name] for name in chosen if chosen[name] is not None
+        }
         return policy
 
     def __init__(
@@ -97,6 +109,7 @@ class Policy:
         precision: Precision = "float32",
         background: bool = True,
         seed: int | None = None,
+        deadline: float | None = None,
     ) -> None:
         """Runs a checkpoint that is already in memory. See `load` for the options."""
         self._options = EngineOptions(
@@ -106,11 +119,11 @@ class Policy:
         self._engine: Engine | CpuEngine | None = None
         self._checkpoint: Checkpoint
         self._in_use = threading.Lock()
-        # What the caller has set outlasts a refresh: the fields of the specs that hold for all
-        # environments, and then each one's own target and horizon, which are NaN and 0 if unset.
-        self._chosen: dict[str, Any] = {}
-        self._targets = np.full(self._options.num_envs, np.nan)
-        self._horizons = np.zeros(self._options.num_envs, int)
+        self._changing_model = threading.Lock()
+        self._overrides = Overrides(self._options.num_envs)
+        self._deadline = 0.0 if deadline is None else convert("deadline", deadline, float)
+        if deadline is not None and self._deadline <= 0:
+            raise ValueError(f"deadline must be a positive time in seconds, not {deadline}")
         self._seed: int | None = None
         self._has_warned = False
         self.refresh(checkpoint, seed=seed)
@@ -130,25 +143,46 @@ class Policy:
             seed = whole_number("seed", seed, 0, 2**64 - 1)
         elif self._seed is not None:  # the same seed again would repeat the same noise
             seed = int(np.random.SeedSequence(self._seed).generate_state(1, np.uint64)[0])
-        with self._turn():
-            self._adopt(self._as_chosen(checkpoint), secrets.randbits(64) if seed is None else seed)
+        with self._changing_model, self._turn():
+            self._adopt(
+                self._overrides.applied_to(checkpoint),
+                secrets.randbits(64) if seed is None else seed,
+            )
             self._seed, self._needs_seed = seed, False
             (_unseeded.add if seed is None else _unseeded.discard)(self)
 
-    def _as_chosen(self, checkpoint: Checkpoint) -> Checkpoint:
-        """With what the caller has set, where this kind of policy reads it."""
-        model, acting, chosen = checkpoint.model, checkpoint.acting, dict(self._chosen)
-        attention = chosen.pop("attention", model.attention)
-        if acting.horizon is None:
-            chosen.pop("horizon", None)
-        unchanged = attention == model.attention and chosen.items() <= vars(acting).items()
-        if unchanged or checkpoint.plans:
-            return checkpoint
-        return Checkpoint(
-            dataclasses.replace(model, attention=attention),
-            dataclasses.replace(acting, **chosen),
-            checkpoint.weights,
-        )
+    def swap(self, source: str | os.PathLike[str] | Checkpoint, **facts: Any) -> None:
+        """Changes the model in the middle of the episodes. Any thread may call it.
+
+        The calling thread loads the model and gives it the history, while `act` goes on with the
+        old one. From the next `act` on, the actions are those of the new model after the same
+        observations, actions and rewards. Targets, horizons and `sample` stay as they are.
+
+        Raises:
+            ValueError: the file is bad, or the new model could not go on exactly: it has an LSTM,
+                a longer history, or other observations or actions. Nothing has changed.
+        """
+        for name in facts.keys() & _KEPT_BY_SWAP:
+            raise TypeError(f"swap takes no {name}: the running policy's stays")
+        with self._changing_model, quick_thread_switches():
+            actor, old = self._host_actor, self._checkpoint.acting
+            actor.keeps_gil = True
+            try:
+                new = self._overrides.applied_to(load_checkpoint(source, **facts))
+                actor.check_swap(_rules(new))
+                kept: dict[str, Any] = {name: getattr(old, name) for name in _KEPT_BY_SWAP}
+                new = dataclasses.replace(new, acting=dataclasses.replace(new.acting, **kept))
+                engine = create_engine(new, self._options)
+                self._actor.swap(_rules(new), cast(Any, engine))
+                self._set_model(new, engine)
+            finally:
+                actor.keeps_gil = False
+
+    def _set_model(self, checkpoint: Checkpoint, engine: Engine | CpuEngine) -> None:
+        self._engine, self._checkpoint, self._kernels = engine, checkpoint, engine.kernels
+        model = checkpoint.model
+        counts_rewards = model.return_token and not checkpoint.acting.delayed_rewards
+        self._warns_of_rewards = counts_rewards and not model.reward_head and not self._has_warned
 
     def _adopt(self, checkpoint: Checkpoint, seed: int) -> None:
         options, engine = self._options, self._engine
@@ -159,35 +193,37 @@ class Policy:
         )
         if engine is None or not refilled:
             engine = (PlanningEngine if checkpoint.plans else create_engine)(checkpoint, options)
-        self._engine, self._checkpoint = engine, checkpoint
-        self._kernels = engine.kernels
-        model, acting = checkpoint.model, checkpoint.acting
+        self._set_model(checkpoint, engine)
         self._actor: Actor | CudaActor
         if options.on_gpu and not checkpoint.plans:
             from fastdt.engines.cuda import actor
 
-            self._actor = actor.CudaActor(cast("CudaEngine", engine), self._num_envs)
+            self._actor = actor.CudaActor(
+                cast("CudaEngine", engine), self._num_envs, self._deadline
+            )
+            self._host_actor = self._actor.host
         else:
-            self._actor = Actor.create(
-                encode(EpisodeRules.of(model, acting)), self._num_envs, engine
+            self._actor = self._host_actor = Actor.create(
+                _rules(checkpoint), self._num_envs, engine, self._deadline
             )
         if isinstance(engine, PlanningEngine):  # a whole plan is too long a warm-up
             engine.restart(seed)
         elif not refilled:
             self._warm_up()
         self._actor.restart(seed)
-        counts_rewards = model.return_token and not acting.delayed_rewards
-        self._warns_of_rewards = counts_rewards and not model.reward_head and not self._has_warned
-        self._actor.reset(acting.target_return if model.return_token else 0.0, None)
-        if self._num_envs and len(own := np.flatnonzero(~np.isnan(self._targets))):
-            self._actor.reset(self._targets[own], own)
-        if self._num_envs and acting.horizon and len(own := np.flatnonzero(self._horizons)):
-            self._actor.reset(None, own, self._horizons[own])
+        self.clear_health()
+        targets, horizons = self._overrides.targets, self._overrides.horizons
+        acting = checkpoint.acting
+        self._actor.reset(acting.target_return if checkpoint.model.return_token else 0.0, None)
+        if self._num_envs and len(own := np.flatnonzero(~np.isnan(targets))):
+            self._actor.reset(targets[own], own)
+        if self._num_envs and acting.horizon and len(own := np.flatnonzero(horizons)):
+            self._actor.reset(None, own, horizons[own])
 
     @property
     def checkpoint(self) -> Checkpoint:
         """The specs and weights, with the last target and horizon that all environments shared."""
-        return self._as_chosen(self._checkpoint)
+        return self._overrides.applied_to(self._checkpoint)
 
     @property
     def num_envs(self) -> int | None:
@@ -197,6 +233,18 @@ class Policy:
     def kernels(self) -> str:
         """What does the arithmetic, such as "avx512", "neon" or "triton"."""
         return self._kernels
+
+    @property
+    def timestep(self) -> Any:
+        """The steps taken in the episode so far. Any thread may read it."""
+        timesteps = self._actor.episodes()[0]
+        return timesteps if self._num_envs else timesteps.item()
+
+    @property
+    def return_to_go(self) -> Any:
+        """The target less the rewards so far, in raw units. Any thread may read it."""
+        returns = self._actor.episodes()[1]
+        return returns if self._num_envs else returns.item()
 
     def act(
         self,
@@ -225,13 +273,32 @@ class Policy:
                 self._reseed()
             action = self._actor.act(obs, reward, executed, first, env_ids)
         if reward is None and self._warns_of_rewards and self._actor.missed_reward:
-            self._warns_of_rewards, self._has_warned = False, True
-            warnings.warn(
-                "act was given no reward, and this checkpoint cannot predict one, so it counts as "
-                "0 and the policy may miss its target. Pass each reward, or 0 if that is meant",
-                stacklevel=2,
-            )
+            self._warn_of_rewards()
         return action
+
+    def act_without_obs(
+        self,
+        reward: ArrayLike | None = None,
+        *,
+        executed: ArrayLike | None = None,
+        env_ids: ArrayLike | None = None,
+    ) -> Any:
+        """`act` for a dropped sensor frame: the last observation stands in for the missing one."""
+        with self._turn():
+            if self._needs_seed:
+                self._reseed()
+            action = self._actor.act_without_obs(reward, executed, env_ids)
+        if reward is None and self._warns_of_rewards:
+            self._warn_of_rewards()
+        return action
+
+    def _warn_of_rewards(self) -> None:
+        self._warns_of_rewards, self._has_warned = False, True
+        warnings.warn(
+            "act was given no reward, and this checkpoint cannot predict one, so it counts as "
+            "0 and the policy may miss its target. Pass each reward, or 0 if that is meant",
+            stacklevel=3,
+        )
 
     def reset(
         self,
@@ -251,18 +318,16 @@ class Policy:
             self._actor.reset(target_return, env_ids, horizon)
             if isinstance(self._engine, PlanningEngine):
                 self._engine.forget(env_ids)
-            if horizon is not None:
-                self._remember("horizon", self._horizons, horizon, env_ids)
-            if target_return is not None:
-                self._remember("target_return", self._targets, target_return, env_ids)
+            self._overrides.note_reset(target_return, horizon, env_ids)
 
-    def _remember(
-        self, name: str, by_env: NDArray[Any], values: ArrayLike, env_ids: ArrayLike | None
-    ) -> None:
-        rows = slice(None) if env_ids is None else _values(env_ids).astype(int)
-        by_env[rows] = given = _values(values)
-        if given.size and (by_env == given.flat[0]).all():
-            self._chosen[name] = by_env[0].item()
+    def health(self) -> Health:
+        """Latencies, missed deadlines and implausible sensors. Any thread may call it."""
+        return Health(**self._host_actor.health())
+
+    def clear_health(self) -> None:
+        """Counts from zero again. Any thread may call it."""
+        self._host_actor.clear_health()
+        self._host_actor.on_out_of_range = warn_out_of_range
 
     def plan(self, env_id: int = 0) -> Plan:
         """The trajectory that a Trajectory Transformer expected at this episode's last plan."""
@@ -280,11 +345,35 @@ class Policy:
             self._actor.prepare()
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Atomically writes `checkpoint` into the folder `path`, and returns the file."""
+        """Atomically writes `checkpoint` into the folder `path`, and returns the file.
+
+        A path that ends in .fastdt gets the program file, which the C library loads.
+        """
+        file = Path(path).expanduser()
+        if file.suffix == program_file.SUFFIX and not file.is_dir():
+            return program_file.write(self.checkpoint, file)
         return self.checkpoint.save(path)
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a Policy cannot be pickled or copied; its `checkpoint` can")
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy goes on with the same episodes, and counts its health from zero."""
+        with self._changing_model, self._turn():
+            options = vars(self._options) | {"num_envs": self._num_envs}
+            planner = self._engine if isinstance(self._engine, PlanningEngine) else None
+            return {
+                "checkpoint": self._checkpoint,
+                "options": options | {"seed": self._seed, "deadline": self._deadline or None},
+                "overrides": copy.deepcopy(self._overrides),
+                "episodes": self._actor.save(),
+                "plans": planner and planner.save(),
+            }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Policy.__init__(self, state["checkpoint"], **state["options"])
+        self._overrides = state["overrides"]
+        self._actor.restore(state["episodes"])
+        if isinstance(self._engine, PlanningEngine):
+            self._engine.restore(state["plans"])
+        self._needs_seed = self._seed is None  # as in a forked child
 
     def _turn(self) -> "threading.Lock":
         """To hold for a whole call: the engine's own guard covers only its part."""
@@ -310,6 +399,5 @@ class Policy:
             self._actor.act(obs, 0.0, None, None, env_ids)
 
 
-def _values(given: Any) -> NDArray[Any]:
-    """NumPy cannot view every tensor."""
-    return np.asarray(given.tolist() if hasattr(given, "detach") else given)
+def _rules(checkpoint: Checkpoint) -> bytes:
+    return encode(EpisodeRules.of(checkpoint.model, checkpoint.acting))

@@ -19,7 +19,7 @@ LAYERS = [
     {"training", "tracing"},
     {"envs", "data", "latency", "comparison"},
     {"policy"},
-    {"interop", "planning"},
+    {"interop", "planning", "health", "overrides"},
     {"engines"},
     {"compiler"},
     {"models"},

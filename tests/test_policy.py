@@ -1,6 +1,5 @@
 """Episode bookkeeping and input checks, which every engine shares."""
 
-import copy
 from dataclasses import replace
 
 import numpy as np
@@ -284,11 +283,6 @@ def test_more_memory_than_exists_is_refused_before_allocating():
 def test_a_path_is_sent_to_load():
     with pytest.raises(TypeError, match=r"not str; Policy\.load opens files"):
         Policy("runs/hopper")
-
-
-def test_copying_is_refused():
-    with pytest.raises(TypeError, match="cannot be pickled or copied"):
-        copy.deepcopy(Policy(random_checkpoint()))
 
 
 @pytest.mark.parametrize("head", ["gaussian", "categorical"])

@@ -88,16 +88,29 @@ void CpuEngine::for_each_group(int n_envs, int n_rebuilds, int owner, const Work
   if (use_pool) scheduler_.pool().allow_sleep();
 }
 
-void CpuEngine::step(const StepBatch& steps) {
-  scheduler_.begin_call();
+bool CpuEngine::step(const StepBatch& steps) {
+  bool late = scheduler_.begin_call();
   int n_rebuilds = 0;
   for (int row = 0; row < steps.n_rows; ++row) {
-    n_rebuilds += !is_prepared(steps.env_ids[row], steps.timesteps[row]);
+    if (is_prepared(steps.env_ids[row], steps.timesteps[row])) continue;
+    ++n_rebuilds;
+    late |= steps.timesteps[row] > 0;  // nothing announces a new episode
   }
   for_each_group(steps.n_rows, n_rebuilds, 0, [&](int first, int end, const Runner& runner) {
     step_group(steps, first, end, runner);
   });
   scheduler_.end_call(!std::ranges::all_of(progress_, &Progress::prepared));
+  return !late;
+}
+
+void CpuEngine::remember(const StepBatch& steps) {
+  scheduler_.cancel_prefill();
+  for_each_group(steps.n_rows, 0, 0, [&](int first, int end, const Runner& runner) {
+    embed_new_tokens(steps, first, end, runner);
+  });
+  for (int row = 0; row < steps.n_rows; ++row) {
+    progress_[steps.env_ids[row]] = {steps.timesteps[row] + 1, program_->window.ops.empty()};
+  }
 }
 
 void CpuEngine::step_group(const StepBatch& steps, int first, int end, const Runner& runner) {
@@ -105,16 +118,7 @@ void CpuEngine::step_group(const StepBatch& steps, int first, int end, const Run
   const Timeline& timeline = kv_cache_.timeline;
   Workspace& space = *workspaces_[runner.thread];
 
-  space.newest.clear();
-  for (int row = first; row < end; ++row) {
-    const std::int64_t timestep = steps.timesteps[row];
-    space.newest.push_back(
-        {steps.env_ids[row], timestep, timeline.end(timestep) - 1, row - first, 1});
-    std::copy_n(steps.inputs + std::ptrdiff_t{row} * program.n_inputs, program.n_inputs,
-                space.encode[row - first]);
-  }
-  runner.run(program.encode, space.encode, space.newest);
-  embed_new_tokens(runner);
+  embed_new_tokens(steps, first, end, runner);
 
   if (!program.window.ops.empty()) {
     space.wanted.clear();
@@ -137,15 +141,26 @@ void CpuEngine::step_group(const StepBatch& steps, int first, int end, const Run
   }
 }
 
-// Runs the token stage on what the encode stage made, and stores the result for later stages.
-void CpuEngine::embed_new_tokens(const Runner& runner) {
+// Runs the encode and token stages on these rows, and stores the result for later stages.
+void CpuEngine::embed_new_tokens(const StepBatch& steps, int first, int end, const Runner& runner) {
   const Program& program = *program_;
+  const Timeline& timeline = kv_cache_.timeline;
   Workspace& space = *workspaces_[runner.thread];
+
+  space.newest.clear();
+  for (int row = first; row < end; ++row) {
+    const std::int64_t timestep = steps.timesteps[row];
+    space.newest.push_back(
+        {steps.env_ids[row], timestep, timeline.end(timestep) - 1, row - first, 1});
+    std::copy_n(steps.inputs + std::ptrdiff_t{row} * program.n_inputs, program.n_inputs,
+                space.encode[row - first]);
+  }
+  runner.run(program.encode, space.encode, space.newest);
 
   space.pass.clear();
   int row = 0;
   for (const Segment& step : space.newest) {
-    const std::int64_t from = kv_cache_.timeline.first_new(step.timestep);
+    const std::int64_t from = timeline.first_new(step.timestep);
     const int n_new = step.position + 1 - from;
     space.pass.push_back({step.env, step.timestep, from, row, n_new});
     for (const Columns token : std::span(program.tokens).last(n_new)) {

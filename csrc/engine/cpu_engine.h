@@ -15,8 +15,12 @@ class CpuEngine final : public Engine {
   // `n_threads` work on a step, the caller included. With `background`, a worker calls prepare().
   CpuEngine(std::unique_ptr<Program> program, int num_envs, int n_threads, bool background);
 
-  void step(const StepBatch& steps) override;
+  bool step(const StepBatch& steps) override;
+  void remember(const StepBatch& steps) override;
   void prepare() override;
+  std::span<float> recurrent_state(std::int64_t env, std::int64_t timestep) override {
+    return {kv_cache_.state(env, timestep), kv_cache_.state_size()};
+  }
 
   const Program& program() const { return *program_; }
   // Cancels the prefill and discards its results, so that the weights can be overwritten before the
@@ -43,7 +47,7 @@ class CpuEngine final : public Engine {
   template <typename Work>
   void for_each_group(int n_envs, int n_rebuilds, int owner, const Work& work);
   void step_group(const StepBatch& steps, int first, int end, const Runner& runner);
-  void embed_new_tokens(const Runner& runner);
+  void embed_new_tokens(const StepBatch& steps, int first, int end, const Runner& runner);
   void extend_windows(const Runner& runner, bool carry_newest);
   void prefill(int thread);
   bool is_prepared(std::int64_t env, std::int64_t timestep) const;

@@ -1,8 +1,9 @@
-// The interface through which EpisodeTracker runs any engine.
+// The interface through which an Actor runs any engine.
 #pragma once
 
 #include <cmath>
 #include <cstdint>
+#include <span>
 
 namespace fastdt {
 
@@ -18,7 +19,7 @@ bool usable(Real value) {
 struct StepBatch {
   int n_rows;
   const std::int64_t* env_ids;
-  const std::int64_t* timesteps;  // 0 begins an episode; any other follows the one before it
+  const std::int64_t* timesteps;  // 0 begins an episode; in step(), others follow the last
   const float* inputs;            // [n_rows][last action, return-to-go, state]
   float* outputs;                 // [n_rows][n_outputs], the head's raw values
 };
@@ -26,10 +27,16 @@ struct StepBatch {
 class Engine {
  public:
   virtual ~Engine() = default;
-  // A step whose result was refused may be given again, with other inputs.
-  virtual void step(const StepBatch& steps) = 0;
+  // A step whose result was refused may be given again, with other inputs. Returns false if the
+  // step had to do, or to wait for, what prepare() does.
+  virtual bool step(const StepBatch& steps) = 0;
+  // A step whose outputs are not wanted. It may follow any timestep. The outputs are right again
+  // once every step that they depend on has been given, in order.
+  virtual void remember(const StepBatch& steps) { step(steps); }
   // Computes now the part of the next step that does not depend on its inputs.
   virtual void prepare() = 0;
+  // An LSTM's state after this step, if the engine can show it.
+  virtual std::span<float> recurrent_state(std::int64_t env, std::int64_t timestep) { return {}; }
 };
 
 }  // namespace fastdt

@@ -2,73 +2,54 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
-#include <sstream>
+#include <cstdio>
 #include <stdexcept>
 #include <utility>
-
-#include "program/arena.h"
 
 namespace fastdt {
 namespace {
 
-std::string complaint(const std::string& name, double value) {
-  std::ostringstream text;
-  text << name << " is ";
-  if (std::isnan(value)) {
-    text << "NaN";
-  } else if (std::isinf(value)) {
-    text << "infinite";
-  } else {
-    text << value << ", which is too large: after scaling, the limit is " << kLargestInput;
-  }
-  return text.str();
+std::string text_of(double value) {
+  char text[32];
+  std::snprintf(text, sizeof text, "%g", value);
+  return text;
 }
 
-void broadcast(std::vector<double>& values, int size) { values.resize(size, double{values[0]}); }
+std::string complaint(const std::string& name, double value) {
+  if (std::isnan(value)) return name + " is NaN";
+  if (std::isinf(value)) return name + " is infinite";
+  return name + " is " + text_of(value) + ", which is too large: after scaling, the limit is " +
+         text_of(kLargestInput);
+}
 
 }  // namespace
 
-EpisodeTracker::EpisodeTracker(EpisodeRules rules, int num_envs)
-    : rules_(std::move(rules)),
-      observation_size_(rules_.observation_size()),
-      n_inputs_(rules_.n_inputs()) {
-  rules_.check();
-  if (num_envs < 1) throw std::invalid_argument("num_envs must be at least 1");
+EpisodeTracker::EpisodeTracker(const EpisodeRules& rules, int num_envs)
+    : rules_(rules),
+      n_actions_(rules.n_actions),
+      observation_size_(rules.observation_size()),
+      history_(rules, num_envs),
+      buffer_(history_.buffer()) {
   const std::size_t n = num_envs;
-  require_memory(n * (4. * n_inputs_ + 20. * rules_.n_actions + sizeof(std::mt19937_64)));
-  // An image's mean and standard deviation stay scalars. As arrays, they would be two more images
-  // to read in each step.
-  const auto is_finite = [](double bound) { return std::isfinite(bound); };
-  clips_states_ = std::ranges::any_of(rules_.state_low, is_finite) ||
-                  std::ranges::any_of(rules_.state_high, is_finite);
-  const bool uniform = rules_.state_mean.size() == 1 && rules_.state_std.size() == 1 &&
-                       !clips_states_ && !rules_.horizon;
-  for (auto* values :
-       {&rules_.state_mean, &rules_.state_std, &rules_.state_low, &rules_.state_high}) {
-    broadcast(*values, uniform ? 1 : rules_.state_size());
+  claim_memory(n * (24. * n_actions_ + sizeof(Env) + sizeof(RawStep) +
+                    rules.sample * sizeof(std::mt19937_64)));
+  envs_.resize(n);
+  for (auto* values : {&last_actions_, &reward_slopes_, &staged_actions_}) {
+    values->resize(n * n_actions_);
   }
-  for (auto* values :
-       {&rules_.action_offset, &rules_.action_scale, &rules_.action_low, &rules_.action_high}) {
-    broadcast(*values, rules_.n_actions);
-  }
-  for (const double deviation : rules_.state_std) state_gain_.push_back(1 / deviation);
-
-  envs_.resize(n, {.horizon = rules_.horizon});
-  last_actions_.resize(n * rules_.n_actions);
-  reward_outputs_.resize(n * rules_.n_reward_outputs());
-  generators_.resize(rules_.sample ? n : 0);
+  generators_.resize(rules.sample ? n : 0);
   env_ids_.resize(n);
-  timesteps_.resize(n);
-  returns_to_go_.resize(n);
-  horizons_.resize(n);
-  inputs_.resize(n * n_inputs_);
-  outputs_.resize(n * rules_.n_outputs());
+  steps_.resize(n);
+  restart();
 }
 
-void EpisodeTracker::restart(std::uint64_t seed) {
-  std::ranges::fill(envs_, Env{.horizon = rules_.horizon});
-  reseed(seed);
+void EpisodeTracker::restart() {
+  for (Env& env : envs_) {
+    env.timestep = 0;
+    env.target = rules_.target_return;
+    env.return_to_go = rules_.target_return;
+    env.horizon = rules_.horizon;
+  }
 }
 
 void EpisodeTracker::reseed(std::uint64_t seed) {
@@ -81,6 +62,26 @@ void EpisodeTracker::reseed(std::uint64_t seed) {
 void EpisodeTracker::refuse(int row, const std::string& problem) const {
   const std::string where = "environment " + std::to_string(env_ids_[row]) + ": ";
   throw std::invalid_argument(num_envs() > 1 ? where + problem : problem);
+}
+
+// Names the first of a row's inputs that is not usable().
+void EpisodeTracker::refuse_unusable(int row, const float* inputs) const {
+  const RawStep& step = steps_[row];
+  const auto first_in = [](const float* values, std::size_t n) -> std::size_t {
+    return std::find_if_not(values, values + n, usable<float>) - values;
+  };
+  if (const std::size_t i = first_in(inputs, n_actions_); i < n_actions_) {
+    const std::string name = rules_.action_names.empty() ? "" : " (" + rules_.action_name(i) + ")";
+    refuse(row, complaint("executed[" + std::to_string(i) + "]" + name, step.last_action[i]));
+  }
+  const std::size_t i = first_in(inputs + n_actions_ + 1, observation_size_);
+  if (i == observation_size_) refuse(row, complaint("the return-to-go", step.return_to_go));
+  const bool has_own_name = !rules_.observation_names.empty() || !rules_.observation_keys.empty() ||
+                            rules_.observation_shape.size() > 1;
+  const std::string name = has_own_name ? " (" + rules_.observation_name(i) + ")" : "";
+  const double value =
+      std::visit([&](auto values) -> double { return values[i]; }, step.observation);
+  refuse(row, complaint("observation value " + std::to_string(i) + name, value));
 }
 
 // Fills env_ids_. The caller's arrays are read once each, since another thread could change them.
@@ -99,197 +100,147 @@ void EpisodeTracker::select(int n_rows, const std::int64_t* env_ids) {
   }
 }
 
-void EpisodeTracker::reset(int n_rows, const std::int64_t* env_ids, const double* targets,
-                           const double* horizons) {
+void EpisodeTracker::reset(const Model& model, int n_rows, const std::int64_t* env_ids,
+                           const double* targets, const double* horizons) {
   if (horizons && !rules_.horizon) {
     throw std::invalid_argument("this policy was not trained to read a horizon");
   }
   select(n_rows, env_ids);
   for (int row = 0; row < n_rows; ++row) {
-    const double target = returns_to_go_[row] =
-        targets ? targets[row] : envs_[env_ids_[row]].target;
-    if (targets && !usable(target / rules_.return_scale)) {
+    const Env& env = envs_[env_ids_[row]];
+    const double target = steps_[row].target = targets ? targets[row] : double{env.target};
+    if (targets && !usable(target / model.rules().return_scale)) {
       refuse(row, complaint("target_return", target));
     }
-    const double horizon = horizons_[row] = horizons ? horizons[row] : envs_[env_ids_[row]].horizon;
+    const double horizon = horizons ? horizons[row] : env.horizon;
     if (horizons &&
         !(horizon >= 1 && horizon <= EpisodeRules::kMaxHorizon && horizon == std::trunc(horizon))) {
       refuse(row, "horizon must be a whole number from 1 to " +
                       std::to_string(EpisodeRules::kMaxHorizon));
     }
+    steps_[row].horizon = horizon;
   }
   for (int row = 0; row < n_rows; ++row) {
-    envs_[env_ids_[row]].timestep = 0;
-    envs_[env_ids_[row]].target = returns_to_go_[row];
-    envs_[env_ids_[row]].horizon = horizons_[row];
+    Env& env = envs_[env_ids_[row]];
+    env.timestep = 0;
+    env.target = steps_[row].target;
+    env.return_to_go = steps_[row].target;
+    env.horizon = steps_[row].horizon;
   }
 }
 
-// Returns the reward that the last step's reward head predicts for the action taken, or 0 if the
-// model has no such head.
-double EpisodeTracker::predicted_reward(int row, const float* action) const {
-  if (!rules_.reward_head || timesteps_[row] == 0) return 0;
-  const int n = rules_.n_actions;
-  const float* slopes = &reward_outputs_[env_ids_[row] * rules_.n_reward_outputs()];
-  return rules_.reward_scale * std::inner_product(slopes, slopes + n, action, double{slopes[n]});
+void EpisodeTracker::stage_action(const ActCall& call, int row, double* action) const {
+  const std::size_t n = n_actions_;
+  if (!call.executed) {
+    std::copy_n(&last_actions_[env_ids_[row] * n], n, action);
+  } else if (!rules_.discrete()) {
+    std::copy_n(call.executed + row * n, n, action);
+  } else {
+    const double choice = call.executed[row];
+    if (!(choice >= 0 && choice < n && choice == std::trunc(choice))) {
+      refuse(row, "executed is " + text_of(choice) + ", but actions are whole numbers from 0 to " +
+                      std::to_string(n - 1));
+    }
+    std::fill_n(action, n, 0.);
+    action[static_cast<int>(choice)] = 1;
+  }
 }
 
-void EpisodeTracker::stage_return(const ActCall& call, int row, const float* action, float* token) {
+// The last step's prediction, corrected for how the executed action differed from the chosen one.
+double EpisodeTracker::predicted_reward(int row, const double* action) const {
+  const std::size_t start = env_ids_[row] * n_actions_;
+  double reward = envs_[env_ids_[row]].predicted_reward;
+  for (std::size_t i = 0; i < n_actions_; ++i) {
+    reward += reward_slopes_[start + i] * (action[i] - last_actions_[start + i]);
+  }
+  return reward;
+}
+
+// For a dropped frame it is the last one, which stays valid until the next call.
+Observation EpisodeTracker::observation_of(const ActCall& call, int row) {
+  if (call.observations) {
+    const auto own = [&](auto all) -> Observation { return all + row * observation_size_; };
+    return std::visit(own, *call.observations);
+  }
+  if (steps_[row].timestep == 0) refuse(row, "an episode's first step needs an observation");
+  const int env = env_ids_[row];
+  return history_.read(env, history_.newest(env, 1).first, buffer_)->observation;
+}
+
+void EpisodeTracker::stage(const ActCall& call, int row, Model& model) {
+  const EpisodeRules& rules = model.rules();
   const Env& env = envs_[env_ids_[row]];
-  const double reward = call.rewards ? call.rewards[row] : predicted_reward(row, action);
-  if (rules_.reads_rewards) {
-    if (!usable(reward)) refuse(row, complaint("reward", reward));
-    *token = call.rewards ? reward : std::numeric_limits<float>::quiet_NaN();
-    return;
-  }
+  const double first = call.first ? call.first[row] : 0;
+  if (first != 0 && first != 1) refuse(row, "first must be a mask of true and false");
   if (std::isnan(env.target)) {
     refuse(row, "there is no target return: pass target_return to Policy.load or to reset");
   }
-  double left = env.return_to_go - (rules_.delayed_rewards ? 0 : reward);
-  if (timesteps_[row] == 0) left = env.target;
-  if (!usable(reward / rules_.return_scale) || !usable(left / rules_.return_scale)) {
-    refuse(row, complaint("reward", reward));
+  double* action = &staged_actions_[row * n_actions_];
+  stage_action(call, row, action);
+  RawStep& step = steps_[row] = {.timestep = first ? 0 : std::int64_t{env.timestep},
+                                 .horizon = env.horizon,
+                                 .target = env.target,
+                                 .return_to_go = env.target,
+                                 .reward = call.rewards ? call.rewards[row] : NAN,
+                                 .last_action = action};
+  if (step.timestep > 0) {
+    const double reward = call.rewards ? step.reward : predicted_reward(row, action);
+    step.return_to_go = env.return_left - reward;
+  } else if (!call.executed) {  // the last episode's action may not suit this model
+    std::ranges::copy(rules.action_offset, action);
   }
-  returns_to_go_[row] = left;
-  const double scaled =
-      std::min(std::max(left, rules_.return_low), rules_.return_high) / rules_.return_scale;
-  *token = rules_.whole_returns ? std::trunc(scaled) : scaled;
-}
-
-void EpisodeTracker::stage_action(const ActCall& call, int row, float* action) const {
-  const int n = rules_.n_actions;
-  if (!call.executed) {
-    std::copy_n(&last_actions_[env_ids_[row] * n], n, action);
-  } else if (rules_.discrete()) {
-    const double choice = call.executed[row];
-    if (!(choice >= 0 && choice < n && choice == std::trunc(choice))) {
-      std::ostringstream text;
-      text << "executed is " << choice << ", but actions are whole numbers from 0 to " << n - 1;
-      refuse(row, text.str());
-    }
-    std::fill_n(action, n, 0.f);
-    action[static_cast<int>(choice)] = 1;
-  } else {
-    for (int i = 0; i < n; ++i) {
-      const double given = call.executed[std::ptrdiff_t{row} * n + i];
-      action[i] = (given - rules_.action_offset[i]) / rules_.action_scale[i];
-      if (!usable(action[i])) refuse(row, complaint("executed[" + std::to_string(i) + "]", given));
-    }
+  if (call.rewards && !usable(step.reward / rules.return_scale)) {
+    refuse(row, complaint("reward", step.reward));
   }
+  step.observation = observation_of(call, row);
+  if (!model.set_row(row, env_ids_[row], step)) refuse_unusable(row, model.inputs(row));
 }
 
-template <typename Value>
-void EpisodeTracker::stage_state(const Value* __restrict observation, int row,
-                                 float* __restrict state) const {
-  const int n = observation_size_;
-  const double *mean = rules_.state_mean.data(), *gain = state_gain_.data();
-  int n_bad = 0;  // counting has no early exit, so the loops vectorise
-  if (clips_states_) {
-    const double *low = rules_.state_low.data(), *high = rules_.state_high.data();
-    for (int i = 0; i < n; ++i) {
-      const double given = observation[i];
-      const double clipped = std::min(std::max(given, low[i]), high[i]);
-      // The last term is NaN for an infinite value, which clipping must not hide.
-      state[i] = (clipped - mean[i]) * gain[i] + (given - given);
-      n_bad += !(std::abs(state[i]) <= kLargestInput);
-    }
-  } else if (state_gain_.size() == 1) {
-    using Wide = std::common_type_t<Value, float>;
-    const Wide shift = *mean, scale = *gain;
-    for (int i = 0; i < n; ++i) {
-      state[i] = (observation[i] - shift) * scale;
-      n_bad += !(std::abs(state[i]) <= kLargestInput);
-    }
-  } else {
-    for (int i = 0; i < n; ++i) {
-      state[i] = (observation[i] - mean[i]) * gain[i];
-      n_bad += !(std::abs(state[i]) <= kLargestInput);
-    }
+void EpisodeTracker::commit(const ActCall& call, int row, const Model& model, Health& health) {
+  const std::size_t id = env_ids_[row];
+  RawStep& step = steps_[row];
+  if (!call.observations) {
+    step.observation = observation_of(call, row);
+    health.dropped_frames += 1;
+  } else if (model.units.count_out_of_range(step.observation, health.out_of_range_by_channel)) {
+    health.out_of_range += 1;
   }
-  if (n_bad == 0) return;
-  const auto i = std::find_if_not(state, state + n, usable<float>) - state;
-  refuse(row, complaint("observation value " + std::to_string(i), observation[i]));
-}
+  history_.append(id, step);
 
-// The steps left, the coming one included, in the units of the state's last value.
-float EpisodeTracker::horizon_input(int row) const {
-  const std::int64_t horizon = envs_[env_ids_[row]].horizon, i = observation_size_;
-  const auto elapsed = rules_.horizon_restarts ? timesteps_[row] % horizon : timesteps_[row];
-  const double left = std::max<std::int64_t>(horizon - elapsed, 1);
-  const double clipped = std::min(std::max(left, rules_.state_low[i]), rules_.state_high[i]);
-  return (clipped - rules_.state_mean[i]) * state_gain_[i];
-}
-
-void EpisodeTracker::choose(const ActCall& call, int row) {
-  const std::ptrdiff_t n = rules_.n_actions, env = env_ids_[row];
-  float* outputs = &outputs_[std::ptrdiff_t{row} * rules_.n_outputs()];
-  float* fed_back = &last_actions_[env * n];
+  const float* outputs = model.outputs(row);
+  double* fed_back = &last_actions_[id * n_actions_];
+  std::mt19937_64* generator = generators_.empty() ? nullptr : &generators_[id];
   if (rules_.discrete()) {
-    // The largest logit after adding Gumbel noise is a draw from the softmax.
-    for (int i = 0; rules_.sample && i < n; ++i) {
-      outputs[i] += std::extreme_value_distribution<double>()(generators_[env]);
-    }
-    const auto choice = call.choices[row] = std::max_element(outputs, outputs + n) - outputs;
-    std::fill_n(fed_back, n, 0.f);
-    fed_back[choice] = 1;
-    return;
+    call.choices[row] = model.units.choose(outputs, generator, fed_back);
+  } else {
+    model.units.decode(outputs, generator, call.actions + row * n_actions_, fed_back);
   }
-  for (int i = 0; i < n; ++i) {
-    float value = outputs[i];
-    if (rules_.head == Head::kGaussian && rules_.sample) {
-      const double log_std = -5 + 3.5 * (std::tanh(outputs[n + i]) + 1);
-      value += std::exp(log_std) * std::normal_distribution<double>()(generators_[env]);
-    }
-    if (rules_.head != Head::kLinear) value = std::tanh(value);
-    const double offset = rules_.action_offset[i], scale = rules_.action_scale[i];
-    const double action =
-        std::min(std::max(offset + scale * value, rules_.action_low[i]), rules_.action_high[i]);
-    call.actions[row * n + i] = action;
-    fed_back[i] = rules_.feed_back_clipped ? (action - offset) / scale : value;
-  }
+  Env& env = envs_[id];
+  env.predicted_reward =
+      model.units.predict_reward(outputs, fed_back, &reward_slopes_[id * n_actions_]);
+  env.timestep = step.timestep + 1;
+  env.return_left = step.return_to_go;
+  env.return_to_go = model.rules().delayed_rewards ? step.target : step.return_to_go;
+  missed_reward_ |= !call.rewards && step.timestep > 0;
 }
 
-void EpisodeTracker::act(const ActCall& call, Engine& engine) {
+void EpisodeTracker::act(const ActCall& call, Model& model, Health& health) {
   select(call.n_rows, call.env_ids);
   if (call.n_rows == 0) return;
-  for (int row = 0; row < call.n_rows; ++row) {
-    const double first = call.first ? call.first[row] : 0;
-    if (first != 0 && first != 1) refuse(row, "first must be a mask of true and false");
-    timesteps_[row] = first ? 0 : envs_[env_ids_[row]].timestep;
-    float* inputs = &inputs_[std::ptrdiff_t{row} * n_inputs_];
-    stage_action(call, row, inputs);
-    stage_return(call, row, inputs, inputs + rules_.n_actions);
-    std::visit(
-        [&](const auto* observations) {
-          stage_state(observations + std::ptrdiff_t{row} * observation_size_, row,
-                      inputs + rules_.n_actions + 1);
-        },
-        call.observations);
-    if (rules_.horizon) inputs[n_inputs_ - 1] = horizon_input(row);
-    if (timesteps_[row] == 0)
-      std::fill_n(inputs, rules_.n_actions, 0.f);  // there is no last action
-  }
+  for (int row = 0; row < call.n_rows; ++row) stage(call, row, model);
 
   // The engine overwrites the cache of an episode that ended even if this step then fails, so the
   // new timesteps are stored first.
-  for (int row = 0; row < call.n_rows; ++row) envs_[env_ids_[row]].timestep = timesteps_[row];
-  engine.step({call.n_rows, env_ids_.data(), timesteps_.data(), inputs_.data(), outputs_.data()});
-  for (std::ptrdiff_t i = 0; i < std::ptrdiff_t{call.n_rows} * rules_.n_outputs(); ++i) {
-    if (!usable(outputs_[i])) {
-      refuse(i / rules_.n_outputs(), "the model's output overflowed on this input");
+  for (int row = 0; row < call.n_rows; ++row) envs_[env_ids_[row]].timestep = steps_[row].timestep;
+  const bool was_prefilled = model.engine->step(model.batch(call.n_rows));
+  for (int row = 0; row < call.n_rows; ++row) {
+    const std::span outputs(model.outputs(row), model.rules().n_outputs());
+    if (!std::ranges::all_of(outputs, usable<float>)) {
+      refuse(row, "the model's output overflowed on this input");
     }
   }
-
-  const std::ptrdiff_t n_kept = rules_.n_reward_outputs();
-  for (int row = 0; row < call.n_rows; ++row) {
-    choose(call, row);
-    const float* outputs = &outputs_[std::ptrdiff_t{row} * rules_.n_outputs()];
-    std::copy_n(outputs + rules_.n_action_outputs(), n_kept,
-                reward_outputs_.data() + env_ids_[row] * n_kept);
-    missed_reward_ |= !call.rewards && timesteps_[row] > 0;
-    ++envs_[env_ids_[row]].timestep;
-    envs_[env_ids_[row]].return_to_go = returns_to_go_[row];
-  }
+  for (int row = 0; row < call.n_rows; ++row) commit(call, row, model, health);
+  if (!was_prefilled) health.late_prefills += 1;
 }
 
 }  // namespace fastdt

@@ -1,24 +1,24 @@
-// Episode bookkeeping for every engine: input checks, units, return-to-go, timestep, horizon and
-// sampling.
+// Episode bookkeeping for every engine: input checks, return-to-go, timestep, horizon and history.
+// It is all in the environment's units, so the model can change in the middle of an episode.
 #pragma once
 
 #include <cstdint>
-#include <limits>
+#include <optional>
 #include <random>
 #include <string>
-#include <variant>
 #include <vector>
 
-#include "engine/engine.h"
-#include "program/rules.h"
+#include "engine/health.h"
+#include "engine/history.h"
+#include "engine/model.h"
 
 namespace fastdt {
 
 // The arguments of one `act`, in the environment's units. Null means not given.
 struct ActCall {
   int n_rows;
-  std::variant<const float*, const double*, const std::uint8_t*> observations;
-  const std::int64_t* env_ids;  // null: every environment, in order
+  std::optional<Observation> observations;  // none if the frames were dropped
+  const std::int64_t* env_ids;              // null: every environment, in order
   const double* rewards;
   const double* first;
   const double* executed;  // [n_rows][n_actions, or 1 if discrete]
@@ -29,56 +29,68 @@ struct ActCall {
 // Bad input throws std::invalid_argument before any episode has changed.
 class EpisodeTracker {
  public:
-  EpisodeTracker(EpisodeRules rules, int num_envs);
+  // Any thread may read one.
+  struct Episode {
+    Relaxed<std::int64_t> timestep;
+    Relaxed<double> target;        // NaN until there is one
+    Relaxed<double> return_to_go;  // as the model last saw it
+  };
 
-  void act(const ActCall& call, Engine& engine);
+  // `rules` must outlive it. Every model that it is given must have their observations and actions.
+  EpisodeTracker(const EpisodeRules& rules, int num_envs);
+
+  void act(const ActCall& call, Model& model, Health& health);
   // If `targets` or `horizons` is null, each environment keeps its own.
-  void reset(int n_rows, const std::int64_t* env_ids, const double* targets,
-             const double* horizons = nullptr);
-  // Forgets every episode, target and horizon, and reseeds.
-  void restart(std::uint64_t seed);
+  void reset(const Model& model, int n_rows, const std::int64_t* env_ids, const double* targets,
+             const double* horizons);
+  // Ends every episode, and goes back to the rules' target and horizon.
+  void restart();
   // Gives each environment its own stream of random numbers. Episodes go on.
   void reseed(std::uint64_t seed);
 
-  const EpisodeRules& rules() const { return rules_; }
+  // All of the state as bytes, for this build only. `restore` needs a new tracker and a new model.
+  std::string save(Model& model);
+  void restore(Bytes state, Model& model);
+
   int num_envs() const { return envs_.size(); }
+  const Episode& episode(int env) const { return envs_[env]; }
+  const History& history() const { return history_; }
   // Whether any step after an episode's first has come without a reward.
   bool missed_reward() const { return missed_reward_; }
 
  private:
-  struct Env {
-    std::int64_t timestep = 0;
-    double target = std::numeric_limits<double>::quiet_NaN();  // until there is one
-    double return_to_go = 0;
+  struct Env : Episode {
+    double return_left = 0;  // the target minus all rewards, even if the model's are delayed
+    double predicted_reward = 0;
     int horizon = 0;
     std::uint64_t last_selected = 0;
   };
 
   void select(int n_rows, const std::int64_t* env_ids);
-  double predicted_reward(int row, const float* action) const;
-  void stage_return(const ActCall& call, int row, const float* action, float* token);
-  void stage_action(const ActCall& call, int row, float* action) const;
-  template <typename Value>
-  void stage_state(const Value* observation, int row, float* state) const;
-  float horizon_input(int row) const;
-  void choose(const ActCall& call, int row);
+  void stage(const ActCall& call, int row, Model& model);
+  void stage_action(const ActCall& call, int row, double* action) const;
+  double predicted_reward(int row, const double* action) const;
+  Observation observation_of(const ActCall& call, int row);
+  void commit(const ActCall& call, int row, const Model& model, Health& health);
+  template <typename Archive>
+  void transfer(Archive& archive, Model& model);
   [[noreturn]] void refuse(int row, const std::string& problem) const;
+  [[noreturn]] void refuse_unusable(int row, const float* inputs) const;
 
-  EpisodeRules rules_;
-  int observation_size_, n_inputs_;
-  std::vector<double> state_gain_;  // 1 / state_std
-  bool clips_states_;
+  const EpisodeRules& rules_;
+  const std::size_t n_actions_, observation_size_;
+  History history_;
+  History::Buffer buffer_;
   std::vector<Env> envs_;
-  std::vector<float> last_actions_;    // [num_envs][n_actions], in model units
-  std::vector<float> reward_outputs_;  // [num_envs][n_reward_outputs], from the last step
+  std::vector<double> last_actions_, reward_slopes_;  // [num_envs][n_actions]
   std::vector<std::mt19937_64> generators_;
   std::uint64_t n_selections_ = 0;
   bool missed_reward_ = false;
 
   // These hold one entry for each row of the call in progress.
-  std::vector<std::int64_t> env_ids_, timesteps_;
-  std::vector<double> returns_to_go_, horizons_;
-  std::vector<float> inputs_, outputs_;
+  std::vector<std::int64_t> env_ids_;
+  std::vector<RawStep> steps_;
+  std::vector<double> staged_actions_;
 };
 
 }  // namespace fastdt

@@ -90,10 +90,10 @@ GraphEngine::GraphEngine(GraphStream stream, PinnedBuffers pinned, std::vector<S
   forget();
 }
 
-void GraphEngine::step(const StepBatch& steps) {
+bool GraphEngine::step(const StepBatch& steps) {
   const std::size_t n = steps.n_rows;
-  if (n == 0) return;
-  rebuild_stale(n, steps.env_ids, steps.timesteps);
+  if (n == 0) return true;
+  const bool was_stale = rebuild_stale(n, steps.env_ids, steps.timesteps);
   std::copy_n(steps.env_ids, n, pinned_.env_ids);
   std::copy_n(steps.timesteps, n, pinned_.timesteps);
   std::copy_n(steps.inputs, n * pinned_.n_inputs, pinned_.inputs);
@@ -109,6 +109,7 @@ void GraphEngine::step(const StepBatch& steps) {
     prepared_for_[env] = filling || graphs.rebuild_next ? next : -1;
     awaited_[env] = next;
   }
+  return !was_stale;
 }
 
 void GraphEngine::prepare() { rebuild_stale(pinned_.num_envs, every_env_.data(), awaited_.data()); }
@@ -118,9 +119,9 @@ void GraphEngine::forget() {
   awaited_.assign(pinned_.num_envs, 0);
 }
 
-void GraphEngine::rebuild_stale(int n_rows, const std::int64_t* env_ids,
+bool GraphEngine::rebuild_stale(int n_rows, const std::int64_t* env_ids,
                                 const std::int64_t* timesteps) {
-  if (!rebuilds()) return;
+  if (!rebuilds()) return false;
   int n_stale = 0;
   for (int row = 0; row < n_rows; ++row) {
     const std::int64_t env = env_ids[row], timestep = timesteps[row];
@@ -130,6 +131,7 @@ void GraphEngine::rebuild_stale(int n_rows, const std::int64_t* env_ids,
     prepared_for_[env] = timestep;
   }
   if (n_stale > 0) stream_.run({&smallest_for(n_stale).rebuild_given, 1});
+  return n_stale > 0;
 }
 
 // Also marks the rows that those graphs have to spare.

@@ -62,7 +62,7 @@ class GraphEngine final : public Engine {
   GraphEngine(GraphStream stream, PinnedBuffers pinned, std::vector<StepGraphs> graphs,
               int filling_steps, bool padded);
 
-  void step(const StepBatch& steps) override;
+  bool step(const StepBatch& steps) override;
   void prepare() override;
   // Says that something else is about to use the caches.
   void forget();
@@ -71,7 +71,8 @@ class GraphEngine final : public Engine {
 
  private:
   bool rebuilds() const { return graphs_.back().rebuild_given != 0; }
-  void rebuild_stale(int n_rows, const std::int64_t* env_ids, const std::int64_t* timesteps);
+  // Returns whether there was anything to rebuild.
+  bool rebuild_stale(int n_rows, const std::int64_t* env_ids, const std::int64_t* timesteps);
   const StepGraphs& smallest_for(int n_rows);
 
   GraphStream stream_;

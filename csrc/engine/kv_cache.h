@@ -51,6 +51,8 @@ class KvCache {
     return data_ + (env + 1) * env_size_ - (1 + timestep % 2) * state_stride_;
   }
 
+  std::size_t state_size() const { return state_stride_; }
+
   const Timeline timeline;
   const int capacity;  // the number of tokens in the largest ring
 

@@ -26,9 +26,35 @@ class Arena {
   std::span<std::byte> free_;
 };
 
-// Throws std::length_error if this machine could not hold `bytes`.
+// Zeroed memory whose pages exist only once they are written, except for the first 16 MB.
+class LazyMemory {
+ public:
+  explicit LazyMemory(std::size_t bytes);
+  LazyMemory(const LazyMemory&) = delete;
+  ~LazyMemory();
+
+  void* data() const { return data_; }
+
+ private:
+  const std::size_t size_;
+  void* const data_;
+};
+
+// While one exists, what its thread claims may add up to at most `bytes`.
+class MemoryBudget {
+ public:
+  explicit MemoryBudget(double bytes);
+  MemoryBudget(const MemoryBudget&) = delete;
+  ~MemoryBudget();
+};
+
+// Throws std::length_error if this machine, or the rest of the budget, could not hold `bytes`.
 void require_memory(double bytes);
-// Lowers that limit, for example to a container's. Call it before any engine exists.
+// The same, and takes them out of the budget.
+void claim_memory(double bytes);
+// The machine's memory.
+double usable_memory();
+// Lowers it, for example to a container's. Call it before any engine exists.
 void limit_memory(double bytes);
 
 }  // namespace fastdt

@@ -13,6 +13,8 @@ enum class Head { kTanh, kLinear, kGaussian, kCategorical };
 struct ObservationKey {
   std::string name;
   std::vector<int> shape;
+
+  bool operator==(const ObservationKey&) const = default;
 };
 
 // The fields of fastdt/compiler/rules.py, in their order. fastdt.spec.ActingSpec documents them.
@@ -30,6 +32,13 @@ struct EpisodeRules {
   bool whole_returns, delayed_rewards;
   std::vector<double> action_offset, action_scale, action_low, action_high;
   bool feed_back_clipped, sample;
+  bool reads_returns;
+  double target_return;
+  int history_steps;
+  bool recurrent;
+  // These are empty, or have an entry for each channel.
+  std::vector<std::string> observation_names, action_names;
+  std::vector<double> plausible_low, plausible_high;
 
   static constexpr int kMaxHorizon = 1 << 24;  // float32 counts exactly up to here
 
@@ -37,6 +46,10 @@ struct EpisodeRules {
   void check() const;
 
   bool discrete() const { return head == Head::kCategorical; }
+  bool gives_distribution() const { return discrete() || head == Head::kGaussian; }
+  // A channel's stored name, or else the expression that picks it, such as obs['arm'][2].
+  std::string observation_name(int channel) const;
+  std::string action_name(int channel) const;
   int observation_size() const;
   int state_size() const { return observation_size() + (horizon > 0); }
   int n_inputs() const { return n_actions + 1 + state_size(); }

@@ -57,9 +57,13 @@ class Stream {
     return items;
   }
 
-  std::string text() {
+  Bytes bytes() {
     const std::size_t n = count();
-    return {reinterpret_cast<const char*>(take((n + 3) / 4 * 4)), n};
+    return {take((n + 3) / 4 * 4), n};
+  }
+  std::string text() {
+    const Bytes letters = bytes();
+    return {reinterpret_cast<const char*>(letters.data()), letters.size()};
   }
 
   std::vector<double> numbers() {

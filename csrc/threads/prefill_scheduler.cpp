@@ -57,21 +57,22 @@ void PrefillScheduler::start_pool() {
 // them may have held its lock. So the pool is leaked.
 void PrefillScheduler::abandon_pool() { static_cast<void>(pool_.release()); }
 
-void PrefillScheduler::cancel_prefill() {
+bool PrefillScheduler::cancel_prefill() {
   if (fork_count_at_start_ != fork_count()) {
     // A prefill that the fork interrupted was never marked as done, so the engine repeats it.
     abandon_pool();
     start_pool();
   }
-  pool_->cancel_job(/*run_tasks=*/n_threads > 1);
+  return pool_->cancel_job(/*run_tasks=*/n_threads > 1);
 }
 
-void PrefillScheduler::begin_call() {
+bool PrefillScheduler::begin_call() {
   pauses_ = {pauses_[1], pauses_[2], Clock::now() - last_call_end_};
   const bool is_short = pauses_[2] < min_useful_pause_;
   n_short_pauses_ = is_short ? std::min(n_short_pauses_ + 1, kMaxShortPauses) : 0;
-  cancel_prefill();
+  const bool waited = cancel_prefill();
   pool_->avoid_callers_core();
+  return waited;
 }
 
 void PrefillScheduler::end_call(bool needs_prefill) {

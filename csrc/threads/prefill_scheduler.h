@@ -27,10 +27,10 @@ class PrefillScheduler {
   ~PrefillScheduler();
 
   // Stops the prefill, after which the caller owns the engine. In the child of a fork, it also
-  // starts new workers.
-  void cancel_prefill();
+  // starts new workers. Returns whether it had to wait for the prefill.
+  bool cancel_prefill();
   // These two enclose each call from the user's loop. begin_call() includes cancel_prefill().
-  void begin_call();
+  bool begin_call();
   void end_call(bool needs_prefill);
 
   // The prefill may call this to split its `n_tokens`: each prefill_next(n) must compute the next

@@ -69,10 +69,10 @@ void ThreadPool::submit_job(Clock::duration pause, bool wake_before_call) {
   if (!use_timer || next_timer_.load() > now + tolerance) notify(/*all=*/false);
 }
 
-void ThreadPool::cancel_job(bool run_tasks) {
+bool ThreadPool::cancel_job(bool run_tasks) {
   JobState state = JobState::kSubmitted;
   if (job_state_.compare_exchange_strong(state, JobState::kNone) || state == JobState::kNone) {
-    return;
+    return false;
   }
   cancel_requested_ = true;
   StallMigration migration(affinity_, workers_);
@@ -85,6 +85,7 @@ void ThreadPool::cancel_job(bool run_tasks) {
     migration.migrate_if_stalled();
   }
   cancel_requested_ = false;
+  return true;
 }
 
 bool ThreadPool::wait_for_cancel(Clock::time_point deadline) const {

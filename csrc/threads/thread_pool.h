@@ -78,9 +78,9 @@ class ThreadPool {
   // Has a worker run the job. The next call is expected after `pause`. With `wake_before_call`,
   // that worker tries to be awake for it, with the weights in the cache.
   void submit_job(Clock::duration pause, bool wake_before_call);
-  // Returns once the job is not running. With `run_tasks`, the caller helps with the job's tasks
-  // while it waits.
-  void cancel_job(bool run_tasks);
+  // Returns once the job is not running, and says whether it was. With `run_tasks`, the caller
+  // helps with the job's tasks while it waits.
+  bool cancel_job(bool run_tasks);
   void avoid_callers_core() { affinity_.avoid_callers_core(workers_); }
 
   // For the job.

@@ -12,25 +12,31 @@ from fastdt._util.files import reserve
 from fastdt.checkpoint import FILE_NAME, Checkpoint
 from fastdt.cli import options
 from fastdt.cli.output import print_json
-from fastdt.interop import FILE_SUFFIXES
+from fastdt.interop import FILE_SUFFIXES, program_file
 from fastdt.spec import TransformerSpec
 
 
 class Format(StrEnum):
     fastdt = "fastdt"
+    program = "program"
     onnx = "onnx"
 
 
-_FILE_NAMES = {Format.fastdt: Path(FILE_NAME), Format.onnx: Path("policy.onnx")}
+_FILE_NAMES = {
+    Format.fastdt: Path(FILE_NAME),
+    Format.program: Path("policy.fastdt"),
+    Format.onnx: Path("policy.onnx"),
+}
 
 
 def run(
     source: options.Source,
     destination: Annotated[
-        Path, typer.Argument(metavar="DEST", help="A folder, or a .safetensors or .onnx file.")
+        Path,
+        typer.Argument(metavar="DEST", help="A folder, or a .safetensors, .fastdt or .onnx file."),
     ],
     to: Annotated[
-        Format | None, typer.Option(help="By default fastdt, unless DEST ends in .onnx.")
+        Format | None, typer.Option(help="By default fastdt, or what DEST ends in.")
     ] = None,
     fact: options.Fact = None,
     facts_file: options.FactsFile = None,
@@ -40,7 +46,7 @@ def run(
     overwrite: options.Overwrite = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """Rewrite any codebase's checkpoint, with the facts it lacks, as fastdt's or as ONNX."""
+    """Rewrite any checkpoint, with the facts it lacks, as fastdt's, for C, or as ONNX."""
     file, to = _output_file(destination.expanduser(), to)
     with reserve(file, overwrite):
         checkpoint = options.open_checkpoint(
@@ -54,6 +60,8 @@ def run(
             checkpoint = replace(checkpoint, acting=acting)
         if to == Format.onnx:
             _export_onnx(checkpoint, file)
+        elif to == Format.program:
+            program_file.write(checkpoint, file)
         else:
             checkpoint.save(file)
 

@@ -11,7 +11,8 @@ class declares them. All numbers are little-endian.
 | X or None | a bool, and then the X if there is one |
 | a union of ops | the index of the class, and then the op |
 | list, tuple | the count, and then the items |
-| str | the count of its UTF-8 bytes, and those, padded with zeros to a multiple of four |
+| bytes | the count, and then the bytes, padded with zeros to a multiple of four |
+| str | its UTF-8 bytes |
 | array | its shape as a tuple, and then its values: float32, or int32 if it is declared so |
 """
 
@@ -28,7 +29,8 @@ import numpy as np
 from fastdt.compiler.ops import Floats, Indices
 
 FORMAT_VERSION = 1
-_START = b"fastdt\n\0" + struct.pack("<i", FORMAT_VERSION)
+MAGIC = b"fastdt\n\0"
+_START = MAGIC + struct.pack("<i", FORMAT_VERSION)
 _SCALARS = {int: struct.Struct("<i"), bool: struct.Struct("<i"), float: struct.Struct("<d")}
 _ARRAYS: dict[Any, str] = {Floats: "<f4", Indices: "<i4"}
 
@@ -57,9 +59,10 @@ def _pieces(value: Any, kind: Any) -> Iterator[Any]:
     elif kind in _ARRAYS:
         yield from _pieces(value.shape, tuple[int, ...])
         yield np.ascontiguousarray(value, _ARRAYS[kind])
+    elif kind is bytes:
+        yield from (*_pieces(len(value), int), value, bytes(-len(value) % 4))
     elif kind is str:
-        text = value.encode()
-        yield from (*_pieces(len(text), int), text, bytes(-len(text) % 4))
+        yield from _pieces(value.encode(), bytes)
     elif origin is Literal:
         yield from _pieces(options.index(value), int)
     elif origin in (Union, UnionType) and NoneType in options:
@@ -86,9 +89,11 @@ def _read(stream: io.BytesIO, kind: Any) -> Any:
     if kind in _ARRAYS:
         shape = _read(stream, tuple[int, ...])
         return np.frombuffer(stream.read(4 * math.prod(shape)), _ARRAYS[kind]).reshape(shape).copy()
-    if kind is str:
+    if kind is bytes:
         size = _read(stream, int)
-        return stream.read(size + -size % 4)[:size].decode()
+        return stream.read(size + -size % 4)[:size]
+    if kind is str:
+        return _read(stream, bytes).decode()
     if origin is Literal:
         return options[_read(stream, int)]
     if origin in (Union, UnionType) and NoneType in options:

@@ -29,7 +29,12 @@ class Evaluator:
         skipped = program.n_action_tokens * (self.timestep == 0)  # there is no last action yet
         # A step that is given again replaces its tokens.
         del self.embeddings[max(self.timestep * per_step - program.n_action_tokens, 0) :]
-        self.embeddings += [encoded[x.offset : x.end] for x in program.tokens[skipped:]]
+        new = [encoded[x.offset : x.end] for x in program.tokens[skipped:]]
+        # Steps that were left out are too old to matter.
+        self.embeddings += (
+            new[:1] * (self.timestep * per_step - program.n_action_tokens - len(self.embeddings))
+            + new
+        )
 
         oldest = 0 if program.sliding else max(self.timestep - program.context + 1, 0)
         self.positions = np.arange(oldest * per_step, len(self.embeddings))

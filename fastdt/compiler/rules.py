@@ -1,10 +1,16 @@
-"""The episode rules of a program, which csrc/engine/episodes.cpp applies."""
+"""The episode rules of a program, which csrc/engine applies."""
 
 import math
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
+import numpy as np
+
 from fastdt.spec import ActingSpec, Head, ObservationKey, PolicySpec, Shape
+
+# Without a stored range, a channel is implausible this many standard deviations from its mean.
+_MOST_DEVIATIONS = 100
+_LEAST_WIDTH = 1e-5  # A range below this share of its values, or of 1, may be only rounding.
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,15 @@ class EpisodeRules:
     action_high: tuple[float, ...]
     feed_back_clipped: bool
     sample: bool
+    reads_returns: bool
+    target_return: float  # NaN if there is none
+    history_steps: int
+    recurrent: bool  # an LSTM, which remembers more than `history_steps`
+    observation_names: tuple[str, ...]
+    action_names: tuple[str, ...]
+    # A value outside these is far from the training data. They are empty if that is unknown.
+    plausible_low: tuple[float, ...]
+    plausible_high: tuple[float, ...]
 
     @classmethod
     def of(cls, model: PolicySpec, acting: ActingSpec) -> Self:
@@ -45,6 +60,11 @@ class EpisodeRules:
             "reward_head": model.reward_head,
             "reads_rewards": acting.search is not None,
             "horizon": 0,
+            "reads_returns": model.return_token,
+            "target_return": math.nan,
+            # A planner keeps its own history.
+            "history_steps": 1 if acting.search else model.history_steps,
+            "recurrent": model.lstm,
         }
         for side, bound in (("low", -math.inf), ("high", math.inf)):
             values |= {
@@ -53,4 +73,25 @@ class EpisodeRules:
                 f"return_{side}": bound,
             }
         values |= {name: value for name, value in vars(acting).items() if value is not None}
+        if not model.return_token:  # any target will do
+            values["target_return"] = 0.0
+        size = math.prod(acting.observation_shape(model))
+        values["plausible_low"], values["plausible_high"] = _plausible_range(acting, size)
         return cls(**{field.name: values[field.name] for field in fields(cls)})
+
+
+def _plausible_range(acting: ActingSpec, size: int) -> list[tuple[float, ...]]:
+    """The training data's range, widened on both sides by its own width."""
+    if acting.data_low and acting.data_high:
+        low, high = np.resize(acting.data_low, size), np.resize(acting.data_high, size)
+        magnitude = np.maximum(abs(low + high) / 2, 1)
+        margin = np.where(high - low < _LEAST_WIDTH * magnitude, magnitude, high - low)
+    elif len(acting.state_std) > 1:  # One value for all channels is a scale, not a statistic.
+        low = high = np.resize(acting.state_mean, size)
+        deviations, magnitude = np.resize(acting.state_std, size), np.maximum(abs(low), 1)
+        margin = np.where(
+            deviations < _LEAST_WIDTH * magnitude, magnitude, _MOST_DEVIATIONS * deviations
+        )
+    else:
+        return [(), ()]
+    return [tuple((low - margin).tolist()), tuple((high + margin).tolist())]

@@ -9,30 +9,36 @@ from typing import Any
 
 from fastdt._util.extras import require
 from fastdt.checkpoint import FILE_NAME, Checkpoint, is_safetensors
+from fastdt.interop import program_file
 from fastdt.interop.facts import NAMES, Facts
 from fastdt.spec import SEARCH_OPTIONS
 
 # What a folder is searched for, in order.
 _WEIGHT_FILES = (FILE_NAME, "model.safetensors", "pytorch_model.bin")
-_LOCAL_FILES = (*_WEIGHT_FILES, "model.pt", "dt_checkpoint.pt", "model.d3")
+_LOCAL_FILES = (*_WEIGHT_FILES, "policy.fastdt", "model.pt", "dt_checkpoint.pt", "model.d3")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-FILE_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".d3")
+FILE_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".d3", program_file.SUFFIX)
 
 
-def load_checkpoint(source: str | os.PathLike[str], **given: Any) -> Checkpoint:
+def load_checkpoint(source: str | os.PathLike[str] | Checkpoint, **given: Any) -> Checkpoint:
     """Reads a folder, file or Hub id. Facts that are None count as not given."""
     search = {name: given.pop(name) for name in SEARCH_OPTIONS if name in given}
     for name in given.keys() - NAMES:
         for close in difflib.get_close_matches(name, SEARCH_OPTIONS, 1, 0.8):
             raise TypeError(f"{name} is not an option or a fact; did you mean {close}?")
     facts = Facts(given)
-    file = _locate(source)
-    checkpoint = Checkpoint.read(file) if is_safetensors(file) else None
-    if checkpoint is None:
-        from fastdt.interop.foreign import import_checkpoint  # which needs torch
-
-        checkpoint = import_checkpoint(file, facts)
+    checkpoint = source if isinstance(source, Checkpoint) else _read(_locate(source), facts)
     return _with_search(facts.applied_to(checkpoint), checkpoint, search)
+
+
+def _read(file: Path, facts: Facts) -> Checkpoint:
+    if program_file.is_program_file(file):
+        return program_file.read(file)
+    if is_safetensors(file) and (checkpoint := Checkpoint.read(file)):
+        return checkpoint
+    from fastdt.interop.foreign import import_checkpoint  # which needs torch
+
+    return import_checkpoint(file, facts)
 
 
 def is_checkpoint(source: str) -> bool:
@@ -40,6 +46,8 @@ def is_checkpoint(source: str) -> bool:
     path = Path(source).expanduser()
     if path.is_dir():
         return any((path / name).is_file() for name in _LOCAL_FILES)
+    if path.is_file() and program_file.is_program_file(path):
+        return True
     if path.is_file() and is_safetensors(path):  # a saved buffer has this format too
         return path.name in _WEIGHT_FILES or Checkpoint.read(path) is not None
     return path.suffix in FILE_SUFFIXES and path.is_file()

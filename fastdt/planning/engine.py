@@ -1,9 +1,11 @@
 """The engine of a policy that plans: it keeps each episode's tokens, and follows its last plan."""
 
+import copy
 import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -69,7 +71,11 @@ class PlanningEngine:
         self._engine = create(checkpoint, options, limits)
         self._search = BeamSearch(checkpoint, spec, self._engine)
         self._state, self._action = slice(model.state_size), slice(model.state_size, -2)
+        if self._sliding:  # `restore` needs all that the engine's caches depend on
+            n_slots += model.history_steps + model.context
         self._steps = np.zeros((options.num_envs, n_slots, per_step), np.int64)  # rings
+        # The step at which a sliding engine's prefix begins. It is 0 except after `restore`.
+        self._origins = np.zeros(options.num_envs, np.int64)
         self.restart(0)
 
     @property
@@ -90,11 +96,27 @@ class PlanningEngine:
         for env in list(self._plans) if env_ids is None else np.ravel(env_ids).tolist():
             self._plans.pop(env, None)
 
+    def save(self) -> Any:
+        """The episodes' tokens, plans and random numbers, for `restore`."""
+        return copy.deepcopy((self._steps, self._plans, self._seed, self._generators))
+
+    def restore(self, state: Any) -> None:
+        self._steps, self._plans, self._seed, self._generators = state
+        model = self._model
+        for env, (made_at, _) in self._plans.items() if self._sliding else ():
+            # Positions repeat with the period `context`, so a prefix may begin at its multiples.
+            oldest = max(made_at + 1 - model.history_steps, 0)
+            self._origins[env] = origin = oldest - oldest % model.context
+            self._engine.extend_prefixes([Prefix(env, 0, self._tokens(env, origin, origin))])
+            for step in range(origin, made_at):
+                self._engine.extend_prefixes([self._continued(env, step, step + 1)])
+
     def step(
         self, env_ids: NDArray[np.int64], timesteps: NDArray[np.int64], inputs: Floats
     ) -> Floats:
         began = time.perf_counter()
         self._remember(env_ids, timesteps, inputs)
+        self._origins[env_ids[timesteps == 0]] = 0
         rows = list(zip(env_ids.tolist(), timesteps.tolist(), strict=True))
         due = [row for row in rows if self._is_due(*row)]
         size, budget = self._engine.group_size, self._spec.time_budget
@@ -161,14 +183,20 @@ class PlanningEngine:
         return path.tokens[timestep - made_at]
 
     def _prefix(self, env: int, timestep: int) -> Prefix:
+        if self._sliding and timestep > 0:
+            return self._continued(env, self._plans[env][0], timestep)
+        return Prefix(env, 0, self._tokens(env, max(timestep - self._n_earlier, 0), timestep))
+
+    def _continued(self, env: int, first: int, last: int) -> Prefix:
+        """For a sliding engine that holds everything up to the state of step `first`."""
         n_states, per_step = self._model.state_size, self._model.tokens_per_step
-        continues = self._sliding and timestep > 0
-        first = self._plans[env][0] if continues else max(timestep - self._n_earlier, 0)
-        steps = self._steps[env].take(range(first, timestep + 1), 0, mode="wrap")
-        tokens = steps.ravel()[: n_states - per_step]
-        if continues:
-            return Prefix(env, first * per_step + n_states, tokens[n_states:])
-        return Prefix(env, 0, tokens)
+        n_kept = (first - int(self._origins[env])) * per_step + n_states
+        return Prefix(env, n_kept, self._tokens(env, first, last)[n_states:])
+
+    def _tokens(self, env: int, first: int, last: int) -> NDArray[np.int64]:
+        """From the start of step `first` to the end of the state of step `last`."""
+        steps = self._steps[env].take(range(first, last + 1), 0, mode="wrap")
+        return steps.ravel()[: self._model.state_size - self._model.tokens_per_step]
 
     def _generator(self, env: int) -> np.random.Generator:
         if env not in self._generators:

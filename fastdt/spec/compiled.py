@@ -12,7 +12,7 @@ class CompiledSpec(PolicySpec):
 
     n_bytes: int  # of the program
     compiled_attention: Attention = "window"
-    earlier_steps: int = 0  # that influence an action from before the context, if it slides
+    compiled_history: int | None = None  # its `history_steps`, if that is not the context
     return_token: bool = True
     reward_head: bool = False
     lstm: bool = False
@@ -22,7 +22,7 @@ class CompiledSpec(PolicySpec):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_range("earlier_steps", self.earlier_steps, 0, MAX_LAYERS * MAX_CONTEXT)
+        check_range("compiled_history", self.history_steps, 1, MAX_LAYERS * MAX_CONTEXT)
         if self.attention != self.compiled_attention:
             raise ValueError(
                 f"this model is already compiled, so attention stays {self.compiled_attention!r}"
@@ -30,7 +30,7 @@ class CompiledSpec(PolicySpec):
 
     @property
     def history_steps(self) -> int:
-        return self.context + self.earlier_steps
+        return self.context if self.compiled_history is None else self.compiled_history
 
     @property
     def tied_to_context(self) -> str:

@@ -1,5 +1,6 @@
 """New weights for a policy that is already on a GPU."""
 
+import copy
 from dataclasses import replace
 
 import numpy as np
@@ -55,3 +56,29 @@ def test_weights_that_do_not_fit_the_precision_change_nothing(cuda):
     with pytest.raises(ValueError, match="too large for precision='float16'"):
         policy.refresh(replace(new, weights=new.weights | {name: 1e7 * new.weights[name]}))
     assert_close(policy.act(obs), Policy(old).act(obs), 1e-2)
+
+
+def test_a_swap_and_a_copy_go_on_with_the_episode(cuda):
+    old, new = (random_checkpoint(TINY, seed) for seed in (0, 1))
+    policy, twin = Policy(old, device="cuda"), Policy(old)
+    for step, (obs, reward) in enumerate(zip(*random_episode(TINY, 7), strict=True)):
+        if step == 3:
+            policy.swap(new), twin.swap(new)
+        if step == 5:
+            policy = copy.copy(policy)
+        assert_close(policy.act(obs, reward), twin.act(obs, reward))
+    assert_close(policy.act_without_obs(1), twin.act_without_obs(1))
+
+
+def test_cuda_tensors_get_the_swapped_model_but_keep_no_history(cuda):
+    old, new = (random_checkpoint(TINY, seed) for seed in (0, 1))
+    policy, obs = Policy(old, device="cuda"), random_episode(TINY, 1).observations[0]
+    policy.swap(new)
+    for reward in (0, 2):
+        action = policy.act(resident(obs), reward)
+    twin = Policy(new)
+    assert_close(action.cpu(), [twin.act(obs, reward) for reward in (0, 2)][1])
+    assert (policy.timestep, policy.return_to_go) == (2, 28)
+    for refused in (lambda: policy.swap(old), lambda: copy.copy(policy), policy.act_without_obs):
+        with pytest.raises(ValueError, match="CUDA tensors keep no history"):
+            refused()

@@ -3,8 +3,8 @@
 #include <numeric>
 
 #include "check.h"
+#include "engine/actor.h"
 #include "engine/cpu_engine.h"
-#include "engine/episodes.h"
 #include "engine/step_windows.h"
 
 namespace {
@@ -46,7 +46,7 @@ std::vector<float> play(int n_threads, bool background) {
   constexpr int kSteps = 60;
   auto program = small_program();
   program->finish();
-  CpuEngine engine(std::move(program), kEnvs, n_threads, background);
+  const auto engine = std::make_shared<CpuEngine>(std::move(program), kEnvs, n_threads, background);
   const EpisodeRules rules{.observation_shape = {kInputs - kActions - 1},
                            .n_actions = kActions,
                            .head = Head::kTanh,
@@ -61,10 +61,10 @@ std::vector<float> play(int n_threads, bool background) {
                            .action_offset = {0},
                            .action_scale = {1},
                            .action_low = {-1},
-                           .action_high = {1}};
-  EpisodeTracker episodes(rules, kEnvs);
-  const std::vector<double> targets(kEnvs, 1);
-  episodes.reset(kEnvs, nullptr, targets.data());
+                           .action_high = {1},
+                           .target_return = 1,
+                           .history_steps = kContext};
+  Actor actor(rules, engine, kEnvs, /*deadline=*/0);
   const auto observations = random_floats(kSteps * kEnvs * kInputs);
   std::vector<float> actions(kSteps * kEnvs * kActions);
   std::vector<std::int64_t> ids(kEnvs);
@@ -75,12 +75,11 @@ std::vector<float> play(int n_threads, bool background) {
   for (int step = 0; step < kSteps; ++step) {
     std::ranges::shuffle(ids, generator);
     for (double& flag : first) flag = generator() % 20 == 0;
-    episodes.act({.n_rows = step % 3 ? kEnvs : 1,
-                  .observations = &observations[step * kEnvs * kInputs],
-                  .env_ids = ids.data(),
-                  .first = first.data(),
-                  .actions = &actions[step * kEnvs * kActions]},
-                 engine);
+    actor.act({.n_rows = step % 3 ? kEnvs : 1,
+               .observations = &observations[step * kEnvs * kInputs],
+               .env_ids = ids.data(),
+               .first = first.data(),
+               .actions = &actions[step * kEnvs * kActions]});
     // The pauses are erratic at first, and then steady, so that the worker sets its timer.
     std::this_thread::sleep_for(step < kSteps - 10 ? generator() % 4 * 300us : 20ms);
   }

@@ -18,23 +18,28 @@ from fastdt.engines.cuda.engine import CudaEngine
 class CudaActor:
     """An `Actor` that also takes CUDA tensors, and then answers with one without waiting."""
 
-    def __init__(self, engine: CudaEngine, num_envs: int | None) -> None:
-        checkpoint, self._engine, self._gpu = engine.checkpoint, engine, engine.gpu
+    def __init__(self, engine: CudaEngine, num_envs: int | None, deadline: float) -> None:
+        checkpoint = engine.checkpoint
+        self._use(engine)
         rules = EpisodeRules.of(checkpoint.model, checkpoint.acting)
-        self._host = Actor.create(encode(rules), num_envs, engine.native)
+        self.host = Actor.create(encode(rules), num_envs, engine.native, deadline)
+        self._newest_engine = engine
         self._keys, self._has_horizon = rules.observation_keys, rules.horizon > 0
-        self._episodes, self._num_envs = engine.episodes, num_envs
-        self._predicts_rewards = checkpoint.model.reward_head
+        self._num_envs = num_envs
         self._busy = threading.Lock()
         self._on_gpu: bool | None = None  # where the running episodes are kept, if any have begun
         # Resets wait here for the next call with tensors, so that they cost host calls nothing.
         self._targets = np.full(num_envs or 1, np.nan)
         self._was_reset = np.ones(num_envs or 1, bool)
-        self._missed_reward = False
+        self._missed_reward, self._seed = False, 0
+
+    def _use(self, engine: CudaEngine) -> None:
+        self._engine, self._gpu, self._episodes = engine, engine.gpu, engine.episodes
+        self._predicts_rewards = engine.checkpoint.model.reward_head
 
     @property
     def missed_reward(self) -> bool:
-        return self._missed_reward or self._host.missed_reward
+        return self._missed_reward or self.host.missed_reward
 
     def is_resident(self, value: object) -> bool:
         return isinstance(value, Tensor) and value.device.type == self._gpu.device.type
@@ -53,8 +58,11 @@ class CudaActor:
                 f"these episodes began with {began} as obs, and cannot go on with {given}; "
                 "call reset() to switch"
             )
+        if self._engine is not self._newest_engine and not self._on_gpu:
+            self._use(self._newest_engine)
+            self._episodes.restart(self._seed)
         if not on_gpu:
-            action = self._host.act(obs, reward, executed, first, env_ids)
+            action = self.host.act(obs, reward, executed, first, env_ids)
         elif self._busy.acquire(blocking=False):
             try:
                 with self._gpu.callers_turn():
@@ -66,10 +74,45 @@ class CudaActor:
         self._on_gpu = on_gpu
         return action
 
+    def act_without_obs(self, reward: Any, executed: Any, env_ids: Any, /) -> Any:
+        self._require_host("go on without an observation")
+        return self.host.act_without_obs(reward, executed, env_ids)
+
+    def swap(self, rules: bytes, engine: CudaEngine, /) -> None:
+        self._require_host("go on with another model")
+        self.host.swap(rules, engine.native)
+        self._newest_engine = engine
+
+    def save(self) -> bytes:
+        self._require_host("be copied")
+        return self.host.save()
+
+    def restore(self, state: bytes, /) -> None:
+        self.host.restore(state)
+        timesteps, _, self._targets = self.host.episodes()
+        self._on_gpu = False if timesteps.any() else None
+
+    def episodes(self) -> tuple[NDArray[Any], ...]:
+        """With CUDA tensors this waits for the GPU."""
+        if not self._on_gpu:
+            return self.host.episodes()
+        with self._gpu.callers_turn():
+            timesteps = self._episodes.timesteps.cpu().numpy()
+            returns = self._episodes.returns_to_go.cpu().numpy()
+        reset = self._was_reset
+        return np.where(reset, 0, timesteps), np.where(reset, self._targets, returns), self._targets
+
+    def _require_host(self, action: str) -> None:
+        if self._on_gpu:
+            raise ValueError(
+                f"episodes that run on CUDA tensors keep no history, so they cannot {action}; "
+                "call reset() first"
+            )
+
     def reset(self, target_return: Any, env_ids: Any, horizon: Any = None) -> None:
         if self._on_gpu:
             self._episodes.raise_problems()
-        self._host.reset(target_return, env_ids, horizon)  # which checks them
+        self.host.reset(target_return, env_ids, horizon)  # which checks them
         rows = slice(None) if env_ids is None else self._read_ids(env_ids)
         self._was_reset[rows] = True
         if target_return is not None:
@@ -79,15 +122,17 @@ class CudaActor:
 
     def prepare(self) -> None:
         if not self._on_gpu:
-            self._host.prepare()
+            self.host.prepare()
 
     def reseed(self, seed: int, /) -> None:
-        self._host.reseed(seed)
+        self.host.reseed(seed)
         self._episodes.reseed(seed)
+        self._seed = seed
 
     def restart(self, seed: int, /) -> None:
-        self._host.restart(seed)
+        self.host.restart(seed)
         self._episodes.restart(seed)
+        self._seed = seed
         self._on_gpu, self._targets[:], self._was_reset[:] = None, np.nan, True
 
     def _act_on_gpu(self, obs: Any, reward: Any, executed: Any, first: Any, env_ids: Any) -> Tensor:

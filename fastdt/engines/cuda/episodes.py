@@ -63,7 +63,7 @@ class DeviceEpisodes:
             )
             self.timesteps, self.targets = zeros(dtype=torch.int64), zeros()
 
-            self._returns_to_go = zeros()
+            self.returns_to_go = zeros()
             self._last_actions = zeros(model.n_actions, dtype=torch.float32)  # in model units
             self._reward_outputs = zeros(model.n_reward_outputs, dtype=torch.float32)
             self._noise = zeros(model.n_actions, dtype=torch.float32)
@@ -156,7 +156,7 @@ class DeviceEpisodes:
             actions.where(advanced if self._discrete else advanced[:, None], self.actions)
         )
         self._last_actions.copy_(fed_back.where(advanced[:, None], self._last_actions))
-        self._returns_to_go.copy_(left.where(advanced, self._returns_to_go))
+        self.returns_to_go.copy_(left.where(advanced, self.returns_to_go))
         self.timesteps.copy_(timesteps.where(accepted, self.timesteps) + advanced)
         self._advanced.copy_(torch.stack([env_ids.masked_fill(overflowed, -1), timesteps]))
 
@@ -187,7 +187,7 @@ class DeviceEpisodes:
             predicted = (slopes * actions).sum(1, dtype=torch.float64) + intercepts
             given = self.has_reward | (timesteps == 0)
             rewards = rewards.where(given, acting.reward_scale * predicted)
-        left = self._returns_to_go if acting.delayed_rewards else self._returns_to_go - rewards
+        left = self.returns_to_go if acting.delayed_rewards else self.returns_to_go - rewards
         left = left.where(timesteps > 0, self.targets)
         bad = _unusable(rewards / acting.return_scale) | _unusable(left / acting.return_scale)
         low = -math.inf if acting.return_low is None else acting.return_low

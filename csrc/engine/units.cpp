@@ -1,0 +1,165 @@
+#include "engine/units.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "engine/engine.h"
+#include "program/arena.h"
+
+namespace fastdt {
+namespace {
+
+void broadcast(std::vector<double>& values, int size) {
+  claim_memory(8. * size);
+  values.resize(size, double{values[0]});
+}
+
+double clip(double value, double low, double high) { return std::min(std::max(value, low), high); }
+
+}  // namespace
+
+Units::Units(EpisodeRules rules)
+    : rules_(std::move(rules)), observation_size_(rules_.observation_size()) {
+  rules_.check();
+  // An image's mean and standard deviation stay scalars. As arrays, they would be two more images
+  // to read in each step.
+  const auto is_finite = [](double bound) { return std::isfinite(bound); };
+  clips_states_ = std::ranges::any_of(rules_.state_low, is_finite) ||
+                  std::ranges::any_of(rules_.state_high, is_finite);
+  const bool uniform = rules_.state_mean.size() == 1 && rules_.state_std.size() == 1 &&
+                       !clips_states_ && !rules_.horizon;
+  for (auto* values :
+       {&rules_.state_mean, &rules_.state_std, &rules_.state_low, &rules_.state_high}) {
+    broadcast(*values, uniform ? 1 : rules_.state_size());
+  }
+  if (rules_.discrete()) rules_.action_offset = {0}, rules_.action_scale = {1};
+  for (auto* values :
+       {&rules_.action_offset, &rules_.action_scale, &rules_.action_low, &rules_.action_high}) {
+    broadcast(*values, rules_.n_actions);
+  }
+  for (const double deviation : rules_.state_std) state_gain_.push_back(1 / deviation);
+}
+
+bool Units::encode(const RawStep& step, float* inputs) const {
+  const int n = rules_.n_actions;
+  for (int i = 0; i < n; ++i) {
+    inputs[i] = (step.last_action[i] - rules_.action_offset[i]) / rules_.action_scale[i];
+  }
+  inputs[n] = return_input(step);
+  float* state = inputs + n + 1;
+  if (rules_.horizon) state[observation_size_] = horizon_input(step);
+  const auto encode_state = [&](const auto* values) { return encode_observation(values, state); };
+  return std::visit(encode_state, step.observation) &&
+         std::all_of(inputs, state - rules_.reads_rewards, usable<float>);  // a reward may be NaN
+}
+
+float Units::return_input(const RawStep& step) const {
+  if (rules_.reads_rewards) return step.reward;
+  const double left = rules_.delayed_rewards ? step.target : step.return_to_go;
+  const double scaled = clip(left, rules_.return_low, rules_.return_high) / rules_.return_scale;
+  return rules_.whole_returns ? std::trunc(scaled) : scaled;
+}
+
+// The steps left, the coming one included, in the units of the state's last value.
+float Units::horizon_input(const RawStep& step) const {
+  const int i = observation_size_;
+  const auto elapsed = rules_.horizon_restarts ? step.timestep % step.horizon : step.timestep;
+  const double left = std::max<std::int64_t>(step.horizon - elapsed, 1);
+  return (clip(left, rules_.state_low[i], rules_.state_high[i]) - rules_.state_mean[i]) *
+         state_gain_[i];
+}
+
+template <typename Value>
+bool Units::encode_observation(const Value* __restrict observation, float* __restrict state) const {
+  const int n = observation_size_;
+  const double *mean = rules_.state_mean.data(), *gain = state_gain_.data();
+  int n_bad = 0;  // counting has no early exit, so the loops vectorise
+  if (clips_states_) {
+    const double *low = rules_.state_low.data(), *high = rules_.state_high.data();
+    for (int i = 0; i < n; ++i) {
+      const double given = observation[i];
+      // The last term is NaN for an infinite value, which clipping must not hide.
+      state[i] = (clip(given, low[i], high[i]) - mean[i]) * gain[i] + (given - given);
+      n_bad += !usable(state[i]);
+    }
+  } else if (state_gain_.size() == 1) {
+    using Wide = std::common_type_t<Value, float>;
+    const Wide shift = *mean, scale = *gain;
+    for (int i = 0; i < n; ++i) {
+      state[i] = (observation[i] - shift) * scale;
+      n_bad += !usable(state[i]);
+    }
+  } else {
+    for (int i = 0; i < n; ++i) {
+      state[i] = (observation[i] - mean[i]) * gain[i];
+      n_bad += !usable(state[i]);
+    }
+  }
+  return n_bad == 0;
+}
+
+bool Units::count_out_of_range(Observation observation,
+                               std::span<Relaxed<std::uint64_t>> counts) const {
+  const std::span<const double> low = rules_.plausible_low, high = rules_.plausible_high;
+  const auto count = [&](const auto* values) {
+    bool any = false;
+    for (std::size_t i = 0; i < low.size(); ++i) {
+      if (values[i] >= low[i] && values[i] <= high[i]) [[likely]]
+        continue;
+      counts[i] += 1;
+      any = true;
+    }
+    return any;
+  };
+  return std::visit(count, observation);
+}
+
+std::int64_t Units::choose(const float* logits, std::mt19937_64* generator,
+                           double* fed_back) const {
+  int choice = 0;
+  float best = -INFINITY;
+  for (int i = 0; i < rules_.n_actions; ++i) {
+    float score = logits[i];
+    // The largest logit after adding Gumbel noise is a draw from the softmax.
+    if (rules_.sample) score += std::extreme_value_distribution<double>()(*generator);
+    if (score > best) best = score, choice = i;
+    fed_back[i] = 0;
+  }
+  fed_back[choice] = 1;
+  return choice;
+}
+
+void Units::decode(const float* outputs, std::mt19937_64* generator, float* action,
+                   double* fed_back) const {
+  const int n = rules_.n_actions;
+  for (int i = 0; i < n; ++i) {
+    float value = outputs[i];
+    if (rules_.head == Head::kGaussian && rules_.sample) {
+      const double log_std = -5 + 3.5 * (std::tanh(outputs[n + i]) + 1);
+      value += std::exp(log_std) * std::normal_distribution<double>()(*generator);
+    }
+    if (rules_.head != Head::kLinear) value = std::tanh(value);
+    const double unclipped = rules_.action_offset[i] + rules_.action_scale[i] * value;
+    const double clipped = clip(unclipped, rules_.action_low[i], rules_.action_high[i]);
+    action[i] = clipped;
+    fed_back[i] = rules_.feed_back_clipped ? clipped : unclipped;
+  }
+}
+
+double Units::predict_reward(const float* outputs, const double* action, double* slopes) const {
+  const int n = rules_.n_actions;
+  if (!rules_.reward_head) {
+    std::fill_n(slopes, n, 0.);
+    return 0;
+  }
+  const float* head = outputs + rules_.n_action_outputs();  // the slopes, and then the intercept
+  double reward = rules_.reward_scale * head[n];
+  for (int i = 0; i < n; ++i) {
+    slopes[i] = rules_.reward_scale * head[i] / rules_.action_scale[i];
+    reward += slopes[i] * (action[i] - rules_.action_offset[i]);
+  }
+  return reward;
+}
+
+}  // namespace fastdt

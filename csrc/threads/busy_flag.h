@@ -1,0 +1,36 @@
+// Refuses a second thread, instead of making it wait.
+#pragma once
+
+#include <atomic>
+#include <stdexcept>
+
+#include "threads/fork.h"
+
+namespace fastdt {
+
+struct BusyError : std::runtime_error {
+  BusyError() : runtime_error("another thread is using this policy; give each thread its own") {}
+};
+
+class BusyFlag {
+ public:
+  class Guard {
+   public:
+    explicit Guard(BusyFlag& flag) : tag_(flag.tag_) {
+      // The tag includes the fork count. A thread that held the flag during a fork does not exist
+      // in the child, so its tag must not lock the child out.
+      const int own = fork_count() + 1;
+      if (tag_.exchange(own) == own) throw BusyError();
+    }
+    Guard(const Guard&) = delete;
+    ~Guard() { tag_.store(0, std::memory_order_release); }
+
+   private:
+    std::atomic<int>& tag_;
+  };
+
+ private:
+  std::atomic<int> tag_ = 0;
+};
+
+}  // namespace fastdt
