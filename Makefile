@@ -7,7 +7,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --constraint constraints.txt
 SITE_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
-CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
+CXX_FILES := $(shell find csrc tests examples benchmarks -name build -prune \
+	-o \( -name '*.c' -o -name '*.cpp' -o -name '*.h' \) -print)
+BUILD_FILES := pyproject.toml constraints.txt setup.py CMakeLists.txt $(wildcard cmake/*)
 
 .PHONY: build demo test test-native bench gpu-check gpu-rehearsal lint format
 
@@ -17,7 +19,7 @@ $(VENV)/created: .python-version
 	$(PYTHON) -m venv $(VENV)
 	touch $@
 
-$(VENV)/built: $(VENV)/created pyproject.toml constraints.txt setup.py $(filter csrc/%,$(CXX_FILES))
+$(VENV)/built: $(VENV)/created $(BUILD_FILES) $(filter csrc/%,$(CXX_FILES))
 	@echo "Installing the simulator and compiling the engine. This takes a minute or two."
 	$(INSTALL) --no-compile --editable '.[envs]'
 	touch $@
