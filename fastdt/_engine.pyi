@@ -30,6 +30,7 @@ class CpuEngine:
         num_envs: int,
         threads: int,
         background: bool,
+        busy_wait: bool,
         precision: str,
         instruction_set: str,
     ) -> CpuEngine: ...

@@ -59,6 +59,7 @@ class Policy:
         threads: int = 1,
         precision: Precision = "float32",
         background: bool = True,
+        busy_wait: bool = False,
         seed: int | None = None,
         deadline: float | None = None,
         target_return: float | None = None,
@@ -75,6 +76,7 @@ class Policy:
             precision: "int16" and "int8" on the CPU, "float16" on a GPU, and "bfloat16" on both
                 trade a little accuracy for speed.
             background: whether a worker thread, or the GPU, does `prepare` between steps.
+            busy_wait: the CPU's workers never sleep, so each takes a whole core.
             seed: for sampled actions. Without one, each load and each forked child draws its own.
             deadline: in seconds. `health` counts the calls that take longer.
             target_return, attention, sample: replace what the checkpoint stores.
@@ -90,6 +92,7 @@ class Policy:
             threads=threads,
             precision=precision,
             background=background,
+            busy_wait=busy_wait,
             seed=seed,
             deadline=deadline,
         )
@@ -108,12 +111,18 @@ class Policy:
         threads: int = 1,
         precision: Precision = "float32",
         background: bool = True,
+        busy_wait: bool = False,
         seed: int | None = None,
         deadline: float | None = None,
     ) -> None:
         """Runs a checkpoint that is already in memory. See `load` for the options."""
         self._options = EngineOptions(
-            str(device), 1 if num_envs is None else num_envs, threads, precision, background
+            str(device),
+            1 if num_envs is None else num_envs,
+            threads,
+            precision,
+            background,
+            busy_wait,
         )
         self._num_envs = None if num_envs is None else self._options.num_envs
         self._engine: Engine | CpuEngine | None = None

@@ -24,7 +24,16 @@ from fastdt.spec import ActingSpec, CompiledSpec
 
 Forward = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
-_ENGINE_OPTIONS = "device", "num_envs", "threads", "precision", "background", "seed", "deadline"
+_ENGINE_OPTIONS = (
+    "device",
+    "num_envs",
+    "threads",
+    "precision",
+    "background",
+    "busy_wait",
+    "seed",
+    "deadline",
+)
 _TOLERANCE = 1e-4  # of the largest output, or of 1
 _MOST_CHECKED_STEPS = 128
 

@@ -7,6 +7,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -33,10 +34,16 @@ def run_script(tmp_path, script, spec=GYM):
     return result.stdout.strip()
 
 
-def workers():
-    """Each worker thread's nanoseconds on a processor."""
-    tasks = [t for t in Path("/proc/self/task").iterdir() if (t / "comm").read_text() == "fastdt\n"]
+def workers(name="fastdt"):
+    """The nanoseconds on a processor of each thread with this name."""
+    tasks = [
+        t for t in Path("/proc/self/task").iterdir() if (t / "comm").read_text() == f"{name}\n"
+    ]
     return {task.name: int((task / "schedstat").read_text().split()[0]) for task in tasks}
+
+
+def started_since(others, name):
+    return {thread: used for thread, used in workers(name).items() if thread not in others}
 
 
 def test_acting_imports_only_numpy_and_safetensors(tmp_path):
@@ -89,7 +96,7 @@ def test_workers_prepare_and_then_use_no_cpu(threads):
     others, affinity = workers(), os.sched_getaffinity(0)
     policy = Policy(random_checkpoint(GYM), threads=threads)
     time.sleep(0.05)
-    ours = lambda: {name: used for name, used in workers().items() if name not in others}  # noqa: E731
+    ours = partial(started_since, others, "fastdt")
     at_load = ours()
     assert len(at_load) == max(1, threads - 1)
     play(policy, random_episode(GYM), lambda: time.sleep(0.003))
@@ -114,7 +121,9 @@ ours, other = sorted(os.sched_getaffinity(0))[:2]
 os.sched_setaffinity(0, {ours, other})
 twin, before = load(background=False), set(os.listdir("/proc/self/task"))
 policy = load()
-(worker,) = map(int, set(os.listdir("/proc/self/task")) - before)
+time.sleep(0.1)
+started = set(os.listdir("/proc/self/task")) - before
+(worker,) = (int(x) for x in started if open(f"/proc/self/task/{x}/comm").read() == "fastdt\\n")
 os.sched_setaffinity(0, {ours})
 for step in range(210):
     twin.act(obs * step % 3), policy.act(obs * step % 3)
@@ -134,10 +143,49 @@ print(os.sched_getaffinity(worker) == {other})
 
 @linux_only
 def test_no_thread_is_started_without_background():
-    others = workers()
-    policy = Policy(random_checkpoint(GYM), background=False)
+    checkpoint = random_checkpoint(GYM)
+    others = {*Path("/proc/self/task").iterdir()}
+    policy = Policy(checkpoint, background=False)
     play(policy, random_episode(GYM), policy.prepare)
-    assert workers().keys() <= others.keys()
+    assert {*Path("/proc/self/task").iterdir()} <= others
+    with pytest.raises(ValueError, match="busy_wait keeps the background worker awake"):
+        Policy(checkpoint, background=False, busy_wait=True)
+
+
+@linux_only
+@pytest.mark.parametrize("attention", ["window", "sliding"])
+def test_the_cache_warmer_follows_the_caller_at_idle_priority_and_then_rests(attention):
+    others, cores = workers("fastdt-cache"), os.sched_getaffinity(0)
+    policy = Policy(random_checkpoint(replace(GYM, attention=attention)))
+    time.sleep(0.1)
+    (warmer,) = started_since(others, "fastdt-cache")
+    try:
+        for core in sorted(cores)[:2]:
+            os.sched_setaffinity(0, {core})
+            for _ in range(2000):  # on a busy machine, it may wait long for its turn
+                if os.sched_getaffinity(int(warmer)) != {core}:
+                    policy.act(np.ones(11), 0), time.sleep(0.003)
+            assert os.sched_getaffinity(int(warmer)) == {core}
+    finally:
+        os.sched_setaffinity(0, cores)
+    assert os.sched_getscheduler(int(warmer)) == os.SCHED_IDLE
+    time.sleep(0.5)
+    used = workers("fastdt-cache")[warmer]
+    time.sleep(0.1)
+    assert workers("fastdt-cache")[warmer] == used
+
+
+@linux_only
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_busy_waiting_worker_never_sleeps_and_changes_no_action(threads):
+    checkpoint, episode, others = random_checkpoint(GYM), random_episode(GYM), workers()
+    policy = Policy(checkpoint, threads=threads, busy_wait=True)
+    actions = play(policy, episode, lambda: time.sleep(0.001))
+    time.sleep(0.1)
+    (worker,) = started_since(others, "fastdt")
+    assert "State:\tR" in Path(f"/proc/self/task/{worker}/status").read_text()
+    del policy
+    assert_close(actions, play(Policy(checkpoint, background=False), episode), 1e-5)
 
 
 def test_many_policies_in_many_threads():

@@ -31,12 +31,13 @@ Precision precision_named(const std::string& name) {
 }
 
 CpuEngineHandle make_cpu_engine(const py::bytes& program, int num_envs, int threads,
-                                bool background, const std::string& precision,
+                                bool background, bool busy_wait, const std::string& precision,
                                 const std::string& instruction_set) {
   CpuEngineHandle handle{nullptr, instruction_set};
   without_gil([&, bytes = view_of(program)] {
     auto read = read_program(bytes, kernels_named(instruction_set), precision_named(precision));
-    handle.engine = std::make_shared<CpuEngine>(std::move(read), num_envs, threads, background);
+    handle.engine = std::make_shared<CpuEngine>(std::move(read), num_envs, threads,
+                                                background_of(background, busy_wait));
   });
   return handle;
 }
@@ -87,7 +88,7 @@ PYBIND11_MODULE(_engine, module) {
   module.def("checksum", [](const py::bytes& contents) { return checksum_of(view_of(contents)); });
   sealed<CpuEngineHandle>(module, "CpuEngine")
       .def_static("create", &make_cpu_engine, "program"_a, "num_envs"_a, "threads"_a,
-                  "background"_a, "precision"_a, "instruction_set"_a)
+                  "background"_a, "busy_wait"_a, "precision"_a, "instruction_set"_a)
       .def("refill", &CpuEngineHandle::refill)
       .def_readonly("kernels", &CpuEngineHandle::kernels);
   sealed<GraphStream>(module, "GraphStream")

@@ -61,6 +61,7 @@ typedef struct fastdt_options {
   fastdt_precision precision;
   fastdt_sampling sampling;
   bool manual_prefill; /* no worker runs between calls: call fastdt_prefill() yourself */
+  bool busy_wait;      /* the workers never sleep, so each takes a whole core */
   bool has_seed;       /* without one, each load draws its own */
   uint64_t seed;
   double deadline;     /* in seconds: longer calls count as misses; 0 counts none */

@@ -100,7 +100,7 @@ Contents read_file(const char* path, const fastdt_options& options) {
 std::shared_ptr<Engine> engine_for(std::unique_ptr<Program> program,
                                    const fastdt_options& options) {
   return std::make_shared<CpuEngine>(std::move(program), options.num_envs, options.threads,
-                                     !options.manual_prefill);
+                                     background_of(!options.manual_prefill, options.busy_wait));
 }
 
 fastdt_status load(const fastdt_options* chosen, fastdt_policy** result, const auto& read) {

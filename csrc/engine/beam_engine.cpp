@@ -71,7 +71,7 @@ BeamEngine::BeamEngine(TokenProgram program, BeamLimits limits, int n_threads)
       }()),
       nodes_(arena_.take(2 * program_.blocks->caches.size() * n_nodes_ * stride_)),
       prefix_lengths_(limits.num_envs),
-      scheduler_(n_threads, /*background=*/false, program_.blocks->weights(),
+      scheduler_(n_threads, Background::kNone, program_.blocks->weights(),
                  program_.blocks->weight_bytes(), /*prefill=*/{}) {
   const std::size_t n_beams = limits.group_size * limits.n_beams;
   beams_ = next_ = {std::vector<int>(n_beams * max_path_), std::vector<int>(n_beams),

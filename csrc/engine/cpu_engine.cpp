@@ -15,6 +15,14 @@ int checked(int num_envs) {
   return num_envs;
 }
 
+// What a step reads. A large KV cache is left out, since it would only evict the weights.
+std::vector<Block> blocks_read(const Program& program, const KvCache& kv_cache) {
+  std::vector<Block> blocks;
+  if (kv_cache.memory().size_bytes() <= kLargeModelBytes) blocks.push_back(kv_cache.memory());
+  blocks.insert(blocks.end(), program.weights().begin(), program.weights().end());
+  return blocks;
+}
+
 }  // namespace
 
 CpuEngine::Workspace::Workspace(const Program& program, int group_size, int pass_rows)
@@ -22,7 +30,8 @@ CpuEngine::Workspace::Workspace(const Program& program, int group_size, int pass
   for (auto* segments : {&newest, &wanted, &pass}) segments->reserve(group_size);
 }
 
-CpuEngine::CpuEngine(std::unique_ptr<Program> program, int num_envs, int n_threads, bool background)
+CpuEngine::CpuEngine(std::unique_ptr<Program> program, int num_envs, int n_threads,
+                     Background background)
     : program_(std::move(program)),
       kv_cache_(*program_, checked(num_envs), /*reserved_steps=*/program_->window_steps),
       group_size_(std::min(largest_group(*program_), num_envs)),
@@ -31,8 +40,10 @@ CpuEngine::CpuEngine(std::unique_ptr<Program> program, int num_envs, int n_threa
                                program_->reads(PositionIndex::kNewestTimestep) ||
                                program_->reads(PositionIndex::kSlotFromEnd)),
       progress_(num_envs),
-      scheduler_(n_threads, background && !program_->window.ops.empty(), program_->weights(),
-                 program_->weight_bytes(), [this](int thread) { prefill(thread); }) {
+      scheduler_(
+          n_threads, background, blocks_read(*program_, kv_cache_), program_->weight_bytes(),
+          program_->window.ops.empty() ? std::function<void(int)>()
+                                       : [this](int thread) { prefill(thread); }) {
   unprepared_.reserve(num_envs);
   for (int thread = 0; thread < scheduler_.pool_size(); ++thread) {
     workspaces_.push_back(std::make_unique<Workspace>(*program_, group_size_, pass_rows_));

@@ -12,8 +12,8 @@ namespace fastdt {
 
 class CpuEngine final : public Engine {
  public:
-  // `n_threads` work on a step, the caller included. With `background`, a worker calls prepare().
-  CpuEngine(std::unique_ptr<Program> program, int num_envs, int n_threads, bool background);
+  // `n_threads` work on a step, the caller included. In the `background`, a worker prepares.
+  CpuEngine(std::unique_ptr<Program> program, int num_envs, int n_threads, Background background);
 
   bool step(const StepBatch& steps) override;
   void remember(const StepBatch& steps) override;

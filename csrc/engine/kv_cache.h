@@ -51,6 +51,7 @@ class KvCache {
     return data_ + (env + 1) * env_size_ - (1 + timestep % 2) * state_stride_;
   }
 
+  std::span<const float> memory() const { return {data_, size_}; }
   std::size_t state_size() const { return state_stride_; }
 
   const Timeline timeline;
@@ -93,12 +94,12 @@ class KvCache {
       }
     }
     claim(2 * state_stride_);
-    return env_size_ * num_envs;
+    return size_ = env_size_ * num_envs;
   }
 
   std::vector<std::vector<Ring>> rings_;  // [cache][head]
   int n_kept_;
-  std::size_t kept_stride_, state_stride_ = 0, env_size_ = 0;
+  std::size_t kept_stride_, state_stride_ = 0, env_size_ = 0, size_ = 0;
   Arena arena_;
   float* data_;
 };

@@ -56,7 +56,7 @@ WindowEngine::WindowEngine(std::unique_ptr<const Program> program, std::vector<C
       phases_(1),
       inputs_(std::move(inputs)),
       changed_(per_step_),
-      scheduler_(n_threads, /*background=*/true, program_->weights(), program_->weight_bytes(),
+      scheduler_(n_threads, Background::kSleep, program_->weights(), program_->weight_bytes(),
                  [this](int thread) {
                    scheduler_.prefill_within_pause(n_uncached(),
                                                    [&](std::int64_t n) { prefill(thread, n); });

@@ -1,10 +1,26 @@
 #include "threads/affinity.h"
 
 #include <pthread.h>
+#include <signal.h>
 
 #include <utility>
 
 namespace fastdt {
+
+void set_up_own_thread(const char* name) {
+  sigset_t all;
+  sigfillset(&all);
+  pthread_sigmask(SIG_BLOCK, &all, nullptr);  // Ctrl-C must interrupt the user's thread
+#if defined(__linux__)
+  pthread_setname_np(pthread_self(), name);
+#endif
+}
+
+Clock::duration cpu_time(clockid_t clock) {
+  timespec time{};
+  clock_gettime(clock, &time);
+  return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
+}
 
 #if defined(__linux__)
 
@@ -14,9 +30,7 @@ std::chrono::nanoseconds total_cpu_time(std::span<std::thread> workers) {
   std::chrono::nanoseconds total{};
   for (std::thread& worker : workers) {
     clockid_t clock;
-    timespec time{};
-    if (pthread_getcpuclockid(worker.native_handle(), &clock) == 0) clock_gettime(clock, &time);
-    total += std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
+    if (pthread_getcpuclockid(worker.native_handle(), &clock) == 0) total += cpu_time(clock);
   }
   return total;
 }
@@ -40,6 +54,20 @@ void set_scheduling_policy(std::span<std::thread> workers, int policy) {
 }
 
 }  // namespace
+
+void OwnAffinity::move_to(int core) {
+  cpu_set_t current;
+  if (core < 0 || core >= CPU_SETSIZE || (core == core_ && core == sched_getcpu())) return;
+  if (sched_getaffinity(0, sizeof current, &current) != 0) return;
+  // Any set other than the one last assigned here is the user's choice.
+  if (!CPU_EQUAL(&current, &assigned_)) allowed_ = current;
+  assigned_ = allowed_;
+  if (CPU_ISSET(core_ = core, &allowed_)) {
+    CPU_ZERO(&assigned_);
+    CPU_SET(core, &assigned_);
+  }
+  sched_setaffinity(0, sizeof assigned_, &assigned_);
+}
 
 void WorkerAffinity::avoid_callers_core(std::span<std::thread> workers) {
   const int core = sched_getcpu();
@@ -65,8 +93,8 @@ StallMigration::~StallMigration() {
 void StallMigration::migrate_if_stalled() {
   if (!affinity_.has_own_cores() || migrated_ || Clock::now() < next_check_) return;
   next_check_ = Clock::now() + kCheckPeriod;
-  const auto cpu_time = total_cpu_time(workers_);
-  if (std::exchange(last_cpu_time_, cpu_time) != cpu_time) return;
+  const auto used = total_cpu_time(workers_);
+  if (std::exchange(last_cpu_time_, used) != used) return;
   const int core = sched_getcpu();
   if (core < 0 || core >= CPU_SETSIZE || !CPU_ISSET(core, &affinity_.allowed_)) return;
   cpu_set_t current{}, callers{};

@@ -1,15 +1,34 @@
-// Chooses the cores that a ThreadPool's workers run on. Outside Linux it does nothing.
+// Chooses the cores that an engine's threads run on. Outside Linux it does nothing.
 #pragma once
 
 #include <sched.h>
 
 #include <atomic>
+#include <ctime>
 #include <span>
 #include <thread>
 
 #include "threads/clock.h"
 
 namespace fastdt {
+
+// Call it first in each new thread. `name` is what tools such as top show.
+void set_up_own_thread(const char* name);
+
+// The CPU time that a thread has used, or 0 if it has ended.
+Clock::duration cpu_time(clockid_t clock);
+
+#if defined(__linux__)
+// Moves the thread that made it, within the cores that the user allows it.
+class OwnAffinity {
+ public:
+  void move_to(int core);
+
+ private:
+  int core_ = -1;
+  cpu_set_t allowed_{}, assigned_{};
+};
+#endif
 
 // Keeps the workers off the caller's core. In a virtual machine, the kernel often queues a thread
 // behind the one that woke it, although another core is idle.

@@ -6,6 +6,14 @@
 
 namespace fastdt {
 
+inline void spin_once() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
 // Call pause() on each turn of a loop that polls. It spins at first, then yields in case the other
 // thread needs this core, and at last sleeps.
 class Backoff {
@@ -17,11 +25,7 @@ class Backoff {
 
   void pause() {
     if (++n_pauses_ < n_spins_) {
-#if defined(__x86_64__)
-      __builtin_ia32_pause();
-#elif defined(__aarch64__)
-      asm volatile("yield");
-#endif
+      spin_once();
     } else if (n_pauses_ < n_spins_ + kYields) {
       std::this_thread::yield();
     } else {

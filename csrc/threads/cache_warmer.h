@@ -1,50 +1,56 @@
-// Reads weights back into the last-level cache, from which other programs evict them between calls.
+// A thread that warms the caller's own core just before its next call. It needs Linux.
+//
+// While the caller sleeps, its core powers down and other programs evict the weights. A worker on
+// another core cannot undo that: cores have their own first two cache levels, and often their own
+// third. So this thread follows the caller to its core, where it runs at idle priority: it never
+// takes the core from a thread that has just woken, and gives way as soon as the caller does wake.
+//
+// It shares no lock with the caller, who could otherwise wait for a thread that gets no CPU time.
 #pragma once
 
-#include <algorithm>
-#include <atomic>
-#include <span>
-#include <vector>
+#include <semaphore.h>
 
-#include "threads/clock.h"
+#include <atomic>
+#include <ctime>
+#include <thread>
+
+#include "threads/cached_blocks.h"
 
 namespace fastdt {
 
-using WeightBlock = std::span<const float>;
-
 class CacheWarmer {
  public:
-  // `weights` are in the order in which a call reads them. Only the first kMaxBytes are warmed.
-  explicit CacheWarmer(std::span<const WeightBlock> weights) {
-    std::size_t room = kMaxBytes / sizeof(float);
-    for (const WeightBlock block : weights) {
-      if (room > 0) room -= blocks_.emplace_back(block.first(std::min(room, block.size()))).size();
-    }
-    duration_ = std::chrono::nanoseconds((kMaxBytes - room * sizeof(float)) / kBytesPerNanosecond);
-  }
+  // `blocks` must outlive it. With `busy_wait`, it reads them for the whole of each pause, so that
+  // a call may come at any time.
+  CacheWarmer(const CachedBlocks& blocks, bool busy_wait);
+  ~CacheWarmer();
 
-  // An estimate of how long run() takes.
-  Clock::duration duration() const { return duration_; }
-
-  // Returns early once `stop` is set.
-  void run(const std::atomic<bool>& stop) const {
-    constexpr std::size_t kLineFloats = 64 / sizeof(float);
-    for (const WeightBlock block : blocks_) {
-      for (std::size_t i = 0; i < block.size(); i += kLineFloats) {
-        if (stop.load(std::memory_order_relaxed)) return;
-        // This is a real load, because the processor drops prefetches while the memory is busy.
-        static_cast<void>(*static_cast<const volatile float*>(&block[i]));
-      }
-    }
-  }
+  // For the caller. In a steady loop, neither makes a system call.
+  void begin_call() { next_call_.store(kNoCall, std::memory_order_relaxed); }
+  void expect_call(Clock::time_point now, Clock::duration pause);
 
  private:
-  // Any more than this would be evicted again before the call used it.
-  static constexpr std::size_t kMaxBytes = 8 << 20;
-  static constexpr std::size_t kBytesPerNanosecond = 20;
+  static constexpr Clock::time_point kNoCall{};
 
-  std::vector<WeightBlock> blocks_;
-  Clock::duration duration_;
+  void run();
+  void serve(Clock::time_point call);
+  bool caller_is_busy();
+  void sleep_until(Clock::time_point time);
+
+  const CachedBlocks& blocks_;
+  const bool busy_wait_;
+  std::atomic<Clock::time_point> next_call_ = kNoCall;
+  std::atomic<Clock::duration> pause_{};
+  std::atomic<int> callers_core_ = -1;
+  std::atomic<clockid_t> callers_clock_{};
+  std::atomic<bool> parked_ = false, stopping_ = false;
+
+  // Only the thread touches these.
+  Clock::time_point last_check_{};
+  Clock::duration callers_cpu_time_{};
+
+  sem_t wake_up_;
+  std::thread thread_;
 };
 
 }  // namespace fastdt

@@ -27,13 +27,13 @@ int checked(int n_threads) {
 
 }  // namespace
 
-PrefillScheduler::PrefillScheduler(int n_threads, bool background,
-                                   std::span<const WeightBlock> weights, std::size_t weight_bytes,
+PrefillScheduler::PrefillScheduler(int n_threads, Background background,
+                                   std::span<const Block> blocks, std::size_t weight_bytes,
                                    std::function<void(int)> prefill)
     : n_threads(checked(n_threads)),
-      weights_(weights),
-      n_workers_(std::max<int>(n_threads - 1, background)),
+      blocks_(blocks),
       background_(background),
+      n_workers_(std::max<int>(n_threads - 1, background != Background::kNone && prefill)),
       wake_before_call_(n_threads > 1 && weight_bytes > kLargeModelBytes),
       // A prefill costs a wake-up (40 us) and a second read of the weights (at 50 bytes a
       // nanosecond). If the pauses are shorter than that, one pass over the whole window is faster.
@@ -49,13 +49,18 @@ PrefillScheduler::~PrefillScheduler() {
 }
 
 void PrefillScheduler::start_pool() {
-  pool_ = std::make_unique<ThreadPool>(n_workers_, prefill_, weights_);
+  pool_ = std::make_unique<ThreadPool>(n_workers_, prefill_, blocks_, busy_waits());
+  if (background_ != Background::kNone)
+    warmer_ = std::make_unique<CacheWarmer>(blocks_, busy_waits());
   fork_count_at_start_ = fork_count();
 }
 
 // The child of a fork cannot destroy the pool: its workers exist only in the parent, and one of
 // them may have held its lock. So the pool is leaked.
-void PrefillScheduler::abandon_pool() { static_cast<void>(pool_.release()); }
+void PrefillScheduler::abandon_pool() {
+  static_cast<void>(pool_.release());
+  static_cast<void>(warmer_.release());
+}
 
 bool PrefillScheduler::cancel_prefill() {
   if (fork_count_at_start_ != fork_count()) {
@@ -71,6 +76,7 @@ bool PrefillScheduler::begin_call() {
   const bool is_short = pauses_[2] < min_useful_pause_;
   n_short_pauses_ = is_short ? std::min(n_short_pauses_ + 1, kMaxShortPauses) : 0;
   const bool waited = cancel_prefill();
+  if (warmer_) warmer_->begin_call();
   pool_->avoid_callers_core();
   return waited;
 }
@@ -80,8 +86,10 @@ void PrefillScheduler::end_call(bool needs_prefill) {
   auto sorted = pauses_;
   std::ranges::sort(sorted);
   const auto [shortest, median, longest] = sorted;
-  earliest_next_call_ = Clock::now() + shortest;
-  if (needs_prefill && background_ && n_short_pauses_ < kMaxShortPauses) {
+  const Clock::time_point now = Clock::now();
+  earliest_next_call_ = now + shortest;
+  if (warmer_) warmer_->expect_call(now, median);
+  if (needs_prefill && background_ != Background::kNone && n_short_pauses_ < kMaxShortPauses) {
     pool_->submit_job(median, wake_before_call_);
   }
   last_call_end_ = Clock::now();

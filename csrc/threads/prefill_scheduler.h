@@ -9,7 +9,9 @@
 #include <array>
 #include <cstdint>
 #include <memory>
+#include <stdexcept>
 
+#include "threads/cache_warmer.h"
 #include "threads/thread_pool.h"
 
 namespace fastdt {
@@ -18,11 +20,25 @@ namespace fastdt {
 // is worth several threads even for a single token.
 inline constexpr std::size_t kLargeModelBytes = 4 << 20;
 
+// What an engine's threads do between calls.
+enum class Background {
+  kNone,
+  kSleep,    // They prefill and warm the caches, and otherwise sleep.
+  kBusyWait  // The same, but the workers never sleep.
+};
+
+inline Background background_of(bool background, bool busy_wait) {
+  if (busy_wait && !background) {
+    throw std::invalid_argument("busy_wait keeps the background worker awake, and there is none");
+  }
+  return busy_wait ? Background::kBusyWait : background ? Background::kSleep : Background::kNone;
+}
+
 class PrefillScheduler {
  public:
-  // `n_threads` work on a call, the caller included. With `background`, a worker runs `prefill`
-  // between calls. `weights` are what a call reads, in order, and must outlive the scheduler.
-  PrefillScheduler(int n_threads, bool background, std::span<const WeightBlock> weights,
+  // `n_threads` work on a call, the caller included. `prefill` is empty if there is never
+  // anything to prefill. `blocks` are what a call reads, in order, and must outlive the scheduler.
+  PrefillScheduler(int n_threads, Background background, std::span<const Block> blocks,
                    std::size_t weight_bytes, std::function<void(int thread)> prefill);
   ~PrefillScheduler();
 
@@ -46,12 +62,14 @@ class PrefillScheduler {
   const int n_threads;
 
  private:
+  bool busy_waits() const { return background_ == Background::kBusyWait; }
   void start_pool();
   void abandon_pool();
 
-  const std::span<const WeightBlock> weights_;
+  const CachedBlocks blocks_;
+  const Background background_;
   const int n_workers_;
-  const bool background_, wake_before_call_;
+  const bool wake_before_call_;
   const Clock::duration min_useful_pause_;
   const std::function<void(int)> prefill_;
   Clock::time_point last_call_end_{};
@@ -61,6 +79,7 @@ class PrefillScheduler {
   Clock::duration prefill_time_per_token_{1};
   int fork_count_at_start_ = 0;
   std::unique_ptr<ThreadPool> pool_;
+  std::unique_ptr<CacheWarmer> warmer_;
 };
 
 }  // namespace fastdt

@@ -1,8 +1,5 @@
 #include "threads/thread_pool.h"
 
-#include <pthread.h>
-#include <signal.h>
-
 #include <algorithm>
 #include <utility>
 
@@ -23,20 +20,11 @@ constexpr auto kSpinAfterWork = 100us;
 constexpr auto kMinTolerance = 100us, kMaxTolerance = 500us;
 constexpr int kTimersPerSleep = 4;
 
-void set_up_worker_thread() {
-  sigset_t all;
-  sigfillset(&all);
-  pthread_sigmask(SIG_BLOCK, &all, nullptr);  // Ctrl-C must interrupt the user's thread
-#if defined(__linux__)
-  pthread_setname_np(pthread_self(), "fastdt");
-#endif
-}
-
 }  // namespace
 
-ThreadPool::ThreadPool(int n_workers, std::function<void(int)> job,
-                       std::span<const WeightBlock> weights)
-    : job_(std::move(job)), cache_warmer_(weights) {
+ThreadPool::ThreadPool(int n_workers, std::function<void(int)> job, const CachedBlocks& blocks,
+                       bool busy_wait)
+    : job_(std::move(job)), blocks_(blocks), busy_wait_(busy_wait) {
   try {
     for (int thread = 1; thread <= n_workers; ++thread) {
       workers_.emplace_back(&ThreadPool::worker_loop, this, thread);
@@ -133,7 +121,7 @@ bool ThreadPool::try_run_task(int thread) {
 
 // The branches are the header's five actions, in order.
 void ThreadPool::worker_loop(int thread) {
-  set_up_worker_thread();
+  set_up_own_thread("fastdt");
   Clock::time_point spin_until{};
   WakeSchedule schedule{};
   for (Backoff backoff; !stopping_;) {
@@ -152,10 +140,12 @@ void ThreadPool::worker_loop(int thread) {
       if (awake) spin_until = Clock::now() + kSpinAfterWork;
       backoff.pause();
     } else if (const auto next_call = std::exchange(schedule.next_call, {})) {
-      sleep_until(*next_call - kCallMargin - cache_warmer_.duration());
-      cache_warmer_.run(/*stop=*/stay_awake_);
+      sleep_until(*next_call - kCallMargin - blocks_.duration());
+      blocks_.warm([this] { return worker_needed(); });
       spin_until = std::min(*next_call, Clock::now() + kCallMargin) + kCallMargin;
       backoff = Backoff(affinity_.has_own_cores());
+    } else if (busy_wait_) {
+      sleep_until(Clock::time_point::max());
     } else {
       sleep_until_needed(std::exchange(schedule, {}));
       backoff = Backoff(affinity_.has_own_cores());
@@ -164,6 +154,12 @@ void ThreadPool::worker_loop(int thread) {
 }
 
 void ThreadPool::sleep_until(Clock::time_point time) {
+  if (busy_wait_) {
+    while (!worker_needed() && Clock::now() < time) {
+      affinity_.has_own_cores() ? spin_once() : std::this_thread::yield();
+    }
+    return;
+  }
   std::unique_lock lock(sleep_mutex_);
   ++n_asleep_;
   wake_up_.wait_until(lock, time, [this] { return worker_needed(); });

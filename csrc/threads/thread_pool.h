@@ -48,7 +48,8 @@
 // Waking a worker takes a system call, which adds a third to a small model's step. So when calls
 // come at a steady rate, the worker in action 5 sets a timer for when the next job is due, and
 // submit_job() wakes nobody if that timer will fire soon enough. After a few timers that find no
-// job the worker sets no more, so an idle engine uses no CPU.
+// job the worker sets no more, so an idle engine uses no CPU. With `busy_wait`, the workers spin
+// wherever they would sleep.
 #pragma once
 
 #include <atomic>
@@ -61,16 +62,16 @@
 #include <vector>
 
 #include "threads/affinity.h"
-#include "threads/cache_warmer.h"
+#include "threads/cached_blocks.h"
 #include "threads/clock.h"
 
 namespace fastdt {
 
 class ThreadPool {
  public:
-  // `job` gets the index of the thread that runs it. `weights` are what a call reads, in order.
-  ThreadPool(int n_workers, std::function<void(int thread)> job,
-             std::span<const WeightBlock> weights);
+  // `job` gets the index of the thread that runs it. `blocks` must outlive the pool.
+  ThreadPool(int n_workers, std::function<void(int thread)> job, const CachedBlocks& blocks,
+             bool busy_wait);
   ~ThreadPool();
 
   // For the caller.
@@ -129,7 +130,8 @@ class ThreadPool {
   void stop();
 
   std::function<void(int)> job_;
-  CacheWarmer cache_warmer_;
+  const CachedBlocks& blocks_;
+  const bool busy_wait_;
   std::atomic<JobState> job_state_ = JobState::kNone;
   std::atomic<bool> cancel_requested_ = false, stay_awake_ = false, stopping_ = false;
   std::atomic<int> n_asleep_ = 0;

@@ -47,6 +47,7 @@ class EngineOptions(PlainData):
     threads: int = 1
     precision: Precision = "float32"
     background: bool = True
+    busy_wait: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

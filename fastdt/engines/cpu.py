@@ -21,6 +21,7 @@ def create_cpu_engine(checkpoint: Checkpoint, options: EngineOptions) -> CpuEngi
         options.num_envs,
         options.threads,
         options.background,
+        options.busy_wait,
         options.precision,
         instruction_set(),
     )

@@ -61,7 +61,7 @@ def actors(folder):
     def case(rng):
         model, acting, program = rng.choice(models)
         kernels = rng.choice(_engine.instruction_sets())
-        options = 3, rng.choice([1, 2]), rng.random() < 0.5, rng.choice(PRECISIONS), kernels
+        options = 3, rng.choice([1, 2]), rng.random() < 0.5, False, rng.choice(PRECISIONS), kernels
         engine = create(rng, _engine.CpuEngine, [program], *options)
         actor = Meddler(
             rng, create(rng, _engine.Actor, [EpisodeRules.of(model, acting)], 3, engine)

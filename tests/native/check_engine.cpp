@@ -46,7 +46,8 @@ std::vector<float> play(int n_threads, bool background) {
   constexpr int kSteps = 60;
   auto program = small_program();
   program->finish();
-  const auto engine = std::make_shared<CpuEngine>(std::move(program), kEnvs, n_threads, background);
+  const auto engine = std::make_shared<CpuEngine>(std::move(program), kEnvs, n_threads,
+                                                  background_of(background, false));
   const EpisodeRules rules{.observation_shape = {kInputs - kActions - 1},
                            .n_actions = kActions,
                            .head = Head::kTanh,
