@@ -17,6 +17,7 @@ COMMAND = "python docs/generate_api.py"
 SECTIONS = {
     "Acting": [
         "fastdt.Policy",
+        "fastdt.health.Health",
         "fastdt.trace",
         "fastdt.accelerate",
         "fastdt.explain",

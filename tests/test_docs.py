@@ -23,6 +23,7 @@ ROOT = Path(__file__).parents[1]
         "docs/evaluation.md",
         "docs/memory.md",
         "docs/methods.md",
+        "docs/real-time.md",
         "docs/tracing.md",
         "docs/training.md",
     ],
