@@ -109,6 +109,16 @@ void add_steps(Buffer& buffer, const py::array& env_ids, const py::array& observ
   without_gil([&] { buffer.add_steps(steps); });
 }
 
+Statistics statistics_in(const py::tuple& saved, const Layout& layout) {
+  Statistics statistics(layout);
+  statistics.steps = saved[0].cast<int64_t>();
+  statistics.mean = snapshot<double>(saved[1]);
+  statistics.squared_deviations = snapshot<double>(saved[2]);
+  statistics.action_low = snapshot<float>(saved[3]);
+  statistics.action_high = snapshot<float>(saved[4]);
+  return statistics;
+}
+
 void load(Buffer& buffer, const py::array& lengths, const py::array& flags, const py::array& edges,
           int descriptor, std::array<int64_t, 3> offsets, bool map, const py::tuple& saved) {
   const auto own_lengths = snapshot<int64_t>(lengths);
@@ -116,12 +126,7 @@ void load(Buffer& buffer, const py::array& lengths, const py::array& flags, cons
   const PackedEpisodes table{own_lengths, own_flags, frame_memory(buffer, edges), {}, {}, {}};
   const StepFiles files{
       {descriptor, offsets[0], map}, {descriptor, offsets[1], map}, {descriptor, offsets[2], map}};
-  Statistics statistics(buffer.layout());
-  statistics.steps = saved[0].cast<int64_t>();
-  statistics.mean = snapshot<double>(saved[1]);
-  statistics.squared_deviations = snapshot<double>(saved[2]);
-  statistics.action_low = snapshot<float>(saved[3]);
-  statistics.action_high = snapshot<float>(saved[4]);
+  const Statistics statistics = statistics_in(saved, buffer.layout());
   without_gil([&] { buffer.load(table, files, statistics); });
 }
 
@@ -170,10 +175,57 @@ py::tuple episode_table(const Buffer& buffer) {
                         to_numpy(std::move(flags)));
 }
 
-py::tuple statistics(const Buffer& buffer) {
-  const Statistics seen = released([&] { return buffer.statistics(); });
+py::tuple to_tuple(const Statistics& seen) {
   return py::make_tuple(seen.steps, to_numpy(seen.mean), to_numpy(seen.squared_deviations),
                         to_numpy(seen.action_low), to_numpy(seen.action_high));
+}
+
+py::tuple statistics(const Buffer& buffer) {
+  return to_tuple(released([&] { return buffer.statistics(); }));
+}
+
+// Numbers and arrays, in tuples and lists, for `restore`.
+py::tuple state(Buffer& buffer) {
+  Buffer::State state = released([&] { return buffer.state(); });
+  const SameStepDetector::Evidence& seen = state.unfinished.evidence;
+  py::list episodes, endings;
+  for (auto& [env_id, open] : state.unfinished.open) {
+    episodes.append(py::make_tuple(env_id, to_numpy(std::move(open.frames)),
+                                   to_numpy(std::move(open.actions)),
+                                   to_numpy(std::move(open.rewards))));
+  }
+  for (const auto& [env_id, ending] : seen.endings) {
+    endings.append(py::make_tuple(env_id, to_numpy(ending.final), to_numpy(ending.largest_change),
+                                  ending.last_change, ending.jumped, ending.jumped_to_start));
+  }
+  const py::tuple evidence =
+      py::make_tuple(endings, to_numpy(seen.start), seen.examined, seen.resets, seen.small_resets,
+                     seen.all_ended_at_start);
+  return py::make_tuple(to_tuple(state.statistics), episodes, evidence, state.next_seed,
+                        state.spawned);
+}
+
+using SavedOpen = std::tuple<int64_t, py::array, py::array, py::array>;
+using SavedEnding = std::tuple<int64_t, py::array, py::array, float, bool, bool>;
+using SavedEvidence =
+    std::tuple<std::vector<SavedEnding>, py::array, int64_t, int64_t, int64_t, bool>;
+
+void restore(Buffer& buffer, const py::tuple& statistics, const std::vector<SavedOpen>& episodes,
+             const SavedEvidence& evidence, uint64_t next_seed, uint64_t spawned) {
+  const auto& [endings, start, examined, resets, small_resets, all_ended_at_start] = evidence;
+  OpenEpisodes::State unfinished{
+      {}, {{}, snapshot<float>(start), examined, resets, small_resets, all_ended_at_start}};
+  for (const auto& [env_id, frames, actions, rewards] : episodes) {
+    unfinished.open[env_id] = {snapshot<std::byte>(frames), snapshot<std::byte>(actions),
+                               snapshot<float>(rewards)};
+  }
+  for (const auto& [env_id, final, largest, last, jumped, jumped_to_start] : endings) {
+    unfinished.evidence.endings[env_id] = {snapshot<float>(final), snapshot<float>(largest), last,
+                                           jumped, jumped_to_start};
+  }
+  Buffer::State state{statistics_in(statistics, buffer.layout()), std::move(unfinished), next_seed,
+                      spawned};
+  without_gil([&] { buffer.restore(std::move(state)); });
 }
 
 py::tuple normalization(const Buffer& buffer) {
@@ -251,6 +303,8 @@ PYBIND11_MODULE(_buffer, module) {
       .def("truncate_open_episodes",
            [](Buffer& buffer) { without_gil([&] { buffer.truncate_open_episodes(); }); })
       .def("load", &load)
+      .def("state", &state)
+      .def("restore", &restore)
       .def("set_return_rule",
            [](Buffer& buffer, double discount, bool delayed) {
              without_gil([&] { buffer.set_return_rule({discount, delayed}); });

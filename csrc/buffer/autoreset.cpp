@@ -31,11 +31,11 @@ std::vector<float> SameStepDetector::values(const std::byte* frame) const {
 }
 
 void SameStepDetector::episode_ended(int64_t env_id, std::span<const std::byte> frames) {
-  if (examined_ == kExaminedEpisodes) return;
+  if (seen_.examined == kExaminedEpisodes) return;
   const int64_t frame_bytes = layout_.frame_bytes();
   const int64_t earlier_steps = std::ssize(frames) / frame_bytes - 2;
   std::vector<float> last = values(frames.data()), largest(last.size());
-  if (examined_++ == 0) start_ = last;
+  if (seen_.examined++ == 0) seen_.start = last;
   for (int64_t step = 1; step <= earlier_steps; ++step) {
     std::vector<float> now = values(&frames[step * frame_bytes]);
     for (size_t i = 0; i < now.size(); ++i) {
@@ -44,30 +44,42 @@ void SameStepDetector::episode_ended(int64_t env_id, std::span<const std::byte> 
     last = std::move(now);
   }
   const std::vector<float> final = values(&frames[frames.size() - frame_bytes]);
-  all_ended_at_start_ &= final == start_;
+  seen_.all_ended_at_start &= final == seen_.start;
   const float change = relative_change(last, final, largest);
-  endings_[env_id] = {final, largest, change, earlier_steps >= kManySteps && change > 3,
-                      earlier_steps >= kFewSteps && all_ended_at_start_ && change > 1};
+  seen_.endings[env_id] = {final, largest, change, earlier_steps >= kManySteps && change > 3,
+                           earlier_steps >= kFewSteps && seen_.all_ended_at_start && change > 1};
 }
 
 void SameStepDetector::row_was_taken_as_reset(int64_t env_id, const std::byte* frame) {
-  const auto found = endings_.find(env_id);
-  if (found == endings_.end()) return;
+  const auto found = seen_.endings.find(env_id);
+  if (found == seen_.endings.end()) return;
   const Ending& ending = found->second;
-  ++resets_;
-  small_resets_ += ending.last_change >
-                   1.5f * relative_change(ending.final, values(frame), ending.largest_change);
+  ++seen_.resets;
+  seen_.small_resets += ending.last_change >
+                        1.5f * relative_change(ending.final, values(frame), ending.largest_change);
 }
 
 bool SameStepDetector::was_already_reset(int64_t env_id, const std::byte* frame) const {
-  const auto found = endings_.find(env_id);
-  if (found == endings_.end()) return false;
+  const auto found = seen_.endings.find(env_id);
+  if (found == seen_.endings.end()) return false;
   const Ending& ending = found->second;
   const std::vector<float> next = values(frame);
-  if (resets_ >= kManyEpisodes && 4 * small_resets_ >= 3 * resets_) return true;
+  if (seen_.resets >= kManyEpisodes && 4 * seen_.small_resets >= 3 * seen_.resets) return true;
   if (next == ending.final) return false;
-  if (ending.jumped_to_start || (all_ended_at_start_ && examined_ >= kFewEpisodes)) return true;
+  if (ending.jumped_to_start || (seen_.all_ended_at_start && seen_.examined >= kFewEpisodes))
+    return true;
   return ending.jumped && relative_change(ending.final, next, ending.largest_change) <= 1.5f;
+}
+
+void SameStepDetector::restore(Evidence evidence) {
+  for (const auto& [env_id, ending] : evidence.endings) {
+    check_size("a final frame", ending.final.size(), layout_.frame_size);
+    check_size("a frame's changes", ending.largest_change.size(), layout_.frame_size);
+  }
+  check_range("the number of examined episodes", evidence.examined, 0, kExaminedEpisodes);
+  check_range("the number of resets", evidence.resets, 0, evidence.examined);
+  check_range("the number of small resets", evidence.small_resets, 0, evidence.resets);
+  seen_ = std::move(evidence);
 }
 
 }  // namespace fastdt::buffer

@@ -14,6 +14,23 @@ enum class Autoreset { kNextStep, kSameStep, kUnstated };
 // reset jumps after the last step's observation, and a same-step reset jumps to it.
 class SameStepDetector {
  public:
+  struct Ending {
+    std::vector<float> final;
+    std::vector<float> largest_change;  // each value's largest change in any earlier step
+    float last_change;     // the last step's largest change, relative to `largest_change`
+    bool jumped;           // the last step moved much further than any of many earlier steps
+    bool jumped_to_start;  // it moved further than they did, and exactly to `start`
+  };
+
+  struct Evidence {
+    std::map<int64_t, Ending> endings;
+    std::vector<float> start;  // the first observation of the first episode that ended
+    int64_t examined = 0;
+    // A reset is small if it changed the observation less than the step before it did.
+    int64_t resets = 0, small_resets = 0;
+    bool all_ended_at_start = true;
+  };
+
   explicit SameStepDetector(const Layout& layout) : layout_(layout) {}
 
   // `frames` has the newest frame of each of the episode's observations, the final one included.
@@ -21,26 +38,16 @@ class SameStepDetector {
   // `frame` is from the environment's first row after `episode_ended`.
   bool was_already_reset(int64_t env_id, const std::byte* frame) const;
   void row_was_taken_as_reset(int64_t env_id, const std::byte* frame);
-  void episode_began(int64_t env_id) { endings_.erase(env_id); }
+  void episode_began(int64_t env_id) { seen_.endings.erase(env_id); }
+
+  const Evidence& evidence() const { return seen_; }
+  void restore(Evidence evidence);
 
  private:
-  struct Ending {
-    std::vector<float> final;
-    std::vector<float> largest_change;  // each value's largest change in any earlier step
-    float last_change;     // the last step's largest change, relative to `largest_change`
-    bool jumped;           // the last step moved much further than any of many earlier steps
-    bool jumped_to_start;  // it moved further than they did, and exactly to `start_`
-  };
-
   std::vector<float> values(const std::byte* frame) const;
 
   Layout layout_;
-  std::map<int64_t, Ending> endings_;
-  std::vector<float> start_;  // the first observation of the first episode that ended
-  int64_t examined_ = 0;
-  // A reset is small if it changed the observation less than the step before it did.
-  int64_t resets_ = 0, small_resets_ = 0;
-  bool all_ended_at_start_ = true;
+  Evidence seen_;
 };
 
 }  // namespace fastdt::buffer

@@ -121,6 +121,21 @@ void Buffer::load(const PackedEpisodes& table, const StepFiles& files,
   set_statistics(statistics);
 }
 
+Buffer::State Buffer::state() {
+  const std::lock_guard lock(open_mutex_);
+  return {statistics(), open_.state(), next_seed_, spawned_};
+}
+
+void Buffer::restore(State state) {
+  state.statistics.check(layout());
+  const std::lock_guard open_lock(open_mutex_);
+  open_.restore(std::move(state.unfinished));
+  const auto lock = writing();
+  set_statistics(std::move(state.statistics));
+  next_seed_ = state.next_seed;
+  spawned_ = state.spawned;
+}
+
 void Buffer::set_return_rule(const ReturnRule& rule) {
   const auto lock = writing();
   with_steps([&] { ring_.set_return_rule(rule); });

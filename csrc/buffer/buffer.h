@@ -15,6 +15,13 @@ namespace fastdt::buffer {
 // calls in progress, so the child gets a consistent buffer, with a random stream of its own.
 class Buffer {
  public:
+  // What a copy cannot work out from the finished episodes.
+  struct State {
+    Statistics statistics;  // which include the episodes that have been dropped
+    OpenEpisodes::State unfinished;
+    uint64_t next_seed, spawned;
+  };
+
   Buffer(const Layout& layout, int64_t capacity, int64_t max_episodes, uint64_t seed);
   ~Buffer();
 
@@ -24,6 +31,9 @@ class Buffer {
   void add_steps(const EnvSteps& steps);
   void truncate_open_episodes();
   void load(const PackedEpisodes& table, const StepFiles& files, const Statistics& statistics);
+
+  State state();
+  void restore(State state);
 
   void set_return_rule(const ReturnRule& rule);
   // From now on sampling uses this rather than the running statistics.

@@ -59,6 +59,18 @@ void OpenEpisodes::truncate_all() {
   while (!open_.empty()) close(open_.begin()->first, kHasFinal);
 }
 
+void OpenEpisodes::restore(State state) {
+  for (const auto& [env_id, open] : state.open) {
+    const int64_t length = std::ssize(open.rewards);
+    check_range("an open episode's length", length, 0, max_length_);
+    check_size("an open episode's frames", open.frames.size(),
+               layout_.observation_bytes() + length * layout_.frame_bytes());
+    check_size("an open episode's actions", open.actions.size(), length * layout_.action_bytes());
+  }
+  detector_.restore(std::move(state.evidence));
+  open_ = std::move(state.open);
+}
+
 void OpenEpisodes::check_observations(std::span<const int64_t> env_ids,
                                       std::span<const std::byte> observations) const {
   check_size("observations", observations.size(), env_ids.size() * layout_.observation_bytes());

@@ -22,6 +22,17 @@ class OpenEpisodes {
  public:
   using Sink = std::function<void(const PackedEpisodes&)>;
 
+  struct Open {
+    std::vector<std::byte> frames;  // the whole first observation, then a frame a step
+    std::vector<std::byte> actions;
+    std::vector<float> rewards;
+  };
+
+  struct State {
+    std::map<int64_t, Open> open;  // by environment
+    SameStepDetector::Evidence evidence;
+  };
+
   OpenEpisodes(const Layout& layout, int64_t max_length, Sink on_close)
       : layout_(layout),
         max_length_(max_length),
@@ -35,13 +46,10 @@ class OpenEpisodes {
   void add(const EnvSteps& steps);
   void truncate_all();
 
- private:
-  struct Open {
-    std::vector<std::byte> frames;  // the whole first observation, then a frame a step
-    std::vector<std::byte> actions;
-    std::vector<float> rewards;
-  };
+  State state() const { return {open_, detector_.evidence()}; }
+  void restore(State state);
 
+ private:
   void check_observations(std::span<const int64_t> env_ids,
                           std::span<const std::byte> observations) const;
   void check_reset(const EnvSteps& steps, int64_t row) const;

@@ -7,16 +7,17 @@ import operator
 import os
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fastdt import _buffer
 from fastdt._util.files import atomic_write
+from fastdt._util.memory import check_fits_in_memory
 from fastdt._util.plain_data import check_range, convert
 from fastdt.data import storage
 from fastdt.data.arrays import Array, as_array, as_flags, cast
@@ -50,7 +51,8 @@ class Normalization(NamedTuple):
 class TrajectoryBuffer:
     """A ring of whole episodes that drops the oldest to make room. Any thread may use it.
 
-    Shapes and types come from the first data added. A refused call changes nothing.
+    Shapes and types come from the first data added. A refused call changes nothing. A copy or a
+    pickle has the whole state, with the open episodes and the position of a seeded random stream.
 
     Args:
         capacity: the most steps held. Memory is taken only as they arrive.
@@ -338,27 +340,49 @@ class TrajectoryBuffer:
         held = f"{self.n_episodes:,} episodes, {self.n_steps:,} of {self.capacity:,} steps"
         return f"<TrajectoryBuffer: {held}>"
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a buffer cannot be pickled or copied: save it, and load the file")
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduce(lambda store: (Store.from_blocks, [*_whole(store)], store.state()))
 
-    def _reduce_for_process(self) -> tuple[Any, ...]:
-        """Lets `multiprocessing`, and so a DataLoader, give a worker the finished episodes."""
+    def __copy__(self) -> Self:
+        """Takes a block of episodes at a time, where a pickle holds them all."""
         with self._lock:
             if (store := self._store) is None:
-                return functools.partial(type(self), **dataclasses.asdict(self._settings)), ()
+                return self._unused(self._settings, self._pending_resets)
+            return self._rebuilt(Store.from_blocks, _whole(store), copy.deepcopy(store.state()))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self.__copy__()
+
+    def _reduce_for_process(self) -> tuple[Any, ...]:
+        """`multiprocessing`'s workers share the finished episodes, but not the random stream."""
+
+        def shared(store: Store) -> tuple[Any, ...]:
             if self._snapshot is None or not self._snapshot.is_current(store):
                 self._snapshot = Snapshot(store)
-            seed = None if store.settings.seed is None else store.core.spawn_seed()
-            return self._from_snapshot, (self._snapshot.handle(), seed)
+            return open_snapshot, self._snapshot.handle(), store.state(own_stream=True)
+
+        return self._reduce(shared)
+
+    def _reduce(self, describe: Callable[[Store], tuple[Any, ...]]) -> tuple[Any, ...]:
+        """`describe` gives a function that makes the store again, and then its arguments."""
+        with self._lock:
+            if self._store is None:
+                return self._unused, (self._settings, list(self._pending_resets))
+            return self._rebuilt, describe(self._store)
 
     @classmethod
-    def _from_snapshot(cls, handle: Any, seed: int | None) -> Self:
-        return cls._from_store(open_snapshot(handle, seed))
+    def _rebuilt(cls, make_store: Callable[..., Store], *arguments: Any) -> Self:
+        return cls._from_store(make_store(*arguments))
+
+    @classmethod
+    def _unused(cls, settings: BufferSettings, resets: list[VectorReset]) -> Self:
+        buffer = cls(settings.capacity)
+        buffer._settings, buffer._pending_resets = settings, list(resets)
+        return buffer
 
     @classmethod
     def _from_store(cls, store: Store) -> Self:
-        buffer = cls(store.settings.capacity)
-        buffer._settings = store.settings
+        buffer = cls._unused(store.settings, [])
         buffer._adopt(store)
         return buffer
 
@@ -402,6 +426,12 @@ def _renew_locks() -> None:
 _live_buffers: weakref.WeakSet[TrajectoryBuffer] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_renew_locks)
 ForkingPickler.register(TrajectoryBuffer, TrajectoryBuffer._reduce_for_process)
+
+
+def _whole(store: Store) -> Iterator[PackedEpisodes]:
+    """The episodes for a copy, which is in memory even if the original is a mapped file."""
+    check_fits_in_memory("a copy of the buffer", store.core.steps() * store.layout.step_bytes)
+    return store.all_blocks()
 
 
 def _as_flag(name: str, value: Any) -> bool:

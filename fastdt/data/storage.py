@@ -65,7 +65,7 @@ def write(store: Store, file: BinaryIO, trim: bool) -> None:
     file.write(len(header).to_bytes(8, "little") + header)
     extend(dict(zip(_STATISTICS, statistics, strict=True)))
     extend({"state_mean": state_mean, "state_std": state_std})
-    for block in store.blocks(np.arange(len(lengths)), lengths):
+    for block in store.all_blocks():
         extend(block._asdict())
 
 

@@ -2,9 +2,9 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -59,6 +59,17 @@ class BufferSettings(PlainData):
         return self.infer_layout(first, episodes.actions, consecutive=True)
 
 
+class StoreState(NamedTuple):
+    """All of a store but its finished episodes, as plain data."""
+
+    settings: BufferSettings
+    layout: Layout
+    environment: Environment
+    frozen: tuple[Array, Array, float] | None  # the normalisation, if it is
+    core: tuple[Any, ...]  # the statistics and the open episodes
+    stream: tuple[int, int]  # the next seed, and how many workers have been given one
+
+
 class Store:
     def __init__(
         self, settings: BufferSettings, layout: Layout, environment: Environment | None = None
@@ -69,6 +80,29 @@ class Store:
         max_episodes, seed = settings.max_episodes or settings.capacity, settings.seed or 0
         self.core = _buffer.Buffer.create(layout.to_core(), settings.capacity, max_episodes, seed)
         self.core.set_return_rule(settings.discount, settings.delayed_rewards)
+
+    @classmethod
+    def from_blocks(cls, blocks: Iterable[PackedEpisodes], state: StoreState) -> "Store":
+        store = cls(state.settings, state.layout, state.environment)
+        for block in blocks:
+            store.core.add(block, store.core.episode_count())
+        store.restore(state)
+        return store
+
+    def state(self, own_stream: bool = False) -> StoreState:
+        """With `own_stream`, a copy draws other batches than this store and all earlier copies."""
+        *core, seed, spawned = self.core.state()
+        if own_stream:
+            seed, spawned = self.core.spawn_seed(), 0
+        frozen = self.core.normalization() if self.frozen else None
+        described = self.settings, self.layout, self.environment
+        return StoreState(*described, frozen, tuple(core), (seed, spawned))
+
+    def restore(self, state: StoreState) -> None:
+        """Completes a copy that already holds the finished episodes."""
+        self.core.restore(*state.core, *state.stream)
+        if state.frozen:
+            self.freeze(*state.frozen)
 
     def encode_observations(self, parts: Parts) -> Array:
         return self.layout.encode_observations(self.settings.select(parts))
@@ -91,6 +125,10 @@ class Store:
         """Copies of the episodes at `indices`, of these `lengths`, a few at a time."""
         for first, stop in block_ranges(lengths, self.layout.step_bytes):
             yield PackedEpisodes(*self.core.copy(indices[first:stop].astype(np.int64)))
+
+    def all_blocks(self) -> Iterator[PackedEpisodes]:
+        lengths, _, _ = self.core.episode_table()
+        return self.blocks(np.arange(len(lengths)), lengths)
 
     def best(self, fraction: float, limits: Mapping[str, Any]) -> "Store":
         """See `TrajectoryBuffer.best`. `limits` replace fields of the settings."""

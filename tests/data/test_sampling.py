@@ -1,7 +1,5 @@
 """Sampling: which rows are drawn, how often, and into whose memory."""
 
-import copy
-import pickle
 import subprocess
 import sys
 import threading
@@ -279,12 +277,6 @@ def test_nothing_to_sample_is_an_error():
     buffer.add_episode([[0.0]], [0], [0])
     with pytest.raises(ValueError, match="known next observation"):
         buffer.sample_transitions(1)
-
-
-@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, pickle.dumps])
-def test_copying_points_to_save(duplicate):
-    with pytest.raises(TypeError, match="save"):
-        duplicate(numbered(3))
 
 
 @pytest.mark.parametrize("kind", [_buffer.Buffer, _buffer.Layout, _buffer.Request])
