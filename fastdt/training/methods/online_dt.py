@@ -177,7 +177,7 @@ def with_distribution(start: Checkpoint, data: TrajectoryBuffer, envs: Envs) -> 
     if start.model.head in ("gaussian", "categorical"):
         return start
     if start.model.head == "linear":
-        units = specs.action_units(data, envs)
+        units = specs.action_units(data, envs, start.acting.action_names)
         start = _in_units(start, units["action_offset"], units["action_scale"])
     weights = dict(start.weights)
     for name in ("head.weight", "head.bias"):

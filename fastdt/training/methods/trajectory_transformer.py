@@ -103,6 +103,8 @@ def _new_policy(
     model = TrajectorySpec(**shared | sizes)
     acting = ActingSpec(
         observation_keys=acting.observation_keys,
+        observation_names=acting.observation_names,
+        action_names=acting.action_names,
         action_low=acting.action_low,
         action_high=acting.action_high,
         dataset_best_return=acting.dataset_best_return,
@@ -110,6 +112,7 @@ def _new_policy(
         env_options=acting.env_options,
         search=config.search(SearchSpec(discard=0) if discrete else SearchSpec()),
     )
+    acting.check_fits(model)  # before the warnings use its names
     check_can_train(model)
     bins = _fit_bins(_with_absorbing_states(data, model, acting, config), model, acting, config)
     torch.default_generator.manual_seed(config.seed)
@@ -199,7 +202,8 @@ def _fit_bins(
     )
     steps = _token_values(windows, acting)[:, 0]
     states = steps[:, : model.state_size]  # Clipping keeps outliers from using up bins.
-    states.clip(*channels.state_bounds(channels.survey_states(data, config), data.layout), states)
+    found = channels.survey_states(data, config)
+    states.clip(*channels.state_bounds(found, data.layout, acting.observation_names), states)
     if config.hindsight:  # One goal replaces the other, so both need the same bins.
         achieved, desired = (data.layout.columns[key] for key in (ACHIEVED, DESIRED))
         steps[::2, achieved] = steps[::2, desired]

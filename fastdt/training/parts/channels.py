@@ -51,7 +51,7 @@ def survey(data: TrajectoryBuffer, kind: Kind) -> Channels:
     sample = getattr(data.sample(_SAMPLED_STEPS, 1, normalize=False, seed=0), kind)
     sample = sample.reshape(_SAMPLED_STEPS, -1)
     low, high = sample.min(0).astype(float), sample.max(0).astype(float)
-    for rows in _episodes(data, kind):
+    for rows in episode_rows(data, kind):
         low, high = np.minimum(low, rows.min(0)), np.maximum(high, rows.max(0))
     channels = Channels(low, high, {}, {})
 
@@ -59,7 +59,7 @@ def survey(data: TrajectoryBuffer, kind: Kind) -> Channels:
     near_low, near_high = np.array([_near_range(column) for column in sample.T]).T
     suspects = np.flatnonzero(((low < near_low) | (high > near_high)) & ~channels.constant)
     if len(suspects):
-        columns = np.concatenate([rows[:, suspects] for rows in _episodes(data, kind)]).T
+        columns = np.concatenate([rows[:, suspects] for rows in episode_rows(data, kind)]).T
         for index, column in zip(suspects.tolist(), columns, strict=True):
             if (far := is_outlier(column)).any():
                 rest = column[~far].astype(float)
@@ -67,6 +67,15 @@ def survey(data: TrajectoryBuffer, kind: Kind) -> Channels:
                 channels.outliers[index] = column[far]
                 channels.moments[index] = rest.mean(), rest.std()
     return channels
+
+
+def episode_rows(data: TrajectoryBuffer, kind: Kind, first: int = 0) -> Iterator[Array]:
+    """Each episode as [steps, channels]. Its final observation has no action, so is left out."""
+    for index in range(first, data.n_episodes):
+        episode = data.episode(index)
+        rows, n_steps = getattr(episode, kind), len(episode.rewards)
+        parts = rows.values() if isinstance(rows, dict) else [rows]
+        yield np.concatenate([part[:n_steps].reshape(n_steps, -1) for part in parts], 1)
 
 
 def is_outlier(column: Array) -> Array:
@@ -79,14 +88,17 @@ def is_outlier(column: Array) -> Array:
     return far & ~_within_rounding(column[~far].min(), column[~far].max())
 
 
-def action_range(data: TrajectoryBuffer, wanted: Sequence[bool] | Array) -> tuple[Array, Array]:
+def action_range(
+    data: TrajectoryBuffer, wanted: Sequence[bool] | Array, names: Sequence[str] = ()
+) -> tuple[Array, Array]:
     """The data's own bounds, for the dimensions `wanted`. A few outliers lie beyond them."""
     channels = survey(data, "actions")
     for index, values in channels.outliers.items():
         if not wanted[index]:
             continue
+        name = names[index] if index < len(names) else f"action[{index}]"
         found = (
-            f"action[{index}] lies from {channels.low[index]:.4g} to {channels.high[index]:.4g}, "
+            f"{name} lies from {channels.low[index]:.4g} to {channels.high[index]:.4g}, "
             f"except in {len(values):,} of {data.n_steps:,} steps, with values like {values[0]:g}"
         )
         if data.layout.discrete or not _is_rare(len(values), data.n_steps):
@@ -102,11 +114,16 @@ def action_range(data: TrajectoryBuffer, wanted: Sequence[bool] | Array) -> tupl
 def survey_states(data: TrajectoryBuffer, config: RunConfig) -> Channels:
     """The channels as training sees them. With hindsight, the two goals share their range."""
     channels = survey(data, "observations")
-    if hindsight_of(config):
-        one, other = data.layout.columns[ACHIEVED], data.layout.columns[DESIRED]
-        for side, outermost in ((channels.low, np.minimum), (channels.high, np.maximum)):
-            side[one] = side[other] = outermost(side[one], side[other])
+    share_goal_range(channels.low, channels.high, data.layout, config)
     return channels
+
+
+def share_goal_range(low: Array, high: Array, layout: Layout, config: RunConfig) -> None:
+    """In place, if the run relabels goals."""
+    if hindsight_of(config):
+        one, other = layout.columns[ACHIEVED], layout.columns[DESIRED]
+        for side, outermost in ((low, np.minimum), (high, np.maximum)):
+            side[one] = side[other] = outermost(side[one], side[other])
 
 
 def with_channel_units(new: Checkpoint, data: TrajectoryBuffer, config: RunConfig) -> Checkpoint:
@@ -119,7 +136,7 @@ def with_channel_units(new: Checkpoint, data: TrajectoryBuffer, config: RunConfi
     mean[:size], std[:size] = _moments(channels, data, config)
     acting = replace(acting, state_mean=tuple(mean), state_std=tuple(std))
     online = isinstance(config, RoundsConfig)  # Then later episodes may leave these ranges.
-    low, high = state_bounds(channels, data.layout, online=online)
+    low, high = state_bounds(channels, data.layout, acting.observation_names, online=online)
     if not online and (high < UNBOUNDED).any():
         acting = replace(acting, state_low=tuple(low), state_high=tuple(high))
 
@@ -134,18 +151,21 @@ def with_channel_units(new: Checkpoint, data: TrajectoryBuffer, config: RunConfi
     return Checkpoint(model, acting, weights)
 
 
-def state_bounds(channels: Channels, layout: Layout, online: bool = False) -> tuple[Array, Array]:
+def state_bounds(
+    channels: Channels, layout: Layout, names: Sequence[str], online: bool = False
+) -> tuple[Array, Array]:
     """What observations are clipped to: one value if constant. A warning names such channels."""
     if (constant := channels.constant).any():
-        names, until = _names(np.flatnonzero(constant).tolist(), layout), " until that changes"
+        listed = _listed(np.flatnonzero(constant).tolist(), layout, names)
+        until = " until that changes"
         warnings.warn(
-            f"the policy ignores what was constant in the data{until * online}: {names}",
+            f"the policy ignores what was constant in the data{until * online}: {listed}",
             stacklevel=2,
         )
     if channels.outliers:
         warnings.warn(
             f"outliers such as {next(iter(channels.outliers.values()))[0]:g} are left out of the "
-            f"normalisation of {_names(list(channels.outliers), layout)}",
+            f"normalisation of {_listed(list(channels.outliers), layout, names)}",
             stacklevel=2,
         )
     return _bounds(channels)
@@ -199,15 +219,6 @@ def _bounds(channels: Channels) -> tuple[Array, Array]:
     return low.clip(-UNBOUNDED, UNBOUNDED), high.clip(-UNBOUNDED, UNBOUNDED)
 
 
-def _episodes(data: TrajectoryBuffer, kind: Kind) -> Iterator[Array]:
-    """Each episode as [steps, channels]. Its final observation has no action, so is left out."""
-    for index in range(data.n_episodes):
-        episode = data.episode(index)
-        rows, n_steps = getattr(episode, kind), len(episode.rewards)
-        parts = rows.values() if isinstance(rows, dict) else [rows]
-        yield np.concatenate([part[:n_steps].reshape(n_steps, -1) for part in parts], 1)
-
-
 def _near_range(column: Array) -> tuple[float, float]:
     """The range of ordinary values. Each counts once, so a frequent sentinel cannot decide it."""
     distinct = np.unique(column).astype(float)
@@ -230,7 +241,12 @@ def _is_tiny(channels: Channels) -> Array:
     return (channels.high - channels.low < _TINY * size) & ~channels.constant
 
 
-def _names(indices: list[int], layout: Layout) -> str:
+def _listed(indices: list[int], layout: Layout, names: Sequence[str]) -> str:
+    listed = [names[index] for index in indices] if names else _default_names(indices, layout)
+    return ", ".join(listed[:_MOST_NAMED]) + ", ..." * (len(listed) > _MOST_NAMED)
+
+
+def _default_names(indices: list[int], layout: Layout) -> list[str]:
     """Names the channels at these sorted indices, as in obs[2:5] or obs['arm'][0]."""
     names = []
     for key, columns in (layout.columns or {"": slice(0, layout.frame_size)}).items():
@@ -238,4 +254,4 @@ def _names(indices: list[int], layout: Layout) -> str:
         for run in np.split(own, np.flatnonzero(np.diff(own) > 1) + 1) if len(own) else ():
             where = f"{run[0]}:{run[-1] + 1}" if len(run) > 1 else run[0]
             names.append(f"obs[{key!r}][{where}]" if key else f"obs[{where}]")
-    return ", ".join(names[:_MOST_NAMED]) + ", ..." * (len(names) > _MOST_NAMED)
+    return names

@@ -17,6 +17,8 @@ from fastdt.data.batches import Hindsight, RewardRule, Strategy
 from fastdt.spec import Activation, Attention
 
 Model = Literal["decision", "trajectory"]
+Names = tuple[str, ...] | None
+NAME_SETTINGS = "observation_names", "action_names"
 
 
 class Limit(NamedTuple):
@@ -51,6 +53,8 @@ class RunConfig(PlainData):
     eval_every: Setting[int | None, "Updates between evaluations; by default 10%.", COUNT] = None
     eval_episodes: Setting[int, "0 turns evaluation off.", between(0, 1_000_000)] = 10
     tensorboard: Setting[bool, "Also write TensorBoard's event files."] = False
+    observation_names: Setting[Names, "One for each channel, separated by commas."] = None
+    action_names: Setting[Names, "One for each dimension or choice, separated by commas."] = None
 
     evaluates_start: ClassVar[bool] = False  # whether the policy is evaluated before any update
     loads_best: ClassVar[bool] = False  # whether the folder loads the best policy, not the latest
@@ -71,7 +75,8 @@ class RunConfig(PlainData):
         for group in reversed(cls.__mro__):
             for name, annotation in inspect.get_annotations(group).items():
                 if hasattr(annotation, "__metadata__"):
-                    yield name, get_args(annotation)
+                    kind, *others = get_args(annotation)
+                    yield name, (str | None if kind == Names else kind, *others)  # as a flag
 
     @classmethod
     def check_names(cls, settings: Mapping[str, Any]) -> None:

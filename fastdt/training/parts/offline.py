@@ -9,7 +9,7 @@ from fastdt.checkpoint import Checkpoint
 from fastdt.data import TrajectoryBuffer
 from fastdt.data.loading import Source
 from fastdt.spec import ActingSpec, ModelSpec
-from fastdt.training.parts import environment, goals, specs
+from fastdt.training.parts import data_range, environment, goals, specs
 from fastdt.training.parts.config import DatasetConfig
 from fastdt.training.run.learner import Setup
 
@@ -48,7 +48,9 @@ def begin(
         if envs:
             environment.check_fits(start, envs, f"the dataset does not fit {config.env}")
         specs.check_actions_fit(data, start, envs)
-    return start, data.best(config.best_fraction) if config.best_fraction < 1 else data
+    if config.best_fraction < 1:
+        data = data.best(config.best_fraction)
+    return data_range.storing(start, data_range.surveyed(start, data, config)), data
 
 
 def read(dataset: Source | TrajectoryBuffer, config: DatasetConfig) -> TrajectoryBuffer:

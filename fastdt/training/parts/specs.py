@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,12 +16,12 @@ from fastdt.data.layout import Layout
 from fastdt.models import DecisionTransformer
 from fastdt.spec import ATARI_CONVS, ATARI_EMBEDDING, ActingSpec, ConvLayer, ModelSpec, PolicySpec
 from fastdt.training.parts import channels, environment
-from fastdt.training.parts.config import RunConfig, field_names
+from fastdt.training.parts.config import NAME_SETTINGS, RunConfig, field_names
 
 if TYPE_CHECKING:
     from fastdt.envs import Envs
 
-_ACTING_SETTINGS = "delayed_rewards", "return_scale", "target_return", "sample"
+_ACTING_SETTINGS = "delayed_rewards", "return_scale", "target_return", "sample", *NAME_SETTINGS
 _SMALLEST_ATARI_SIDE = 36
 # The bounds may clip this share of a dimension's actions. A Gaussian policy can exceed a half.
 _MOST_CLIPPED = 0.75
@@ -64,17 +65,19 @@ def derive_specs(
         n_choices = n_choices or channels.action_range(data, [True])[1][0] + 1
         model |= {"head": "categorical", "n_actions": int(n_choices)}
     else:
-        acting |= action_units(data, envs)
+        acting |= action_units(data, envs, config.action_names or ())
     model_settings, acting_settings = _spec_settings(given)
     return ModelSpec(**model | model_settings), ActingSpec(**acting | acting_settings)
 
 
-def action_units(data: TrajectoryBuffer, envs: "Envs | None") -> dict[str, Any]:
+def action_units(
+    data: TrajectoryBuffer, envs: "Envs | None", names: Sequence[str]
+) -> dict[str, Any]:
     """Maps [-1, 1] to the environment's bounds, or to the data's where it has none."""
     lowest, highest = environment.action_bounds(data, envs)
     unbounded = highest - lowest >= 2e9  # Some environments use a large number for infinity.
     if unbounded.any():
-        low, high = channels.action_range(data, unbounded)
+        low, high = channels.action_range(data, unbounded, names)
         lowest, highest = np.where(unbounded, low, lowest), np.where(unbounded, high, highest)
     return {
         "action_offset": (lowest + highest) / 2,

@@ -18,6 +18,7 @@ import torch
 from fastdt._util.progress import progress_bar
 from fastdt.checkpoint import Checkpoint
 from fastdt.policy import Policy
+from fastdt.training.parts import data_range
 from fastdt.training.parts.config import RunConfig
 from fastdt.training.run.folder import BEST, RunFolder
 from fastdt.training.run.learner import Learner, Position, State
@@ -161,7 +162,8 @@ class _MainProcess:
         config = self._config
         num_envs = min(config.eval_episodes, _EVAL_ENVS)
         threads = min(torch.get_num_threads(), num_envs)
-        policy = Policy(checkpoint, num_envs=num_envs, threads=threads, seed=config.seed)
+        unchecked = data_range.unchecked(checkpoint)
+        policy = Policy(unchecked, num_envs=num_envs, threads=threads, seed=config.seed)
         try:
             with redirect_stdout(sys.stderr):  # Environments may print.
                 result = evaluate(

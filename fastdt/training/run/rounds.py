@@ -22,6 +22,7 @@ from fastdt.envs import Envs, make_envs, rollout
 from fastdt.envs.rollout import Agent, RandomAgent
 from fastdt.policy import Policy
 from fastdt.spec import UNBOUNDED
+from fastdt.training.parts import data_range
 from fastdt.training.parts.config import ReplayConfig, RoundsConfig, ScratchConfig, hindsight_of
 from fastdt.training.parts.goals import check_env_has_goals
 from fastdt.training.run.learner import Learner, Setup
@@ -105,6 +106,10 @@ class Rounds(Learner):
         self._config: RoundsConfig = setup.config
         self._env_steps, self._explored_return = env_steps, np.nan
         self._policy: Policy | None = None
+        # Of every step that the buffer has held. [2, channels], or None for images.
+        self._data_range = (
+            data_range.stored(setup.saved.checkpoint) if setup.saved else self._survey()
+        )
 
     def update(self, step: int) -> dict[str, float]:
         if self._config.episodes_per_round and step % self._config.updates_per_round == 0:
@@ -123,6 +128,8 @@ class Rounds(Learner):
         with open_envs(config, episodes, rng) as envs:
             agent = learner.explore(self._refreshed(envs.num_envs, draw_seed(rng)), rng)
             n_steps, earned = play(agent, envs, episodes, learner.data)
+        if self._data_range is not None:
+            self._data_range = data_range.widened(self._data_range, learner.data, episodes, config)
         if ranked:
             learner.data = learner.data.best(
                 max_episodes=ranked.buffer_episodes, capacity=config.buffer_steps
@@ -138,7 +145,7 @@ class Rounds(Learner):
         return self._learner.probe(step)
 
     def checkpoint(self) -> Checkpoint:
-        return self._learner.checkpoint()
+        return data_range.storing(self._learner.checkpoint(), self._data_range)
 
     def tensors(self) -> dict[str, Tensor]:
         """The buffer's file is among them, so that one atomic write saves everything."""
@@ -157,9 +164,14 @@ class Rounds(Learner):
         env_steps, self._explored_return = others.pop(_PROGRESS).tolist()
         self._env_steps = int(env_steps)
         self._learner.restore(others)
+        if self._data_range is None:  # Format versions before 4 stored none.
+            self._data_range = self._survey()
+
+    def _survey(self) -> Array | None:
+        return data_range.surveyed(self._learner.checkpoint(), self._learner.data, self._config)
 
     def _refreshed(self, num_envs: int, seed: int) -> Policy:
-        behavior = self._learner.behavior()
+        behavior = data_range.unchecked(self._learner.behavior())
         if self._policy is None:
             precision: Precision = self._config.given().get("precision", "float32")
             self._policy = playing_policy(behavior, num_envs, precision, seed)

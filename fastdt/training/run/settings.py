@@ -9,7 +9,7 @@ from typing import Any, Literal
 from fastdt._util.plain_data import convert
 from fastdt.checkpoint import Checkpoint
 from fastdt.spec import ActingSpec, ModelSpec
-from fastdt.training.parts.config import RunConfig, field_names, storable
+from fastdt.training.parts.config import NAME_SETTINGS, RunConfig, field_names, storable
 
 MAX_FILE_BYTES = 2**20
 
@@ -18,6 +18,7 @@ _ADJUSTABLE = {*field_names(RunConfig), "micro_batch", "target_return"} - {
     "env",
     "env_options",
     "seed",
+    *NAME_SETTINGS,
 }
 
 # Files, flags and stored runs may also call a setting by its former name.
@@ -68,7 +69,11 @@ def gather_settings(
     if isinstance(rename := overrides.get("rename"), Mapping):  # TOML has no None
         overrides["rename"] = {name: new or "" for name, new in rename.items()}
     _check_imports_nothing(given, overrides)
-    return given | overrides
+    settings = given | overrides
+    for name in NAME_SETTINGS:
+        if isinstance(text := settings.get(name), str):
+            settings[name] = [each.strip() for each in text.split(",")]
+    return settings
 
 
 def with_current_names(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -106,7 +111,7 @@ def resumed_settings(
     derived = vars(checkpoint.model) | vars(checkpoint.acting)
     for name in sorted(given.keys() - _ADJUSTABLE):
         used = derived.get(name) if stored.get(name) is None else stored[name]
-        if storable(name, given[name]) != used:
+        if storable(name, given[name]) != (list(used) if isinstance(used, tuple) else used):
             raise ValueError(
                 f"the run has {name} = {used!r}, which resuming cannot change to "
                 f"{given[name]!r}. To go on with other settings, start a new run from its policy"

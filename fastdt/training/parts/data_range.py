@@ -1,0 +1,63 @@
+"""Each observation channel's range in the training data, which a running policy checks."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from fastdt.checkpoint import Checkpoint
+from fastdt.data import TrajectoryBuffer
+from fastdt.data.arrays import Array
+from fastdt.spec import UNBOUNDED
+from fastdt.training.parts import channels
+from fastdt.training.parts.config import RunConfig
+
+
+def stored(policy: Checkpoint) -> Array | None:
+    """[2, channels]: the lows and the highs."""
+    acting = policy.acting
+    if not (acting.data_low and acting.data_high):
+        return None
+    shape = acting.observation_shape(policy.model)
+    return np.array([np.resize(side, shape) for side in (acting.data_low, acting.data_high)])
+
+
+def storing(policy: Checkpoint, span: Array | None) -> Checkpoint:
+    low, high = (None, None) if span is None else map(tuple, span.clip(-UNBOUNDED, UNBOUNDED))
+    return replace(policy, acting=replace(policy.acting, data_low=low, data_high=high))
+
+
+def unchecked(policy: Checkpoint) -> Checkpoint:
+    """For a run's own episodes: exploring or half trained, a policy is bound to leave its data.
+
+    The range is endless, since without one a policy would judge by its normalisation.
+    """
+    if len(policy.model.state_shape) > 1:
+        return policy
+    return storing(policy, np.array([[-UNBOUNDED], [UNBOUNDED]]))
+
+
+def surveyed(policy: Checkpoint, data: TrajectoryBuffer, config: RunConfig) -> Array | None:
+    """The policy's range, widened to all the data but its outliers. Images have none."""
+    if data.layout.images or len(data.layout.observation_shape) > 1:
+        return None
+    found = channels.survey_states(data, config)
+    span, before = np.array([found.low, found.high]), stored(policy)
+    return span if before is None else _covering(span, before)
+
+
+def widened(span: Array, data: TrajectoryBuffer, n_newest: int, config: RunConfig) -> Array:
+    """Takes in the newest episodes. A survey in every round would read the whole buffer."""
+    first = max(data.n_episodes - n_newest, 0)
+    rows = np.concatenate([span, *channels.episode_rows(data, "observations", first)], dtype=float)
+    new, width = _covering(rows), span[1] - span[0]
+    # Only a channel that reaches far beyond its range is worth sorting for outliers.
+    for index in np.flatnonzero(abs(new - span).max(0) > width):
+        column = rows[:, index]
+        new[:, index] = _covering(span[:, index], column[~channels.is_outlier(column)])
+    channels.share_goal_range(new[0], new[1], data.layout, config)
+    return new
+
+
+def _covering(*rows: Array) -> Array:
+    joined = np.concatenate(rows)
+    return np.array([joined.min(0), joined.max(0)])
