@@ -1,3 +1,4 @@
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -6,12 +7,19 @@ import pytest
 from benchmarks.gpu.rehearsal import REHEARSAL
 
 _REPORT = pytest.StashKey[list[str]]()
+_TABLES = pytest.StashKey[dict[str, list[dict[str, str]]]]()
 
 
 @pytest.fixture
 def report(request: pytest.FixtureRequest) -> list[str]:
     """Lines added to this are printed when the run ends."""
     return request.config.stash.setdefault(_REPORT, [])
+
+
+@pytest.fixture
+def tables(request: pytest.FixtureRequest) -> dict[str, list[dict[str, str]]]:
+    """Rows of cells by column, under each title. They are printed in Markdown when the run ends."""
+    return request.config.stash.setdefault(_TABLES, defaultdict(list))
 
 
 @pytest.fixture
@@ -42,7 +50,17 @@ def compare(conclude: Callable) -> Callable:
     return compare
 
 
+def _markdown(rows: list[dict[str, str]]) -> list[str]:
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    lines = [columns, ["---"] * len(columns), *([row.get(c, "") for c in columns] for row in rows)]
+    return [f"| {' | '.join(cells)} |" for cells in lines]
+
+
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
-    if lines := terminalreporter.config.stash.get(_REPORT, None):
+    stash = terminalreporter.config.stash
+    lines = list(stash.get(_REPORT, []))
+    for title, rows in stash.get(_TABLES, {}).items():
+        lines += ["", title, "", *_markdown(rows)]
+    if lines:
         terminalreporter.section("fastdt beside its peers")
         terminalreporter.write_line("\n".join(lines))

@@ -20,6 +20,12 @@ Inputs = Iterator[tuple[Any, Any]]  # of (observation, reward)
 SETTLE = 0.05  # seconds in which the previous contender's threads stop spinning
 
 
+class Contender(NamedTuple):
+    runtime: str
+    setup: str
+    precision: str = "float32"
+
+
 class Schedule(NamedTuple):
     rounds: int
     seconds: float = 0  # A turn lasts at least this long,
@@ -30,7 +36,8 @@ class Schedule(NamedTuple):
     discard: int = 0  # samples at the start of each turn, but at most half of them
 
 
-ACTING = Schedule(5, 0.5, calls=15, settle=SETTLE, discard=5)
+ACTING = Schedule(5, 0.25, calls=12, settle=SETTLE, discard=5)
+HEAT = ACTING._replace(rounds=2, seconds=0.04, calls=4, discard=2)  # finds who needs a longer look
 BRIEF_ACTING = ACTING._replace(seconds=0.05, calls=2)
 BUFFER = Schedule(7, 0.1, warm_up=True)
 BRIEF_BUFFER = BUFFER._replace(seconds=0.05)

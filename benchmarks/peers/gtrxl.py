@@ -1,7 +1,6 @@
 """GTrXL as users run it today: eagerly on its stored inputs, or exported with a KV cache."""
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,10 +9,10 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from benchmarks.peers.runtimes import exported_graphs, torch_graph
+from benchmarks.harness import Contender
+from benchmarks.peers.runtimes import Graphs, exported_graphs, torch_graph
 from benchmarks.peers.trimmed import Graph
 from fastdt.checkpoint import Checkpoint
-from fastdt.latency import Act
 from fastdt.models import DecisionTransformer
 from fastdt.models.layers import Block
 from fastdt.models.long_memory import sinusoids
@@ -127,13 +126,11 @@ class RingLoop:
         return outputs.copy()
 
 
-def gtrxl_peers(checkpoint: Checkpoint, cores: int) -> Iterator[tuple[str, str, Act]]:
-    """(runtime, set-up, act) for every set-up that might be a runtime's fastest."""
-    spec, module = checkpoint.model, CachedStep(checkpoint)
-    for threads in range(1, cores + 1):
-        setup = f"threads={threads}"
-        yield "eager, re-projecting", setup, Reprojecting(checkpoint, threads).act
-        yield "eager, KV cache", setup, RingLoop(spec, torch_graph(module, threads)).act
-    example = tuple(map(torch.from_numpy, RingLoop(spec).inputs))
-    for runtime, setup, graph in exported_graphs(module, example, cores):
-        yield runtime, setup, RingLoop(spec, graph).act
+def cached_graphs(checkpoint: Checkpoint, cores: int) -> Graphs:
+    """Every set-up of a `CachedStep` that might be a runtime's fastest."""
+    module = CachedStep(checkpoint)
+    example = tuple(map(torch.from_numpy, RingLoop(checkpoint.model).inputs))
+    return exported_graphs(module, example, cores, narrow=True) | {
+        Contender("eager, KV cache", f"threads={n}"): torch_graph(module, n)
+        for n in range(1, cores + 1)
+    }

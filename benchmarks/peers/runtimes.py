@@ -1,17 +1,21 @@
-"""The runtimes that a user could pick instead, each set up to be as fast as it can in float32."""
+"""The runtimes that a user could pick instead, each set up to be as fast as it can."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from benchmarks.harness import Contender
+from benchmarks.peers import narrowing
 from benchmarks.peers.trimmed import Graph, Trimmed, window_inputs
 from benchmarks.workloads import Recipe
 from fastdt.checkpoint import Checkpoint
 from fastdt.spec import ModelSpec
+
+Graphs = dict[Contender, Graph]
 
 
 def transformers_config(sizes: ModelSpec | Recipe, **options: Any) -> Any:
@@ -77,23 +81,28 @@ def onnx_runtime_graph(exported: bytes, threads: int) -> Graph:
     return lambda inputs: session.run(None, {name: inputs[index] for name, index in used})
 
 
-def openvino_graph(exported: torch.export.ExportedProgram | bytes, threads: int) -> Graph:
+def openvino_model(exported: torch.export.ExportedProgram | bytes) -> Any:
     """From PyTorch's own graph, or from an ONNX file's bytes."""
     import openvino
 
-    core = openvino.Core()
-    from_onnx = isinstance(exported, bytes)
-    model = core.read_model(exported) if from_onnx else openvino.convert_model(exported)
-    if not from_onnx:  # the converter leaves the shapes open, which is slower
-        values = [node.meta["val"] for node in exported.graph.find_nodes(op="placeholder")]
-        model.reshape(dict(enumerate(list(x.shape) for x in values[-len(model.inputs) :])))
+    if isinstance(exported, bytes):
+        return openvino.Core().read_model(exported)
+    model = openvino.convert_model(exported)  # It leaves the shapes open, which is slower.
+    values = [node.meta["val"] for node in exported.graph.find_nodes(op="placeholder")]
+    model.reshape(dict(enumerate(list(x.shape) for x in values[-len(model.inputs) :])))
+    return model
+
+
+def openvino_graph(model: Any, threads: int, precision: str = "float32") -> Graph:
+    import openvino
+
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": threads,
-        "INFERENCE_PRECISION_HINT": "f32",  # its default is bfloat16 where the processor has it
+        "INFERENCE_PRECISION_HINT": "bf16" if precision == "bfloat16" else "f32",
         "ENABLE_CPU_PINNING": False,  # it would pin the calling thread for every contender
     }
-    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    request = openvino.Core().compile_model(model, "CPU", settings).create_infer_request()
     outputs = [request.get_output_tensor(i).data for i in range(2)]
     bound = False
 
@@ -109,36 +118,57 @@ def openvino_graph(exported: torch.export.ExportedProgram | bytes, threads: int)
     return run
 
 
+def _openvino_graphs(model: Any, origin: str, cores: int, narrow: bool) -> Graphs:
+    models = {"float32": model}
+    if narrow:
+        models["int8"] = narrowing.openvino_int8(model)
+        if narrowing.openvino_has_bfloat16():
+            models["bfloat16"] = model
+    return {
+        Contender("OpenVINO", f"threads={n}{origin}", precision): openvino_graph(each, n, precision)
+        for precision, each in models.items()
+        for n in range(1, cores + 1)
+    }
+
+
 def exported_graphs(
-    module: nn.Module, example: tuple[Tensor, ...], cores: int
-) -> Iterator[tuple[str, str, Graph]]:
-    """(runtime, set-up, graph) of ONNX Runtime and OpenVINO, for each number of threads."""
+    module: nn.Module, example: tuple[Tensor, ...], cores: int, narrow: bool = False
+) -> Graphs:
+    """ONNX Runtime and OpenVINO on each number of threads. `narrow` adds int8 and bfloat16."""
     names = [f"input{i}" for i in range(len(example))]
     with warnings.catch_warnings(action="ignore"):
         program = torch.export.export(module, example)
         converted = torch.onnx.export(program, input_names=names, verbose=False)
-        onnx = converted.model_proto.SerializeToString()
-        for threads in range(1, cores + 1):
-            setup = f"threads={threads}"
-            yield "ONNX Runtime", setup, onnx_runtime_graph(onnx, threads)
-            yield "OpenVINO", setup, openvino_graph(program, threads)
-            yield "OpenVINO", f"{setup}, from ONNX", openvino_graph(onnx, threads)
+        files = {"float32": converted.model_proto.SerializeToString()}
+        if narrow:
+            files["int8"] = narrowing.onnx_int8(files["float32"])
+        return (
+            {
+                Contender("ONNX Runtime", f"threads={n}", precision): onnx_runtime_graph(file, n)
+                for precision, file in files.items()
+                for n in range(1, cores + 1)
+            }
+            | _openvino_graphs(openvino_model(program), "", cores, narrow)
+            | _openvino_graphs(openvino_model(files["float32"]), ", from ONNX", cores, narrow)
+        )
 
 
-def peer_graphs(
-    checkpoint: Checkpoint, num_envs: int | None, cores: int
-) -> Iterator[tuple[str, str, Graph]]:
-    """(runtime, set-up, graph) for every set-up that might be a runtime's fastest."""
+def window_graphs(checkpoint: Checkpoint, num_envs: int | None, cores: int) -> Graphs:
+    """Every set-up that might be a runtime's fastest, in every precision that it has here."""
     example = tuple(map(torch.from_numpy, window_inputs(checkpoint, num_envs)))
-    yield from exported_graphs(Trimmed(checkpoint, fused_attention=False), example, cores)
-    fused = Trimmed(checkpoint)
+    graphs = exported_graphs(Trimmed(checkpoint, fused_attention=False), example, cores, True)
+    fused, backbone = Trimmed(checkpoint), TransformersBackbone(checkpoint)
+    modules: dict[str, nn.Module] = {"float32": fused}
+    if narrowing.torch_has_bfloat16():
+        modules["bfloat16"] = narrowing.InBfloat16(Trimmed(checkpoint))
     with warnings.catch_warnings(action="ignore"):
-        torch.compiler.reset()
-        program = torch.export.export(fused, example)
-        for threads in range(1, cores + 1):
-            setup = f"threads={threads}"
-            yield "transformers", setup, torch_graph(TransformersBackbone(checkpoint), threads)
-            options = {"freezing": True, "cpp_wrapper": True}
-            compiled = torch.compile(fused, dynamic=False, options=options)
-            yield "torch.compile", setup, torch_graph(compiled, threads)
-            yield "OpenVINO", f"{setup}, fused attention", openvino_graph(program, threads)
+        model = openvino_model(torch.export.export(fused, example))
+        graphs |= _openvino_graphs(model, ", fused attention", cores, narrow=True)
+    torch.compiler.reset()
+    for threads in range(1, cores + 1):
+        setup, options = f"threads={threads}", {"freezing": True, "cpp_wrapper": True}
+        graphs[Contender("transformers", setup)] = torch_graph(backbone, threads)
+        for precision, module in modules.items():
+            compiled = torch.compile(module, dynamic=False, options=options)
+            graphs[Contender("torch.compile", setup, precision)] = torch_graph(compiled, threads)
+    return graphs

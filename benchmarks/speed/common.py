@@ -5,15 +5,14 @@ import subprocess
 import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import astuple
 from pathlib import Path
 
 import pytest
 
-from benchmarks.harness import timed
+from benchmarks.harness import Contender, timed
 from fastdt.latency import Latency
 
-Results = dict[tuple[str, str], Latency]  # by runtime and set-up
+Results = dict[Contender, Latency]
 RUNTIMES = ("onnx", "onnxruntime", "openvino")
 _PRELUDE = """
 import atexit, sys
@@ -56,16 +55,8 @@ def confined_to(n_cores: int) -> Iterator[None]:
 
 
 def fastest_setups(results: Results) -> Results:
-    """Each runtime's fastest set-up. The fastest runtime is first."""
-    best: dict[str, tuple[str, str]] = {}
+    """Each runtime's fastest set-up in each precision. The fastest of all is first."""
+    best: dict[tuple[str, str], Contender] = {}
     for name in sorted(results, key=lambda name: results[name].p50):
-        best.setdefault(name[0], name)
+        best.setdefault((name.runtime, name.precision), name)
     return {name: results[name] for name in best.values()}
-
-
-def table(results: Results, limit_name: str, limit: float) -> Iterator[str]:
-    yield f"  {'µs':<44}{'p50':>10}{'p99':>10}{'max':>10}{'first call':>12}"
-    for name, latency in results.items():
-        p50, p99, worst, first = astuple(latency)
-        yield f"  {', '.join(name):<44}{p50:10,.0f}{p99:10,.0f}{worst:10,.0f}{first:12,.0f}"
-    yield f"  {'limit: ' + limit_name:<44}{limit:10,.0f}"

@@ -8,7 +8,7 @@ import os
 import statistics
 import subprocess
 import tempfile
-import time
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.cases import Case
+from fastdt.engines import Precision
 from fastdt.latency import Stopwatch
 from fastdt.spec import ModelSpec
 
@@ -34,9 +35,13 @@ def _library() -> ctypes.CDLL:
 
 
 def _time(function: str, amount: int, n_bytes: int, case: Case) -> float:
-    """The median microseconds when the case's threads each do their share, at the case's pace."""
-    routine = getattr(_library(), function)
-    routine.argtypes = ctypes.c_void_p, ctypes.c_size_t
+    """The median microseconds when the case's threads each do their share.
+
+    Nothing sleeps. A pause counts as time in which to bring the weights as near as they fit.
+    """
+    routine, warm = getattr(_library(), function), _library().warm
+    routine.argtypes = warm.argtypes = ctypes.c_void_p, ctypes.c_size_t
+    together = threading.Barrier(case.threads)
 
     def share(core: int) -> float:
         os.sched_setaffinity(0, {core})
@@ -47,8 +52,9 @@ def _time(function: str, amount: int, n_bytes: int, case: Case) -> float:
         start = floats.ctypes.data + -floats.ctypes.data % (2 << 20)
         watch = Stopwatch(routine)
         for _ in range(60):
-            if case.pause:  # until a moment that all threads share, so that they compete for memory
-                time.sleep(case.pause - time.monotonic() % case.pause)
+            if case.pause:
+                warm(start, n_bytes // case.threads)
+            together.wait()  # so that the threads compete for memory
             watch.act(start, amount // case.threads)
         return statistics.median(watch.samples)
 
@@ -89,17 +95,20 @@ def step_work(spec: ModelSpec, paced: bool) -> tuple[int, int]:
     return sum(size for size, _ in matrices), sum(size * rows for size, rows in matrices)
 
 
-def hardware_limit(spec: ModelSpec, case: Case, with_caches: bool = False) -> tuple[str, float]:
+def hardware_limit(
+    spec: ModelSpec, case: Case, precision: Precision, with_caches: bool = False
+) -> tuple[str, float]:
     """The slower of the two limits, and its microseconds.
 
+    Every value and product counts as narrow, even those that fastdt keeps in float32.
     `with_caches` also counts reading one environment's keys and values.
     """
-    n_floats, n_products = step_work(spec, paced=case.pause > 0)
+    n_values, n_products = step_work(spec, paced=case.pause > 0)
     if with_caches:
-        n_floats += 2 * spec.n_layers * spec.context * spec.tokens_per_step * spec.width
-    n_bytes, n_products = 4 * n_floats, n_products * (case.num_envs or 1)
+        n_values += 2 * spec.n_layers * spec.context * spec.tokens_per_step * spec.width
+    n_bytes, n_products = np.dtype(precision).itemsize * n_values, n_products * (case.num_envs or 1)
     limits = {
-        f"reading {n_bytes / 1e6:.1f} MB": _time("read_once", n_bytes, n_bytes, case),
-        f"{n_products / 1e6:.1f} M multiply-adds": _time("multiply_add", n_products, 0, case),
+        f"{n_bytes / 1e6:.1f} MB": _time("read_once", n_bytes, n_bytes, case),
+        f"{n_products / 1e6:,.1f} M MACs": _time(f"multiply_add_{precision}", n_products, 0, case),
     }
     return max(limits.items(), key=lambda item: item[1])

@@ -21,6 +21,7 @@ from fastdt.training.run.processes import use_threads
 from fastdt.training.run.rounds import play, playing_policy
 
 TARGET, ROUNDS, THREADS = 5, 2, (1, 2)
+PRECISIONS, JUDGED = ("float32", "int16", "int8"), "int16"
 GYM = ModelSpec((11,), 3, head="gaussian")
 CASES = {  # the model, episodes a round (the paper plays one), and their steps
     "gym": (GYM, 1, 1000),
@@ -59,18 +60,18 @@ def eager_round(model, spec, envs, steps):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_round(benchmark, conclude, name):
+def test_round(benchmark, tables, name):
     spec, episodes, steps = CASES[name]
     options = {"terminate_when_unhealthy": False, "max_episode_steps": steps}
     checkpoint = untrained(spec, ActingSpec(target_return=7200, return_scale=1000, sample=True))
     policies = {}
-    for precision, threads in product(("float32", "bfloat16"), THREADS):
+    for precision, threads in product(PRECISIONS, THREADS):
         with use_threads(threads):
             policies[precision, threads] = playing_policy(checkpoint, episodes, precision, 0)
     data, zeros = TrajectoryBuffer(10**6), np.zeros((episodes, spec.n_actions))
     theirs, ours = transformers_model(spec), DecisionTransformer.from_checkpoint(checkpoint)
 
-    def fastdt_round(precision="float32"):
+    def fastdt_round(precision):
         policy = policies[precision, torch.get_num_threads()]
         policy.refresh(checkpoint)
         assert play(policy, envs, episodes, data)[0] == episodes * steps
@@ -81,8 +82,7 @@ def test_round(benchmark, conclude, name):
             envs.step(zeros, ids)
 
     rounds = {
-        "fastdt": fastdt_round,
-        "fastdt in bfloat16": lambda: fastdt_round("bfloat16"),
+        **{precision: partial(fastdt_round, precision) for precision in PRECISIONS},
         "transformers": lambda: eager_round(theirs, spec, envs, steps),
         "fastdt's PyTorch model": lambda: eager_round(ours, spec, envs, steps),
         "the simulator alone": simulate,
@@ -95,11 +95,15 @@ def test_round(benchmark, conclude, name):
     with closing(make_envs("Hopper-v4", episodes, 0, **options)) as envs:
         times = take_turns({key: partial(turn, *key) for key in product(THREADS, rounds)}, ROUNDS)
         with use_threads(max(THREADS)):
-            benchmark.pedantic(fastdt_round, rounds=1)
+            benchmark.pedantic(rounds[JUDGED], rounds=1)
 
     micros = {contender: [min(times[n, contender]) for n in THREADS] for contender in rounds}
     peers = micros["transformers"] + micros["fastdt's PyTorch model"]
-    speedup = min(peers) / min(micros["fastdt"])  # each at its better number of threads
-    each = ", ".join(f"{who} {one:,.0f} and {two:,.0f}" for who, (one, two) in micros.items())
-    summary = f"µs a step on 1 and 2 threads: {each}; {speedup:.2f}x, target {TARGET}x"
-    conclude(summary, speedup >= TARGET, speedup=speedup, **micros)
+    speedups = {each: min(peers) / min(micros[each]) for each in PRECISIONS}  # at the best threads
+    benchmark.extra_info.update(micros, speedups=speedups)
+    tables[f"Collection, µs a step on 1 → 2 threads (target {TARGET}x in {JUDGED})"].append(
+        {"Case": name}
+        | {who: f"{one:,.0f} → {two:,.0f}" for who, (one, two) in micros.items()}
+        | {f"Speed-up in {precision}": f"{each:.1f}x" for precision, each in speedups.items()}
+    )
+    assert speedups[JUDGED] >= TARGET

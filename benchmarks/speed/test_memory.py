@@ -1,53 +1,17 @@
-"""The GTrXL paper's model at batch 1: beside its peers, and against the length of its memory."""
+"""The GTrXL paper's model at batch 1, against the length of its memory."""
 
-from dataclasses import asdict, replace
-from itertools import islice
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.cases import PAPER_GTRXL, Case, checkpoint_of
-from benchmarks.harness import ACTING, latencies
-from benchmarks.peers.gtrxl import gtrxl_peers
+from benchmarks.cases import PAPER_GTRXL, checkpoint_of
 from benchmarks.soak import resident_bytes
-from benchmarks.speed.common import RUNTIMES, confined_to, fastest_setups, require, table
-from benchmarks.speed.limits import NEAR_LIMIT, hardware_limit
 from fastdt import Policy
 from fastdt._util.plots import plot_lines
-from fastdt.latency import Stopwatch, measure, synthetic_inputs
+from fastdt.latency import measure, synthetic_inputs
 
 LENGTHS = (64, 128, 256, 512, 1024, 2048, 4096)
-
-
-def test_gtrxl_beside_its_peers(benchmark, report):
-    require(*RUNTIMES)
-    checkpoint, case = checkpoint_of("gtrxl"), Case("gtrxl", "gtrxl", 2, threads=2)
-    inputs, us = synthetic_inputs(checkpoint), ("fastdt", "threads=2")
-    with confined_to(case.cores):
-        policy = Policy(checkpoint, threads=case.threads)
-        watches = {us: Stopwatch(policy.act)}
-        history = list(islice(inputs, PAPER_GTRXL.context + 10))  # until the memory has slid
-        ours = [watches[us].act(*arguments) for arguments in history]
-        for runtime, setup, act in gtrxl_peers(checkpoint, case.cores):
-            watch = watches[runtime, setup] = Stopwatch(act)
-            theirs = [watch.act(*arguments) for arguments in history]
-            np.testing.assert_allclose(theirs, ours, rtol=0, atol=1e-4)
-        best = fastest_setups(latencies(watches, inputs, 0, ACTING))
-        limit_name, limit = hardware_limit(PAPER_GTRXL, case, with_caches=True)
-        benchmark.pedantic(policy.act, next(inputs), rounds=50)
-
-    p50 = {runtime: latency.p50 for (runtime, _), latency in best.items()}
-    over_eager = p50["eager, re-projecting"] / p50["fastdt"]
-    over_cached = min(p50["ONNX Runtime"], p50["OpenVINO"]) / p50["fastdt"]
-    benchmark.extra_info.update({name[0]: asdict(each) for name, each in best.items()})
-    report += [
-        "",
-        f"GTrXL: {over_eager:.1f}x eager PyTorch (target 10x), "
-        f"{over_cached:.1f}x the faster runtime with a KV cache (target 2x)",
-        *table(best, limit_name, limit),
-    ]
-    assert over_eager >= 10
-    assert over_cached >= 2 or p50["fastdt"] <= NEAR_LIMIT * limit
 
 
 def with_short_spans(checkpoint):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.harness import BRIEF_ACTING, latencies
+from benchmarks.harness import BRIEF_ACTING, Contender, latencies
 from benchmarks.peers.runtimes import exported_graphs
 from benchmarks.peers.trimmed import Trimmed, WindowLoop, window_inputs
 from benchmarks.speed import accelerate
@@ -77,22 +77,22 @@ def test_size(benchmark, report, monkeypatch, name):
     with confined_to(2):
         for threads in (1, 2):
             policy = Policy(checkpoint, num_envs=num_envs, threads=threads)
-            watch = watches["fastdt", f"threads={threads}"] = Stopwatch(policy.act)
+            watch = watches[Contender("fastdt", f"threads={threads}")] = Stopwatch(policy.act)
             actions = [watch.act(*arguments) for arguments in history]
         example = tuple(map(torch.from_numpy, window_inputs(checkpoint, num_envs)))
         for fused in (False, True):
-            for runtime, setup, graph in exported_graphs(Trimmed(checkpoint, fused), example, 2):
+            for peer, graph in exported_graphs(Trimmed(checkpoint, fused), example, 2).items():
                 watch = Stopwatch(peer_act(checkpoint, num_envs, graph, history, actions))
                 watch.act(*next(inputs))
-                watches[runtime, setup + ", fused attention" * fused] = watch
+                watches[peer._replace(setup=peer.setup + ", fused attention" * fused)] = watch
         best = fastest_setups(latencies(watches, inputs, 0, BRIEF_ACTING))
         benchmark.pedantic(policy.act, next(inputs), rounds=5)
 
-    ours, peer = sorted(best, key=lambda contender: contender[0] != "fastdt")[:2]
+    ours, peer = sorted(best, key=lambda contender: contender.runtime != "fastdt")[:2]
     speedup = best[peer].p50 / best[ours].p50
     report.append(
-        f"{name:<20}{speedup:5.1f}x{best[ours].p50:10,.0f} µs ({ours[1]})"
-        f"{best[peer].p50:10,.0f} µs ({', '.join(peer)})"
+        f"{name:<20}{speedup:5.1f}x{best[ours].p50:10,.0f} µs ({ours.setup})"
+        f"{best[peer].p50:10,.0f} µs ({peer.runtime}, {peer.setup})"
     )
     assert speedup >= 1
 
