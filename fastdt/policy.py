@@ -378,10 +378,11 @@ class Policy:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Policy.__init__(self, state["checkpoint"], **state["options"])
-        self._overrides = state["overrides"]
+        # Ray unpickles arrays as read-only views, so these are copied.
+        self._overrides, plans = copy.deepcopy((state["overrides"], state["plans"]))
         self._actor.restore(state["episodes"])
         if isinstance(self._engine, PlanningEngine):
-            self._engine.restore(state["plans"])
+            self._engine.restore(plans)
         self._needs_seed = self._seed is None  # as in a forked child
 
     def _turn(self) -> "threading.Lock":

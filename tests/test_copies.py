@@ -24,7 +24,10 @@ ALL = VARIANTS | MEMORY_VARIANTS
 
 
 def pickled(policy):
-    return pickle.loads(pickle.dumps(policy))
+    """Its arrays come back read-only, as they do from Ray."""
+    buffers = []
+    data = pickle.dumps(policy, protocol=5, buffer_callback=buffers.append)
+    return pickle.loads(data, buffers=map(bytes, buffers))
 
 
 def go_on(policy, episode):

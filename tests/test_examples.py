@@ -7,6 +7,8 @@ import pytest
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
+PROGRAMS = sorted({*EXAMPLES.glob("*.py")} - {EXAMPLES / "evaluate_with_ray.py"})  # see test_ray.py
+
 # Each check gets the program's variables.
 CHECKS = {
     "control_loop": lambda total, **_: total > 3000,
@@ -22,7 +24,7 @@ CHECKS = {
 }
 
 
-@pytest.mark.parametrize("program", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("program", PROGRAMS, ids=lambda path: path.stem)
 def test_example(program, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert CHECKS[program.stem](**runpy.run_path(str(program), run_name="__main__"))
