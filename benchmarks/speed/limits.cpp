@@ -1,4 +1,4 @@
-// The processor's limits, free of any engine code. Compiled for this machine by limits.py.
+// The processor's limits, free of any engine code. limits.py times them.
 #include <cstddef>
 
 #if defined(__x86_64__)

@@ -6,12 +6,9 @@ import math
 import mmap
 import os
 import statistics
-import subprocess
-import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 
@@ -19,19 +16,14 @@ from benchmarks.cases import Case
 from fastdt.engines import Precision
 from fastdt.latency import Stopwatch
 from fastdt.spec import ModelSpec
+from support.builds import built
 
 NEAR_LIMIT = 1.25  # a step within this factor of its limit passes, whatever its speed-up
 
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    with tempfile.TemporaryDirectory() as folder:
-        source, built = Path(__file__).with_suffix(".cpp"), Path(folder, "limits.so")
-        flags = ["-O3", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC"]
-        subprocess.run(
-            [*os.environ.get("CXX", "c++").split(), *flags, source, "-o", built], check=True
-        )
-        return ctypes.CDLL(str(built))
+    return ctypes.CDLL(built("limits"))
 
 
 def _time(function: str, amount: int, n_bytes: int, case: Case) -> float:

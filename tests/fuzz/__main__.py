@@ -6,7 +6,7 @@ A case depends only on its target and its number, so `--first K --cases 1` repea
 sanitizers, build the extensions with them in a copy of the checkout:
 
     export CXXFLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all"
-    LDFLAGS=$CXXFLAGS python setup.py build_ext --inplace --force
+    LDFLAGS=$CXXFLAGS python setup.py build_ext --inplace
     LD_PRELOAD="$(gcc -print-file-name=libasan.so) $(gcc -print-file-name=libstdc++.so)" \\
         ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 python -m tests.fuzz --no-cap
 """

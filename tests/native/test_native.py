@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from fastdt.compiler.evaluator import Evaluator
+from support.builds import built, launcher, run
 from tests.compiler.random_programs import N_ACTIONS, STATE_SIZE
 from tests.episodes import assert_close
-from tests.native.builds import program, run
 
 
 def evaluated(program):
@@ -18,7 +18,7 @@ def evaluated(program):
 
 @pytest.mark.parametrize("configuration", ["address", "thread", "aarch64"])
 def test_core(configuration, random_programs):
-    output = run(*program("check", configuration), *random_programs)
+    output = run(*launcher(configuration), built("check", configuration), *random_programs)
     lines = ["buffer agrees", "training agrees", "beams agree", "threads agree"]
     if configuration == "aarch64":
         lines.append("neon kernels agree")

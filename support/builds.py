@@ -1,4 +1,4 @@
-"""The configurations in which the tests build the C++, and how its programs are run."""
+"""The configurations in which tests and benchmarks build the C++, and how its programs are run."""
 
 import functools
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 TOOLCHAIN = f"-DCMAKE_TOOLCHAIN_FILE={ROOT}/cmake/aarch64-linux-gnu.cmake"
 EMULATOR = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
 
@@ -20,7 +20,7 @@ def sanitized(sanitizers):
 
 
 CONFIGURATIONS = {
-    "release": [],
+    "release": ["-DFASTDT_BUILD_EXAMPLES=ON", "-DFASTDT_BUILD_BENCHMARKS=ON"],
     "aarch64": [TOOLCHAIN],
     "address": sanitized("address,undefined,float-cast-overflow"),
     "thread": sanitized("thread"),
@@ -51,7 +51,8 @@ def configured(configuration):
                 pytest.skip(f"needs {tool}")
     folder = ROOT / "build" / "native" / configuration
     (folder / "CMakeCache.txt").unlink(missing_ok=True)  # it would outlive a change of $CXX
-    cmake("-S", ROOT, "-B", folder, "-DFASTDT_BUILD_TESTS=ON", *CONFIGURATIONS[configuration])
+    options = ["-DFASTDT_BUILD_TESTS=ON", f"-DCMAKE_RUNTIME_OUTPUT_DIRECTORY={folder}/bin"]
+    cmake("-S", ROOT, "-B", folder, *options, *CONFIGURATIONS[configuration])
     return folder
 
 
@@ -60,7 +61,7 @@ def launcher(configuration):
 
 
 @functools.cache
-def program(name, configuration):
-    """The command that starts a program of tests/native/CMakeLists.txt."""
-    make(folder := configured(configuration), name)
-    return [*launcher(configuration), folder / "tests" / "native" / name]
+def built(target, configuration="release"):
+    """The file of a test's or a benchmark's CMake target."""
+    make(folder := configured(configuration), target)
+    return folder / "bin" / target
