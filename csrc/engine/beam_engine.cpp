@@ -34,6 +34,7 @@ TokenProgram checked(TokenProgram program, const BeamLimits& limits) {
   for (const simd::PackedWeights& head : program.heads) {
     require(head.inputs == blocks.outputs.width && head.outputs == program.heads[0].outputs,
             "heads");
+    require(!simd::is_integer(head.packing), "heads' precision");
   }
   require(program.embeddings.size() == per_step * program.heads[0].outputs * width &&
               program.positions.size() == blocks.context * width,

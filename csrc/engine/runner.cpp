@@ -14,16 +14,27 @@ constexpr double kMinTaskCost = 120e3;
 // rows.
 constexpr int kRowsPerRead = 8;
 
-int largest_patch(const Program& program) {
-  int largest = 0;
+// A very wide integer product takes a few rows at a time, to keep its source within this size.
+constexpr int kMostQuantisedBlocks = 4096;
+
+// The largest of size(op) over the program's ops of one type.
+template <typename Kind, typename Size>
+int largest(const Program& program, const Size& size) {
+  int found = 0;
   for (const Stage* stage : {&program.encode, &program.token, &program.window, &program.final}) {
-    for (const Op& op : stage->ops) {
-      if (const auto* conv = std::get_if<Conv>(&op))
-        largest = std::max(largest, conv->weights.inputs);
+    for (const Op& any : stage->ops) {
+      if (const auto* op = std::get_if<Kind>(&any)) found = std::max<int>(found, size(*op));
     }
   }
-  return largest;
+  return found;
 }
+
+// The number of blocks in a quantised row, which is 0 for a product of floats.
+int row_blocks(const simd::PackedWeights& weights) {
+  return simd::is_integer(weights.packing) ? weights.n_blocks() : 0;
+}
+
+int row_blocks(const Linear& op) { return op.groups.size() * row_blocks(op.groups[0]); }
 
 struct OpRunner : Runner {
   Rows rows;
@@ -55,29 +66,54 @@ struct OpRunner : Runner {
     });
   }
 
-  void operator()(const Linear& op) const {
-    const int n_panels = op.groups[0].n_panels();
+  void multiply(const simd::PackedWeights& weights, simd::QuantisedRows quantised,
+                const simd::Product& product, int first_panel, int end_panel) const {
+    if (simd::is_integer(weights.packing)) {
+      kernels.integer->linear(weights, quantised, product, first_panel, end_panel);
+    } else {
+      kernels.linear(weights, product, first_panel, end_panel);
+    }
+  }
+
+  // Multiplies `height` rows from `top` on.
+  void multiply_rows(const Linear& op, int top, int height) const {
+    const int n_groups = op.groups.size(), n_panels = op.groups[0].n_panels();
+    const int n_blocks = row_blocks(op.groups[0]);
+    // The threads all read the rows that this one quantises.
+    const simd::QuantisedRows quantised{scratch[thread]->quantised.data(), row_blocks(op)};
+    for (int group = 0; n_blocks > 0 && group < n_groups; ++group) {
+      const simd::PackedWeights& weights = op.groups[group];
+      kernels.integer->quantise(weights, at(op.source).from(top, group * weights.inputs), height,
+                                quantised.from(0, group * n_blocks));
+    }
     const double cost =
-        double(op.source.width) * op.groups[0].outputs * std::max(n_rows, kRowsPerRead);
-    const auto multiply = [&](int first_row, int end_row, int first, int end) {
+        double(op.source.width) * op.groups[0].outputs * std::max(height, kRowsPerRead);
+    const auto part = [&](int first_row, int end_row, int first, int end) {
       for (int group = first / n_panels; group * n_panels < end; ++group) {
         const simd::PackedWeights& weights = op.groups[group];
-        const simd::Product product{at(op.source).from(first_row, group * weights.inputs),
-                                    at(op.target).from(first_row, group * weights.outputs),
+        const simd::Product product{at(op.source).from(top + first_row, group * weights.inputs),
+                                    at(op.target).from(top + first_row, group * weights.outputs),
                                     end_row - first_row, op.activation, op.accumulate};
-        kernels.linear(weights, product, std::max(0, first - group * n_panels),
-                       std::min(n_panels, end - group * n_panels));
+        multiply(weights, quantised.from(first_row, group * n_blocks), product,
+                 std::max(0, first - group * n_panels), std::min(n_panels, end - group * n_panels));
       }
     };
-    const int n_all = op.groups.size() * n_panels;
-    const int n_bands = std::min<int>(scratch.size(), n_rows / kRowsPerRead);
+    const int n_all = n_groups * n_panels;
+    const int n_bands = std::min<int>(scratch.size(), height / kRowsPerRead);
     if (n_all >= n_bands) {
-      split(n_all, cost, [&](int first, int end, int) { multiply(0, n_rows, first, end); });
+      split(n_all, cost, [&](int first, int end, int) { part(0, height, first, end); });
     } else {  // there are too few panels for the threads, so they split the rows
       split(n_bands, cost, [&](int first, int end, int) {
-        multiply(n_rows * first / n_bands, n_rows * end / n_bands, 0, n_all);
+        part(height * first / n_bands, height * end / n_bands, 0, n_all);
       });
     }
+  }
+
+  void operator()(const Linear& op) const {
+    const int n_blocks = row_blocks(op);
+    const int most = n_blocks ? scratch[thread]->quantised.size() / n_blocks : n_rows;
+    for (int top = 0; top < n_rows; top += most)
+      multiply_rows(op, top, std::min(most, n_rows - top));
   }
 
   void operator()(const Conv& op) const {
@@ -85,6 +121,8 @@ struct OpRunner : Runner {
     const double cost = double(n_rows) * op.target.width * op.weights.inputs;
     split(n_rows * n_pixels, cost, [&](int first, int end, int task_thread) {
       const Rows patches = scratch[task_thread]->patches;
+      const simd::QuantisedRows quantised{scratch[task_thread]->quantised.data(),
+                                          row_blocks(op.weights)};
       for (int n_patches; first < end; first += n_patches) {
         const int image = first / n_pixels, pixel = first % n_pixels;
         n_patches = std::min({OpScratch::kPatchRows, n_pixels - pixel, end - first});
@@ -93,8 +131,10 @@ struct OpRunner : Runner {
                                op.runs.data(), op.runs.size(), op.run_length);
         }
         const Rows pixels{at(op.target)[image], channels};
-        kernels.linear(op.weights, {patches, pixels.from(pixel), n_patches, op.activation, false},
-                       0, op.weights.n_panels());
+        if (quantised.stride) kernels.integer->quantise(op.weights, patches, n_patches, quantised);
+        multiply(op.weights, quantised,
+                 {patches, pixels.from(pixel), n_patches, op.activation, false}, 0,
+                 op.weights.n_panels());
       }
     });
   }
@@ -324,8 +364,18 @@ struct OpRunner : Runner {
 
 OpScratch::OpScratch(const Program& program, const KvCache& kv_cache)
     : arena(0), scores(arena.take(simd::score_scratch_size(kv_cache.capacity))) {
-  patches.stride = staggered_stride(largest_patch(program));
+  patches.stride =
+      staggered_stride(largest<Conv>(program, [](const Conv& op) { return op.weights.inputs; }));
   patches.data = arena.take(kPatchRows * patches.stride);
+  const std::size_t by_row =
+      largest<Linear>(program, [](const Linear& op) { return row_blocks(op); });
+  const std::size_t by_patch =
+      largest<Conv>(program, [](const Conv& op) { return row_blocks(op.weights); });
+  const std::size_t n_blocks =
+      std::max({by_row, std::min<std::size_t>(kPassRows * by_row, kMostQuantisedBlocks),
+                kPatchRows * by_patch});
+  float* blocks = arena.take(n_blocks * sizeof(simd::QuantisedBlock) / sizeof(float));
+  quantised = {reinterpret_cast<simd::QuantisedBlock*>(blocks), n_blocks};
 }
 
 void Runner::run(const Stage& stage, Rows rows, std::span<const Segment> segments) const {

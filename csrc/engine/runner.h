@@ -32,6 +32,7 @@ struct OpScratch {
   Arena arena;
   float* scores;
   simd::Rows patches;
+  std::span<simd::QuantisedBlock> quantised;  // an integer product's source
 };
 
 struct Runner {

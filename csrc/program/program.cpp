@@ -12,6 +12,9 @@
 namespace fastdt {
 namespace {
 
+// With a smaller matrix, quantising the activations takes longer than integers save.
+constexpr int kFewestIntegerInputs = 48, kFewestIntegerOutputs = 32;
+
 std::uint32_t to_bfloat16(float value) {  // to nearest, ties to even
   const auto bits = std::bit_cast<std::uint32_t>(value);
   return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
@@ -38,28 +41,36 @@ std::span<const float> Program::keep(std::span<const float> values) {
   return {copy, values.size()};
 }
 
-simd::Packing Program::packing(ProductHints hints) const {
-  if (precision == Precision::kBfloat16 && !hints.full_precision) return simd::Packing::kBfloat16;
-  return hints.sparse_input ? simd::Packing::kSparseInput : simd::Packing::kDense;
+simd::Packing Program::packing(ProductHints hints, int inputs, int outputs) const {
+  using enum simd::Packing;
+  if (hints.full_precision || precision == Precision::kFloat32) return kDense;
+  if (precision == Precision::kBfloat16) return kBfloat16;
+  if (inputs < kFewestIntegerInputs || outputs < kFewestIntegerOutputs) return kDense;
+  return precision == Precision::kInt16 ? kInt16 : kInt8;
 }
 
 simd::PackedWeights Program::pack(std::span<const float> weight, std::span<const float> bias,
-                                  simd::Packing packing) {
+                                  ProductHints hints) {
   require_valid(!bias.empty() && !weight.empty() && weight.size() % bias.size() == 0,
                 "weight shape");
   const int outputs = bias.size(), inputs = weight.size() / outputs;
-  // The sparse kernel takes one row at a time, so with few outputs the dense one is faster.
-  if (packing == simd::Packing::kSparseInput && outputs < kernels.sparse_panel_width * 3 / 4) {
-    packing = simd::Packing::kDense;
-  }
-  const int panel_width = packing == simd::Packing::kSparseInput ? kernels.sparse_panel_width
-                                                                 : kernels.dense_panel_width;
+  simd::Packing packing = this->packing(hints, inputs, outputs);
+  // The sparse kernels take one row at a time, so with few outputs the dense ones are faster.
+  const bool sparse = hints.sparse_input && packing != simd::Packing::kBfloat16 &&
+                      outputs >= kernels.sparse_panel_width * 3 / 4;
+  if (sparse && packing == simd::Packing::kDense) packing = simd::Packing::kSparseInput;
+  const int panel_width = sparse ? kernels.sparse_panel_width : kernels.dense_panel_width;
   simd::PackedWeights packed{nullptr, keep(bias).data(), inputs, outputs, panel_width, packing};
   const auto padded = [&](int n) {
     return (n + kernels.lanes - 1) / kernels.lanes * kernels.lanes;
   };
   const std::size_t depth = packed.depth(), size = depth * padded(outputs);
   float* panels = take(size, /*read_whole=*/true);
+  packed.panels = panels;
+  if (simd::is_integer(packing)) {
+    kernels.integer->pack(packed, weight.data(), panels);
+    return packed;
+  }
 
   for (int column = 0; column < outputs; column += panel_width) {
     const int width = std::min(panel_width, outputs - column);
@@ -77,7 +88,6 @@ simd::PackedWeights Program::pack(std::span<const float> weight, std::span<const
       }
     }
   }
-  packed.panels = panels;
   return packed;
 }
 

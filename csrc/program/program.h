@@ -154,14 +154,11 @@ class Program {
           Precision precision = Precision::kFloat32)
       : kernels(kernels), precision(precision), arena_(expected_bytes) {}
 
-  // How a product's weights are stored at this program's precision.
-  simd::Packing packing(ProductHints hints) const;
-
   // These copy into the program's own memory. Call them in the order in which the ops run: the
   // kernels prefetch whatever follows the matrix that they are reading.
   std::span<const float> keep(std::span<const float> values);
   simd::PackedWeights pack(std::span<const float> weight,  // [outputs][inputs]
-                           std::span<const float> bias, simd::Packing packing);
+                           std::span<const float> bias, ProductHints hints);
   // One head's tables, from distance 0 on.
   simd::Distances pack_distances(std::span<const float> keys,  // [distances][size], or empty
                                  std::span<const float> bias);
@@ -205,6 +202,8 @@ class Program {
   std::optional<EpisodeRules> rules;
 
  private:
+  // How a product's weights are stored at this program's precision.
+  simd::Packing packing(ProductHints hints, int inputs, int outputs) const;
   float* take(std::size_t n_floats, bool read_whole);
   void check() const;
   void find_groups(std::span<const float> slot_bias);

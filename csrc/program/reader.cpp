@@ -32,13 +32,12 @@ struct ProgramReader {
     const Columns source = columns(), target = columns();
     const auto weight = in.array(3), bias = in.array(2);
     Linear op{source, target, {}, activation(), in.flag()};
-    const simd::Packing packing =
-        program.packing({.sparse_input = in.flag(), .full_precision = in.flag()});
+    const ProductHints hints{.sparse_input = in.flag(), .full_precision = in.flag()};
     require_valid(std::ranges::equal(bias.shape, std::span(weight.shape).first(2)), "bias");
     const std::size_t n_outputs = weight.shape[1], size = n_outputs * weight.shape[2];
     for (int group = 0; group < weight.shape[0]; ++group) {
       op.groups.push_back(program.pack(weight.values.subspan(group * size, size),
-                                       bias.values.subspan(group * n_outputs, n_outputs), packing));
+                                       bias.values.subspan(group * n_outputs, n_outputs), hints));
     }
     return op;
   }
@@ -46,8 +45,7 @@ struct ProgramReader {
   Conv conv() {
     const Columns source = columns(), target = columns();
     const auto weight = in.array(2), bias = in.array(1);
-    const auto packing = program.packing({});
-    return {source,       target,       program.pack(weight.values, bias.values, packing),
+    return {source,       target,       program.pack(weight.values, bias.values, {}),
             activation(), in.indices(), in.indices(),
             in.integer()};
   }

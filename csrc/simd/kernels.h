@@ -4,6 +4,7 @@
 // of a row. Callers keep that much spare memory after every buffer.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <vector>
@@ -64,6 +65,36 @@ enum class Packing {
   kDense,
   kSparseInput,  // wider panels, whose rows are skipped where the input is zero
   kBfloat16,     // each 32-bit word holds the weights of two consecutive inputs
+  kInt16,        // likewise
+  kInt8,         // each word holds four
+};
+
+constexpr bool is_integer(Packing packing) { return packing >= Packing::kInt16; }
+constexpr int inputs_per_word(Packing packing) {
+  return packing == Packing::kInt8 ? 4 : packing >= Packing::kBfloat16 ? 2 : 1;
+}
+
+// An integer product is summed in blocks of this many inputs, each with its own scales.
+inline constexpr int kQuantisedInputs = 128;
+// In a panel, each block begins with every output's step and, in int8, the sum of its weights.
+constexpr int header_rows(Packing packing) { return packing == Packing::kInt8 ? 2 : 1; }
+
+// One block of one row of activations. A value is step * (its integer - zero_point).
+struct alignas(32) QuantisedBlock {
+  std::uint32_t words[kQuantisedInputs / 2];
+  std::uint64_t nonzero;  // a bit for each word
+  float step, zero_point;
+  std::uint32_t excess;  // what NEON's offset weights add to each of the row's sums
+};
+
+struct QuantisedRows {
+  QuantisedBlock* data;
+  std::ptrdiff_t stride;
+
+  QuantisedBlock* operator[](std::ptrdiff_t row) const { return data + row * stride; }
+  QuantisedRows from(std::ptrdiff_t row, std::ptrdiff_t block = 0) const {
+    return {data + row * stride + block, stride};
+  }
 };
 
 // A matrix cut into panels of output columns, each stored as [inputs][panel width], so that a
@@ -75,7 +106,18 @@ struct PackedWeights {
   Packing packing;
 
   int n_panels() const { return (outputs + panel_width - 1) / panel_width; }
-  int depth() const { return packing == Packing::kBfloat16 ? (inputs + 1) / 2 : inputs; }
+  int n_blocks() const { return (inputs - 1) / kQuantisedInputs + 1; }
+  // The rows of a panel that hold an integer block's weights. Their number is even.
+  int block_words(int block) const {
+    const int count = std::min(kQuantisedInputs, inputs - block * kQuantisedInputs);
+    return ((count - 1) / (2 * inputs_per_word(packing)) + 1) * 2;
+  }
+  // All the rows of a panel.
+  int depth() const {
+    if (!is_integer(packing)) return (inputs - 1) / inputs_per_word(packing) + 1;
+    const int last = n_blocks() - 1;
+    return n_blocks() * header_rows(packing) + last * block_words(0) + block_words(last);
+  }
 };
 
 struct Product {
@@ -164,6 +206,16 @@ inline constexpr std::ptrdiff_t path_scores_size(std::ptrdiff_t longest) {
   return ((longest / kMaxLanes + 1) * 4 + 1) * kMaxLanes;
 }
 
+// Products with weights in kInt16 or kInt8. quantise-inl.h says why their sums cannot overflow.
+struct IntegerKernels {
+  // `matrix` is [outputs][inputs].
+  void (*pack)(const PackedWeights&, const float* matrix, float* panels);
+  void (*quantise)(const PackedWeights&, Rows source, int n_rows, QuantisedRows target);
+  // Reads the quantised rows in place of the product's source.
+  void (*linear)(const PackedWeights&, QuantisedRows, const Product&, int first_panel,
+                 int end_panel);
+};
+
 struct TrainingKernels;
 
 struct Kernels {
@@ -194,6 +246,7 @@ struct Kernels {
   void (*attend_paths)(const PathQueries&, float* score_scratch);
   // Reads nothing past the data. `key` has as many bytes, rounded up to a multiple of 64.
   std::uint64_t (*checksum)(const std::byte* data, std::size_t size, const std::uint32_t* key);
+  const IntegerKernels* integer;
   const TrainingKernels* training;
 };
 

@@ -1,21 +1,7 @@
 // Matrix products, built from one register tile that attention uses too.
 
-// A tile and its operands must fit the registers: 6 x 4 vectors fit in 32, and 6 x 2 in 16.
-#if FASTDT_LANES == 16 || defined(__aarch64__)
-constexpr int kTileVectors = 4;
-#else
-constexpr int kTileVectors = 2;
-#endif
-constexpr int kSparseVectors = 8;  // enough independent sums to hide the latency of one row
-// The sums of this many rows of a whole sparse panel fit in the registers.
-constexpr int kWholePanelRows = kTileRows * kTileVectors / kSparseVectors;
 constexpr int kBlockDepth = 128;  // this much of a panel stays in the first-level cache
 constexpr int kSparseDepth = 64;  // one input for each bit of a 64-bit mask
-constexpr int kLineFloats = 16;
-// With no more rows than this, a product is bound by memory and not by arithmetic.
-constexpr int kFewRows = 3;
-// Such a product prefetches this many floats ahead.
-constexpr int kStreamAhead = 1024;
 
 #if defined(FASTDT_BFLOAT16_DOT)
 constexpr bool kHasBfloat16Dot = true;
@@ -264,8 +250,8 @@ FASTDT_INLINE void multiply_bfloat16(Tile block, int n_rows, int n_inputs) {
 
 void linear(const PackedWeights& weights, const Product& product, int first_panel, int end_panel) {
   const int depth = weights.depth();
-  const int inputs_per_word = weights.packing == Packing::kBfloat16 ? 2 : 1;
-  int block_depth = kHasBfloat16Dot ? kBlockDepth : kBlockDepth / inputs_per_word;
+  const int per_word = inputs_per_word(weights.packing);
+  int block_depth = kHasBfloat16Dot ? kBlockDepth : kBlockDepth / per_word;
   if (weights.packing == Packing::kSparseInput) block_depth = kSparseDepth;
   // A single tile reads each weight only once, so blocks would gain nothing and would interrupt the
   // sequential read.
@@ -277,7 +263,7 @@ void linear(const PackedWeights& weights, const Product& product, int first_pane
     const std::ptrdiff_t padded_width = (width + kLanes - 1) / kLanes * kLanes;
     for (int k = 0; k < depth; k += block_depth) {
       const float* b = weights.panels + column * depth + k * padded_width;
-      const Tile block{.a = product.source.from(0, k * inputs_per_word),
+      const Tile block{.a = product.source.from(0, k * per_word),
                        .b = b,
                        .b_row = padded_width,
                        .b_vector = kLanes,

@@ -12,6 +12,8 @@
 
 #if defined(__x86_64__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #include "simd/kernels.h"
@@ -34,6 +36,23 @@ namespace {
 // Each of these builds on those before it.
 #include "simd/elementwise-inl.h"
 //
+#include "simd/tiles-inl.h"
+}  // namespace
+
+// The two tables are compiled apart, since instruction sets that differ in one often share the
+// other.
+#if defined(FASTDT_INTEGER_TABLE)
+namespace {
+#include "simd/dot-inl.h"
+//
+#include "simd/quantise-inl.h"
+//
+#include "simd/integer-matmul-inl.h"
+}  // namespace
+
+extern const IntegerKernels FASTDT_INTEGER_TABLE = {pack_integers, quantise, integer_linear};
+#else
+namespace {
 #include "simd/rowwise-inl.h"
 //
 #include "simd/matmul-inl.h"
@@ -70,6 +89,7 @@ extern const Kernels FASTDT_TABLE = {
     .checksum = checksum,
     .training = &kTraining,
 };
+#endif
 }  // namespace fastdt::simd
 
 #if defined(FASTDT_TARGET) && defined(__clang__)

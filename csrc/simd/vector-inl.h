@@ -2,6 +2,7 @@
 
 constexpr int kLanes = FASTDT_LANES;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kRounder = 12582912.f;  // 1.5 * 2^23: adding it leaves a whole number
 
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef std::int32_t Ints __attribute__((vector_size(4 * kLanes)));
@@ -108,7 +109,6 @@ FASTDT_INLINE Vec max_of_lanes(Vec v) { return across_lanes<true>(v); }
 
 // e^x for x <= 0, to about 2 ulp. Results under e^-60 are zero: denormals are slow.
 FASTDT_INLINE Vec exp_of_negative(Vec x) {
-  constexpr float kRounder = 12582912.f;  // 1.5 * 2^23: adding it leaves a whole number
   const Vec shifted = x * 1.44269504f + kRounder;
   const Vec n = shifted - kRounder;
   const Vec r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts

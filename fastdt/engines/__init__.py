@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from fastdt._util.extras import require
 from fastdt._util.plain_data import PlainData, check_range
 
-Precision = Literal["float32", "float16", "bfloat16"]
+Precision = Literal["float32", "float16", "bfloat16", "int16", "int8"]
 
 MAX_ENVS = 2**20
 MAX_THREADS = 1024
@@ -58,7 +58,11 @@ class EngineOptions(PlainData):
                 f"device must be 'cpu', 'cuda', 'cuda:<index>' or 'reference', not {self.device!r}"
             )
         if self.device == "cpu" and self.precision == "float16":
-            raise ValueError("precision='float16' needs device='cuda'; on the CPU use 'bfloat16'")
+            raise ValueError("precision='float16' needs device='cuda'; on the CPU use 'int16'")
+        if self.on_gpu and self.precision in ("int16", "int8"):
+            raise ValueError(
+                f"precision={self.precision!r} needs device='cpu'; on a GPU use 'float16'"
+            )
         if self.device == "reference" and self.precision != "float32":
             raise ValueError("device='reference' runs in float32 only")
         if self.device != "cpu":

@@ -7,6 +7,8 @@
 #include <random>
 #include <vector>
 
+#include "simd/kernels.h"
+
 inline std::mt19937 generator;
 
 inline std::vector<float> random_floats(std::size_t n, float scale = 1) {
@@ -24,6 +26,7 @@ inline void expect_near(double actual, double expected, double tolerance, const 
 void check_beams();
 void check_buffer();
 void check_kernels();
+void check_integer_kernels(const fastdt::simd::Kernels& kernels);
 void check_training();
 void check_engine();
 void check_program(const char* path);

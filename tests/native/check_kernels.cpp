@@ -30,10 +30,12 @@ struct Matrix {
 };
 
 void check_linear(const Kernels& kernels, Packing packing, int n_rows, int inputs, int outputs) {
-  Program program(kernels, 0);
+  Program program(kernels, 0,
+                  packing == Packing::kBfloat16 ? Precision::kBfloat16 : Precision::kFloat32);
   const auto weight = random_floats(inputs * outputs, 1 / std::sqrt(inputs));
   const auto bias = random_floats(outputs);
-  const PackedWeights packed = program.pack(weight, bias, packing);
+  const PackedWeights packed =
+      program.pack(weight, bias, {.sparse_input = packing == Packing::kSparseInput});
   Matrix source(n_rows, inputs), target(n_rows, outputs);
   const float threshold = generator() % 2;  // half zeros, or mostly zeros
   for (float& value : source.values) value = value > threshold ? value : 0;
@@ -177,6 +179,7 @@ void check_kernels() {
         }
       }
     }
+    check_integer_kernels(*kernels);
     std::printf("%s kernels agree\n", kernels->name);
   }
 }

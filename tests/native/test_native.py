@@ -21,7 +21,7 @@ def test_core(configuration, random_programs):
     output = run(*launcher(configuration), built("check", configuration), *random_programs)
     lines = ["buffer agrees", "training agrees", "beams agree", "threads agree"]
     if configuration == "aarch64":
-        lines.append("neon kernels agree")
+        lines += ["neon kernels agree", "neon_dot kernels agree"]
     assert all(line in output for line in lines)
     printed = [line.split()[1:] for line in output.splitlines() if line.startswith("actions")]
     assert_close(np.array(printed, float), list(map(evaluated, random_programs.values())))
