@@ -10,12 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdt.checkpoint import Checkpoint
-from fastdt.engines import EngineOptions
+from fastdt.engines import INTEGER_PRECISIONS, EngineOptions
 from fastdt.latency import Latency, measure, synthetic_inputs
 from fastdt.policy import Policy
 from fastdt.spec import CompiledSpec, ModelSpec, PolicySpec
 
 PAUSES = {"back_to_back": 0.0, "paced": 0.002}  # seconds between calls, in a replay
+_MOST_ENVS = 32  # that play at once
 
 
 class RecordedStep(NamedTuple):
@@ -64,7 +65,11 @@ def variants(checkpoint: Checkpoint, device: str) -> list[tuple[Checkpoint, str]
     if model.attention == "window" and can_slide(model):
         sliding = replace(checkpoint, model=replace(model, attention="sliding"))
         found.append((sliding, "float32"))
-    lower = ("float16", "bfloat16") if EngineOptions(device).on_gpu else ("bfloat16",)
+    lower = (
+        ("float16", "bfloat16")
+        if EngineOptions(device).on_gpu
+        else ("bfloat16", *INTEGER_PRECISIONS)
+    )
     return found + [(checkpoint, precision) for precision in lower]
 
 
@@ -98,6 +103,22 @@ def record_in_env(
             steps.append(RecordedStep(observation, reward, first, step.actions[0]))
             reward, first = step.rewards[0], bool(step.terminated[0] or step.truncated[0])
     return steps
+
+
+def returns_in_env(
+    checkpoint: Checkpoint,
+    env: str | None,
+    env_options: Mapping[str, Any],
+    episodes: int,
+    seed: int,
+    **options: Any,
+) -> dict[str, float | None]:
+    """The policy plays by itself, so its errors can add up as they would in use."""
+    from fastdt.envs.evaluation import evaluate
+
+    policy = Policy(checkpoint, num_envs=min(episodes, _MOST_ENVS), **options)
+    result = evaluate(policy, env, episodes, seed=seed, env_options=env_options)
+    return {"mean_return": result.mean_return, "standard_error": result.standard_error}
 
 
 def record_on_noise(

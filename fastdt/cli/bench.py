@@ -10,7 +10,7 @@ from fastdt._util.extras import is_installed
 from fastdt.cli import options
 from fastdt.cli.output import HOW_TO_COMPARE, print_json, print_latencies
 from fastdt.comparison import largest_action_difference, time_policy, with_any_target
-from fastdt.engines import EngineOptions
+from fastdt.engines import INTEGER_PRECISIONS, EngineOptions
 from fastdt.policy import Policy
 from fastdt.spec import CompiledSpec, ModelSpec
 
@@ -40,11 +40,12 @@ def run(
         raise ValueError(f"--gpu must be cuda or cuda:<index>, not {gpu!r}")
     if gpu is None and compares:
         gpu = _default_gpu()
-    # Each row has a device and a precision. Only a GPU has float16.
+    # Each row has a device and a precision. Only a GPU has float16, and only a CPU integers.
     cpu_precision = "float32" if gpu and precision == "float16" else precision
+    gpu_precision = "float32" if precision in INTEGER_PRECISIONS else precision
     setups: dict[str, dict[str, Any]] = {"fastdt": {"device": "cpu", "precision": cpu_precision}}
     if gpu:
-        setups["fastdt_gpu"] = {"device": gpu, "precision": precision}
+        setups["fastdt_gpu"] = {"device": gpu, "precision": gpu_precision}
     engines: dict[str, dict[str, Any]] = {}
     for name, setup in setups.items():
         kernels = Policy(checkpoint, num_envs=num_envs, threads=threads, **setup).kernels

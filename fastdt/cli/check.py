@@ -22,6 +22,9 @@ def run(
     episodes: Annotated[int, options.whole(1, 10_000)] = 3,
     max_steps: Annotated[int, options.whole(1, help="In all episodes together.")] = 3000,
     timed_steps: Annotated[int, options.whole(1, help="For each speed-up.")] = 100,
+    return_episodes: Annotated[
+        int, options.whole(0, 10_000, help="Played for each row's return. 0 leaves it out.")
+    ] = 10,
     tolerance: Annotated[
         float, typer.Option(min=0, help="Fail if the default engine differs by more.")
     ] = 1e-4,
@@ -34,7 +37,7 @@ def run(
     threads: options.Threads = 1,
     as_json: options.AsJson = False,
 ) -> None:
-    """Compare the engine's actions and speed with plain PyTorch, also for the inexact options."""
+    """Compare the engine's actions and speed with plain PyTorch, and each precision's return."""
     if device == "reference":
         raise ValueError("--device names the engine to compare with the reference: cpu or cuda")
     checkpoint = options.open_checkpoint(
@@ -62,10 +65,13 @@ def run(
             steps = comparison.record_on_noise(checkpoint, episodes, max_steps, seed)
         reference = comparison.replay(checkpoint, steps, timed_steps, device="reference")
         for variant, precision in bar.track(variants, description="variants"):
-            replay = comparison.replay(
-                variant, steps, timed_steps, device=device, threads=threads, precision=precision
-            )
-            rows.append(replay.compare(reference))
+            setup: dict[str, Any] = {"device": device, "threads": threads, "precision": precision}
+            row = comparison.replay(variant, steps, timed_steps, **setup).compare(reference)
+            if in_env and return_episodes:
+                row |= comparison.returns_in_env(
+                    variant, env, env_options, return_episodes, seed, **setup
+                )
+            rows.append(row)
 
     # Rounding errors grow with the outputs, and only a tanh head keeps those within 1.
     limit = tolerance * max(1.0, float(abs(reference.outputs).max()))
@@ -90,7 +96,7 @@ def run(
 
 
 def _print(report: Mapping[str, Any], reference: str) -> None:
-    discrete = "same_actions" in report
+    discrete, played = "same_actions" in report, "mean_return" in report
     print(
         f"{report['env'] or 'random observations (--env gives real ones)'}: "
         f"{report['episodes']:,} episodes, {report['steps']:,} steps, on {report['device']}\n"
@@ -99,6 +105,7 @@ def _print(report: Mapping[str, Any], reference: str) -> None:
         f"({report['reference_latency_us']['back_to_back']:,.0f} µs a step)\n"
     )
     headings = ["", "largest", "median", *["same action"] * discrete, "back to back", "2 ms apart"]
+    headings += ["return"] * played
     rows = [
         [
             f"{row['attention']}, {row['precision']}",
@@ -106,7 +113,17 @@ def _print(report: Mapping[str, Any], reference: str) -> None:
             f"{row['median_difference']:.1e}",
             *([f"{row['same_actions']:.1%}"] if discrete else []),
             *(f"{speedup:.1f}x" for speedup in row["speedup"].values()),
+            *([_return_text(row)] if played else []),
         ]
         for row in (report, *report["variants"])
     ]
     print_table(headings, rows)
+    if played:
+        print(
+            "\nreturns are means over episodes that each row plays, ± their standard errors"
+        )
+
+
+def _return_text(row: Mapping[str, Any]) -> str:
+    error = row["standard_error"]
+    return f"{row['mean_return']:,.1f}" + ("" if error is None else f" ± {error:,.1f}")

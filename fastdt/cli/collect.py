@@ -4,13 +4,14 @@ import sys
 import time
 from contextlib import closing, redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast
 
 import typer
 
 from fastdt._util.files import reserve
 from fastdt.cli import inspect, options
 from fastdt.cli.output import print_json
+from fastdt.engines import Precision
 from fastdt.policy import Policy
 
 
@@ -36,6 +37,7 @@ def run(
     num_envs: Annotated[int, options.whole(1, help="Episodes played at once.")] = 32,
     device: options.Device = "cpu",
     threads: options.Threads = 1,
+    precision: options.PrecisionName = "float32",
     overwrite: options.Overwrite = False,
     as_json: options.AsJson = False,
 ) -> None:
@@ -58,6 +60,8 @@ def run(
         env = env or checkpoint.acting.env_id
     elif fact or facts_file or target_return is not None:
         raise ValueError(f"--target and facts are for a checkpoint, which {source} is not")
+    elif precision != "float32":
+        raise ValueError(f"--precision is for a checkpoint, which {source} is not")
     if env is None:
         raise ValueError(f"give the environment (--env) for {source} to play in")
     start = time.perf_counter()
@@ -71,7 +75,14 @@ def run(
             agent = load_agent(source, envs, seed)
         else:
             check_fits(checkpoint, envs)
-            agent = Policy(checkpoint, device=device, num_envs=num_envs, threads=threads, seed=seed)
+            agent = Policy(
+                checkpoint,
+                device=device,
+                num_envs=num_envs,
+                threads=threads,
+                precision=cast(Precision, precision),
+                seed=seed,
+            )
         buffer = collect_to_file(agent, envs, out, overwrite, episodes, steps)
     seconds = time.perf_counter() - start
 

@@ -63,7 +63,10 @@ EnvOption = Annotated[
 Device = Annotated[str, typer.Option(help="cpu, cuda, cuda:1, or reference for plain PyTorch.")]
 Threads = Annotated[int, whole(1, help="How many threads work on one step.")]
 PrecisionName = Annotated[
-    str, typer.Option("--precision", help="float32, bfloat16, or on a GPU float16.")
+    str,
+    typer.Option(
+        "--precision", help="float32 or bfloat16; on a CPU int16 or int8; on a GPU float16."
+    ),
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the file.")]
 Seed = Annotated[int, whole(0)]

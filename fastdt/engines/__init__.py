@@ -11,6 +11,7 @@ from fastdt._util.extras import require
 from fastdt._util.plain_data import PlainData, check_range
 
 Precision = Literal["float32", "float16", "bfloat16", "int16", "int8"]
+INTEGER_PRECISIONS = "int16", "int8"  # only the CPU has them
 
 MAX_ENVS = 2**20
 MAX_THREADS = 1024
@@ -59,7 +60,7 @@ class EngineOptions(PlainData):
             )
         if self.device == "cpu" and self.precision == "float16":
             raise ValueError("precision='float16' needs device='cuda'; on the CPU use 'int16'")
-        if self.on_gpu and self.precision in ("int16", "int8"):
+        if self.on_gpu and self.precision in INTEGER_PRECISIONS:
             raise ValueError(
                 f"precision={self.precision!r} needs device='cpu'; on a GPU use 'float16'"
             )

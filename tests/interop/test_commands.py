@@ -107,11 +107,21 @@ def test_check_measures_the_exact_engine_and_each_option(fastdt, hopper):
     arguments = "--env", "Hopper-v4", "--target", 30, "--json"
     report = json.loads(fastdt("check", hopper, *arguments, *QUICK))
     assert report["passed"] and report["episodes"] == 2
-    sliding, lower = report["variants"]
-    assert (sliding["attention"], lower["precision"]) == ("sliding", "bfloat16")
-    assert report["largest_difference"] < 2e-5 < lower["largest_difference"] < 0.1
+    sliding, *lower = report["variants"]
+    assert sliding["attention"] == "sliding"
+    assert [row["precision"] for row in lower] == ["bfloat16", "int16", "int8"]
+    assert report["largest_difference"] < 2e-5 < lower[0]["largest_difference"] < 0.1
+    assert lower[1]["largest_difference"] < 1e-3 < lower[2]["largest_difference"] < 5e-2
+    assert lower[1]["mean_return"] == pytest.approx(report["mean_return"], rel=0.05)
+    assert lower[2]["mean_return"] != report["mean_return"] and lower[2]["standard_error"] > 0
     assert sliding["largest_difference"] > 1e-3
     assert report["speedup"].keys() == {"paced", "back_to_back"}
+
+
+def test_check_prints_returns_unless_told_not_to(fastdt, hopper):
+    arguments = "check", hopper, "--env", "Hopper-v4", "--target", 30, *QUICK
+    assert fastdt(*arguments).count("±") == 6  # five rows and the note
+    assert "return" not in fastdt(*arguments, "--return-episodes", 0)
 
 
 def test_check_without_an_environment(fastdt, tmp_path):

@@ -10,6 +10,7 @@ from fastdt.compiler import ops, optimise
 from fastdt.compiler.emit import emit
 from fastdt.compiler.evaluator import Evaluator
 from fastdt.compiler.graph import Node
+from fastdt.compiler.passes.precision import keep_ends_in_float32
 from fastdt.compiler.program import Program
 from fastdt.compiler.tracing.lowering import Ints, common_value
 from fastdt.compiler.tracing.tokens import EmbeddingLowering, RowsDifferError, TokenLowering
@@ -97,6 +98,7 @@ def compile_steps(trace: Trace, outputs: Ids, per_step: int, short_window: Short
     graph = g.Graph(heads, n_steps, n_steps + first // per_step, False, n_action_tokens, first > 0)
     graph = _clamp_timestep_lookups(tokens.finish(graph, tuple(embeddings)))
     _check_attention_is_causal(graph, per_step)
+    graph = keep_ends_in_float32(graph)
     if short_window != "zeros" or graph.prefix:
         return emit(optimise(graph, "caches"), "caches")
     program = emit(optimise(graph, "projections"), "projections")

@@ -11,6 +11,7 @@ from fastdt.compiler import optimise
 from fastdt.compiler.emit import emit
 from fastdt.compiler.graph import Node
 from fastdt.compiler.ops import Columns, Floats
+from fastdt.compiler.passes.precision import keep_ends_in_float32
 from fastdt.compiler.program import Program
 from fastdt.compiler.tracing.lowering import UNSIZED, Ints
 from fastdt.compiler.tracing.tokens import EmbeddingLowering, RowsDifferError, TokenLowering
@@ -82,7 +83,7 @@ def compile_call(trace: Trace, results: list[Ids], integers: Container[int]) -> 
         results=list(map(constant_values, flat)),
     )
     # Tokens change places in the caches when the window slides, so no cache is kept.
-    program = emit(optimise(graph, "projections"), "projections")
+    program = emit(optimise(keep_ends_in_float32(graph), "projections"), "projections")
     return CompiledCall(program, embeddings.inputs, layout)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from fastdt.engines import Precision
 from fastdt.interop.accelerate.adapter import Adapter
 from fastdt.interop.accelerate.corl import Corl
 from fastdt.interop.accelerate.d3rlpy import D3rlpy
@@ -14,6 +15,7 @@ from fastdt.interop.accelerate.kzl_gym import KzlGym
 from fastdt.interop.accelerate.min_dt import MinDt
 from fastdt.interop.accelerate.online_dt import OnlineDt
 from fastdt.interop.accelerate.patch import Patch
+from fastdt.interop.accelerate.self_check import TOLERANCES
 from fastdt.interop.accelerate.torchrl import TorchRl
 
 __all__ = ["accelerate", "explain"]
@@ -32,7 +34,9 @@ _ADAPTERS: tuple[type[Adapter], ...] = (
 )
 
 
-def accelerate[Model](model: Model, *, frozen: bool = False, enabled: bool = True) -> Model:
+def accelerate[Model](
+    model: Model, *, precision: Precision = "float32", frozen: bool = False, enabled: bool = True
+) -> Model:
     """Makes a Decision Transformer's evaluation calls faster, in place, and returns it.
 
     Its methods keep their arguments and results: see docs/other-codebases.md. A call that cannot
@@ -41,14 +45,18 @@ def accelerate[Model](model: Model, *, frozen: bool = False, enabled: bool = Tru
     Args:
         model: any PyTorch module that maps a window of steps to its results, a module that holds
             one, or a d3rlpy algorithm or wrapper.
+        precision: "int16", "bfloat16" or "int8" trades some accuracy for speed.
         frozen: True promises that the model will not change, so calls skip the check of its
             weights and attributes. If it does change, call `accelerate` again.
         enabled: False undoes it.
 
     Raises:
         TypeError: it is neither a module nor from d3rlpy.
-        ValueError: it comes from `torch.compile`, or from d3rlpy with parts that fastdt lacks.
+        ValueError: it comes from `torch.compile`, or from d3rlpy with parts that fastdt lacks,
+            or the CPU has no such precision.
     """
+    if not (isinstance(precision, str) and precision in TOLERANCES):
+        raise ValueError(f"precision must be one of {', '.join(TOLERANCES)}, not {precision!r}")
     parts = _parts(model)
     for patch in _patches(model):
         patch.undo()
@@ -58,7 +66,7 @@ def accelerate[Model](model: Model, *, frozen: bool = False, enabled: bool = Tru
     for part in parts:
         if adapter := next((kind for kind in _ADAPTERS if kind.recognises(part)), None):
             try:
-                patches.append(Patch(part, adapter.methods, adapter, frozen))
+                patches.append(Patch(part, adapter.methods, adapter, frozen, precision))
             except ValueError as error:  # a fork, which tracing may follow
                 if not isinstance(part, nn.Module):
                     raise ValueError(
@@ -70,7 +78,8 @@ def accelerate[Model](model: Model, *, frozen: bool = False, enabled: bool = Tru
                 f"{type(model).__name__} is neither a PyTorch module nor an algorithm of d3rlpy"
             )
         patches = [
-            Patch(part, _public_methods(part), None, frozen) for part in _whole_networks(model)
+            Patch(part, _public_methods(part), None, frozen, precision)
+            for part in _whole_networks(model)
         ]
     for patch in patches:
         patch.family = patches

@@ -11,6 +11,7 @@ from fastdt.compiler.binary import encode
 from fastdt.compiler.program import Program
 from fastdt.compiler.tracing.trace import UnsupportedError
 from fastdt.compiler.tracing.windows import CompiledCall
+from fastdt.engines import Precision
 from fastdt.interop.accelerate.windows import n_threads
 
 _MAX_BYTES = 1 << 29  # of all of one model's programs
@@ -30,9 +31,15 @@ class EngineCall:
         self.compiled, self.engine, self.n_bytes = compiled, engine, n_bytes
         self.run = TracedCall.create(engine, self._layout).run
 
+    def in_float32(self) -> "EngineCall":
+        """The same program on a new engine, for checking it."""
+        engine = _create(encode(self.compiled.program), self.compiled, "float32")
+        return EngineCall(self.compiled, self._layout, engine, 0)
+
 
 class Engines:
-    def __init__(self) -> None:
+    def __init__(self, precision: Precision) -> None:
+        self.precision = precision
         self.calls = list[EngineCall]()
 
     def call_for(self, new: CompiledCall) -> EngineCall:
@@ -43,8 +50,7 @@ class Engines:
         data = encode(new.program)
         if len(data) + sum(call.n_bytes for call in self.calls) > _MAX_BYTES:
             raise UnsupportedError(f"its programs would take over {_MAX_BYTES >> 20} MB")
-        engine = TracedEngine.create(data, new.inputs, n_threads(), "float32", instruction_set())
-        return EngineCall(new, new.layout, engine, len(data))
+        return EngineCall(new, new.layout, _create(data, new, self.precision), len(data))
 
     def keep(self, new: EngineCall) -> None:
         longest = {
@@ -55,6 +61,10 @@ class Engines:
             if id(call.compiled) in served:
                 call.use(new.compiled, new.engine, 0)
         self.calls.append(new)
+
+
+def _create(data: bytes, compiled: CompiledCall, precision: Precision) -> TracedEngine:
+    return TracedEngine.create(data, compiled.inputs, n_threads(), precision, instruction_set())
 
 
 def _serves(longer: CompiledCall, shorter: CompiledCall) -> bool:

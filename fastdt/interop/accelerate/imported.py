@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from fastdt.engines import Precision
 from fastdt.interop.accelerate import self_check
 from fastdt.interop.accelerate.adapter import Adapter
 from fastdt.interop.accelerate.original import check_no_hooks, own_code
@@ -25,6 +26,7 @@ class ImportedModel:
         model: Any,
         kind: type[Adapter],
         frozen: bool,
+        precision: Precision,
         original: Callable[[str], Callable[..., Any]],
         warn_once: Callable[[str], None],
     ) -> None:
@@ -35,7 +37,7 @@ class ImportedModel:
             kind,
             frozen,
         )
-        self._original, self._warn_once = original, warn_once
+        self._original, self._warn_once, self._precision = original, warn_once, precision
         self._n_changes = self._n_unchanged_calls = 0
         self.adapter: Adapter | None = None
         self._import()
@@ -126,7 +128,7 @@ class ImportedModel:
     def _checked_adapter(self, before: Watch) -> Adapter:
         try:
             adapter = self._kind(self._model)
-            self_check.check(adapter, self._original, before)
+            self_check.check(adapter, self._original, before, self._precision)
         except (AttributeError, LookupError, TypeError, DeclinedError) as error:
             raise ValueError(f"it is not built like {self._kind.codebase}'s: {error!r}") from error
         if not before.values_are_unchanged():
@@ -137,7 +139,7 @@ class ImportedModel:
         """A fork that crops its windows, or attends locally, differs only on long ones."""
         try:
             with own_code(self._module):
-                self_check.check(adapter, self._original, self._watch)
+                self_check.check(adapter, self._original, self._watch, self._precision)
         except (ValueError, DeclinedError) as error:
             adapter.runner.limit(self._n_checked_steps)
             self._warn_once(f"for windows of over {self._n_checked_steps} steps, {error}")

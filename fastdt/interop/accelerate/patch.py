@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from fastdt.compiler.tracing.trace import UnsupportedError
+from fastdt.engines import Precision
 from fastdt.interop.accelerate.adapter import Adapter
 from fastdt.interop.accelerate.imported import ImportedModel
 from fastdt.interop.accelerate.original import wants_own_code
@@ -28,7 +29,12 @@ class Patch:
     """
 
     def __init__(
-        self, model: Any, methods: Sequence[str], adapter: type[Adapter] | None, frozen: bool
+        self,
+        model: Any,
+        methods: Sequence[str],
+        adapter: type[Adapter] | None,
+        frozen: bool,
+        precision: Precision = "float32",
     ) -> None:
         """Raises a ValueError that names whatever the adapter cannot reproduce."""
         self._model, self.name = model, type(model).__name__
@@ -38,13 +44,15 @@ class Patch:
         self._warned = set[str]()
         self._problems, self._n_problems = dict[str, str](), Counter[str]()
         self._busy = threading.Lock()  # another thread that finds it taken runs the original
-        self.tracer = Tracer(model, frozen) if isinstance(model, nn.Module) else None
+        self.tracer = Tracer(model, frozen, precision) if isinstance(model, nn.Module) else None
         self.imported: ImportedModel | None = None
         vars(model).update({name: Method(self, name) for name in methods})
         vars(model)["__getstate__"] = _GetState(self, "__getstate__")
         try:
             if adapter:
-                self.imported = ImportedModel(model, adapter, frozen, self.original, self.warn_once)
+                self.imported = ImportedModel(
+                    model, adapter, frozen, precision, self.original, self.warn_once
+                )
         except BaseException:
             self.undo()
             raise

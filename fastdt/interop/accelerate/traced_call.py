@@ -11,12 +11,14 @@ from fastdt.compiler.ops import Attend, Delay, Scan
 from fastdt.compiler.tracing.recorder import Recorder
 from fastdt.compiler.tracing.trace import Ids, Trace, UnsupportedError, constant_ids
 from fastdt.compiler.tracing.windows import compile_call
+from fastdt.engines import Precision
 from fastdt.interop.accelerate.adapter import array
 from fastdt.interop.accelerate.engines import Engines
 from fastdt.interop.accelerate.nesting import Rebuild, template, tensors_in
+from fastdt.interop.accelerate.self_check import TOLERANCES
 from fastdt.interop.accelerate.windows import MAX_STEPS, DeclinedError
 
-_TOLERANCE = 1e-4  # of a result's largest value, or of 1
+_TOLERANCE = 1e-4  # in float32, of a result's largest value, or of 1
 _MAX_ROWS_FROM_A_GPU = 8  # a larger batch keeps a GPU busy enough to be the faster
 _TYPES = torch.float32, torch.float64, torch.int64, torch.int32, torch.uint8, torch.bool
 
@@ -66,7 +68,10 @@ class CompiledMethod:
             ]
             try:
                 self._compile(function, tensors, expected, engines)
-                self._check(function, tensors, expected)
+                if engines.precision == "float32":
+                    self._check(function, tensors, expected)
+                else:
+                    self._check_rounded(function, tensors, expected, engines.precision)
                 engines.keep(self._call)
                 return
             except (UnsupportedError, MasksNeededError) as error:
@@ -217,6 +222,22 @@ class CompiledMethod:
             return
         _compare(actual, expected)
 
+    def _check_rounded(
+        self,
+        function: Function,
+        tensors: Sequence[Tensor],
+        expected: list[Tensor],
+        precision: Precision,
+    ) -> None:
+        """Rounding could hide a wrong trace, so that is checked in float32 first."""
+        rounded, self._call = self._call, self._call.in_float32()
+        self._check(function, tensors, expected)
+        self._call = rounded
+        try:
+            _compare(self(tensors), expected, precision)
+        except DeclinedError:
+            raise UnsupportedError(f"in {precision} its results break one of its checks") from None
+
 
 def _possible_batches(tensors: Sequence[Tensor]) -> list[tuple[int, int]]:
     """The axis and size of each. A batch's axis comes first, or second after time."""
@@ -252,13 +273,18 @@ def _random_like(tensor: Tensor, generator: torch.Generator) -> Tensor:
     return torch.randint(low, high + 1, tensor.shape, generator=generator, device="cpu").to(tensor)
 
 
-def _compare(actual: list[Tensor], expected: list[Tensor]) -> None:
+def _compare(
+    actual: list[Tensor], expected: list[Tensor], precision: Precision = "float32"
+) -> None:
+    exact = precision == "float32"
+    tolerance, where = (_TOLERANCE, "") if exact else (TOLERANCES[precision], f"in {precision} ")
     if [x.shape for x in actual] != [x.shape for x in expected]:
         raise UnsupportedError("the shapes of its results depend on the values of its inputs")
     for ours, theirs in zip(actual, expected, strict=True):
+        if not (exact or theirs.is_floating_point()):  # rounding may change a close choice
+            continue
         ours, theirs = ours.double(), theirs.detach().double()
         size = float(theirs.nan_to_num(0, 0, 0).abs().max()) if theirs.numel() else 0
-        if not torch.allclose(ours, theirs, 0, _TOLERANCE * max(1, size), equal_nan=True):
-            raise UnsupportedError(
-                f"its trace gives results that differ by {float((ours - theirs).abs().max()):.2g}"
-            )
+        if not torch.allclose(ours, theirs, 0, tolerance * max(1, size), equal_nan=True):
+            largest = float((ours - theirs).abs().max())
+            raise UnsupportedError(f"{where}its trace gives results that differ by {largest:.2g}")

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fastdt.compiler.tracing.recorder import Effects
 from fastdt.compiler.tracing.trace import UnsupportedError
+from fastdt.engines import Precision
 from fastdt.interop.accelerate.assumptions import Assumptions
 from fastdt.interop.accelerate.attributes import Attribute, unreadable
 from fastdt.interop.accelerate.engines import Engines
@@ -46,8 +47,8 @@ class _Call(NamedTuple):
 
 
 class Tracer:
-    def __init__(self, module: nn.Module, frozen: bool) -> None:
-        self._module, self._frozen = module, frozen
+    def __init__(self, module: nn.Module, frozen: bool, precision: Precision) -> None:
+        self._module, self._frozen, self._precision = module, frozen, precision
         self._n_calls = self._n_restarts = 0
         self._patience = 0  # how many calls a form must wait, while the model keeps changing
         self._learns = False  # whether a backward pass has gone through one of its calls
@@ -58,7 +59,7 @@ class Tracer:
 
     def _restart(self, ignored: list[Attribute]) -> None:
         self._forms = dict[Hashable, _Form]()
-        self._engines = Engines()
+        self._engines = Engines(self._precision)
         self._assumptions = Assumptions(self._module, list(dict.fromkeys(ignored)), self._frozen)
         self._n_answered = 0
 

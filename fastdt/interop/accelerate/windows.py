@@ -16,6 +16,7 @@ from fastdt.compiler.binary import encode
 from fastdt.compiler.ops import Floats
 from fastdt.compiler.program import Program
 from fastdt.compiler.rules import EpisodeRules
+from fastdt.engines import Precision
 from fastdt.spec import ActingSpec, ModelSpec
 
 MAX_STEPS = 4096  # in one call, over all rows. The caches for more would take gigabytes.
@@ -52,6 +53,7 @@ class WindowRunner:
         self.spec = checkpoint.spec(ModelSpec)
         self.timesteps = 0, 0  # the range of them that the last call read
         self._longest = longest
+        self.precision: Precision = "float32"
         self._units = encode(EpisodeRules.of(self.spec, units or ActingSpec()))
         self._program = _compile_with_heads(checkpoint, features, more_heads)
         self._make_room(usual or self.spec.context)
@@ -61,10 +63,15 @@ class WindowRunner:
         self._longest = n_steps
         self._make_room(n_steps)
 
+    def use(self, precision: Precision) -> None:
+        if precision != self.precision:
+            self.precision = precision
+            self._make_room(self.room)
+
     def _make_room(self, n_steps: int) -> None:
         program = replace(self._program, context=n_steps, window_steps=n_steps)
         self.engine = WindowEngine.create(
-            encode(program), self._units, n_threads(), "float32", instruction_set()
+            encode(program), self._units, n_threads(), self.precision, instruction_set()
         )
         self.room = n_steps  # the longest window that this engine takes
 
