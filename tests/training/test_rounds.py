@@ -68,6 +68,14 @@ def test_threads_and_their_timing_change_no_bit(variant, precision):
             policies[1].prepare()
 
 
+def test_rounds_are_played_in_the_acting_precision(tmp_path):
+    start, played = random_checkpoint(replace(SPEC, width=64)), []
+    for name, settings in {"exact": {}, "rounded": {"acting_precision": "int8"}}.items():
+        finetune(start, paying(1), tmp_path / name, **BRIEF, **settings)
+        played.append(buffer_in(tmp_path / name).episode(-1).actions)
+    assert 1e-4 < np.abs(played[0] - played[1]).max() < 5e-2
+
+
 def test_a_buffer_that_is_full_of_steps_keeps_the_best(tmp_path):
     data = paying(1, 2, 3)
     finetune(random_checkpoint(SPEC), data, tmp_path, keep="best", buffer_steps=9, **BRIEF)

@@ -204,6 +204,9 @@ class RoundsConfig(RunConfig):
     episodes_per_round: Setting[int, "Up to 64 are played at once.", between(0, MAX_BATCH)] = 8
     updates_per_round: Setting[int, "Updates after each round's episodes.", COUNT] = 100
     buffer_steps: Setting[int, "The most steps that the buffer keeps.", COUNT] = 1_000_000
+    acting_precision: Setting[
+        Literal["float32", "int16", "bfloat16", "int8"], "Of the policy that plays the rounds."
+    ] = "float32"
 
     loads_best = True  # A policy that gathers its own data can get worse at any time.
 

@@ -173,8 +173,7 @@ class Rounds(Learner):
     def _refreshed(self, num_envs: int, seed: int) -> Policy:
         behavior = data_range.unchecked(self._learner.behavior())
         if self._policy is None:
-            precision: Precision = self._config.given().get("precision", "float32")
-            self._policy = playing_policy(behavior, num_envs, precision, seed)
+            self._policy = playing_policy(behavior, num_envs, self._config.acting_precision, seed)
         else:
             self._policy.refresh(behavior, seed=seed)
         return self._policy
