@@ -119,9 +119,7 @@ def _print(report: Mapping[str, Any], reference: str) -> None:
     ]
     print_table(headings, rows)
     if played:
-        print(
-            "\nreturns are means over episodes that each row plays, ± their standard errors"
-        )
+        print("\nreturns are means over episodes that each row plays, ± their standard errors")
 
 
 def _return_text(row: Mapping[str, Any]) -> str:

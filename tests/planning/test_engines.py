@@ -71,6 +71,12 @@ def test_the_reference_engine(variant):
     assert largest_difference(tiny(**VARIANTS[variant]), n_envs=1, device="reference") < 1e-4
 
 
+@pytest.mark.parametrize(("precision", "tolerance"), [("int16", 1e-3), ("int8", 0.1)])
+def test_integers_are_near(precision, tolerance):
+    error = largest_difference(tiny(context=6, width=64), n_envs=2, precision=precision)
+    assert tolerance / 100 < error < tolerance
+
+
 def test_bfloat16_is_near():
     assert 1e-4 < largest_difference(tiny(context=6), n_envs=1, precision="bfloat16") < 0.1
 

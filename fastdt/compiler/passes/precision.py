@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from fastdt.compiler import graph as g
 
-_INSIDE = g.Linear, g.Conv, g.Tokens, g.Norm, g.Attention, g.Add, g.Gate
+# An embedding has none of these before it, and a head has none after it.
+_INSIDE = g.Linear, g.Conv, g.Lookup, g.Norm, g.Attention, g.Add, g.Gate
 
 
 def keep_ends_in_float32(graph: g.Graph) -> g.Graph:
@@ -16,7 +17,7 @@ def keep_ends_in_float32(graph: g.Graph) -> g.Graph:
     nodes = g.walk(graph)
     raw, last = set[g.Node](), {graph.outputs}
     for node in nodes:
-        if not isinstance(node, (g.Linear, g.Conv, g.Tokens)) and raw.issuperset(node.inputs):
+        if not isinstance(node, _INSIDE) and raw.issuperset(node.inputs):
             raw.add(node)
     for node in reversed(nodes):
         if node in last and not isinstance(node, _INSIDE):
