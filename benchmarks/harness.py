@@ -4,13 +4,17 @@ Contenders take turns for several rounds, so that a noisy second slows all of th
 """
 
 import json
-import subprocess
+import os
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
+from importlib import import_module
 from itertools import count, repeat
 from pathlib import Path
 from statistics import median
+from subprocess import PIPE, CalledProcessError, Popen
 from typing import Any, NamedTuple
 
 from fastdt.latency import Latency, Stopwatch
@@ -106,12 +110,34 @@ def median_update_seconds(
     return median_seconds(calls, schedule)
 
 
+def _serve(module: str, name: str) -> None:
+    """Answers each line of arguments with a line that holds the function's result."""
+    with os.fdopen(os.dup(1), "w", buffering=1) as replies:
+        os.dup2(2, 1)  # Libraries log to the standard output.
+        function = getattr(import_module(module), name)
+        for line in sys.stdin:
+            print(json.dumps(function(*json.loads(line))), file=replies)
+
+
+@contextmanager
+def served_by(python: str, function: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
+    """A module's function, in a process of that Python that lasts from call to call.
+
+    The arguments and the result pass as JSON.
+    """
+    script = f"from {__name__} import _serve; _serve{function.__module__, function.__name__}"
+    command, root = [python, "-c", script], Path(__file__).parents[1]
+    with Popen(command, stdin=PIPE, stdout=PIPE, cwd=root, text=True) as process:
+
+        def call(*arguments: Any) -> Any:
+            print(json.dumps(arguments), file=process.stdin, flush=True)
+            if reply := process.stdout.readline():
+                return json.loads(reply)
+            raise CalledProcessError(process.wait(), command)
+
+        yield call
+
+
 def in_subprocess(python: str, function: Callable[..., Any], *arguments: Any) -> Any:
-    """Calls a module's function under that Python. The arguments and the result pass as JSON."""
-    script = (
-        f"import json, sys; from {function.__module__} import {function.__name__} as function; "
-        "print(json.dumps(function(*json.loads(sys.argv[1]))))"
-    )
-    command = [python, "-c", script, json.dumps(arguments)]
-    output = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
-    return json.loads(output.splitlines()[-1])
+    with served_by(python, function) as call:
+        return call(*arguments)

@@ -1,11 +1,13 @@
 """d3rlpy pins an old Gymnasium, so it runs under the Python that FASTDT_D3RLPY_PYTHON names."""
 
 import os
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import BUFFER, median_seconds, median_update_seconds
+from benchmarks.harness import BUFFER, median_seconds
 from benchmarks.workloads import BATCH, CONTEXT, RECIPES, d4rl_arrays
 
 PYTHON = os.environ.get("FASTDT_D3RLPY_PYTHON")
@@ -19,7 +21,8 @@ def time_sampling(steps: int) -> float:
     return median_seconds(calls, BUFFER)["d3rlpy"]
 
 
-def time_update(name: str) -> float:
+@cache
+def _updater(name: str) -> Callable[[], Any]:
     from d3rlpy import algos, dataset, models, optimizers, preprocessing
 
     recipe = RECIPES[name]
@@ -48,7 +51,12 @@ def time_update(name: str) -> float:
     algorithm = config.create("cpu")
     algorithm.build_with_dataset(data)
     sample = partial(data.sample_trajectory_batch, recipe.batch_size, recipe.context)
-    return median_update_seconds({"d3rlpy": lambda _: algorithm.update(sample())})["d3rlpy"]
+    return lambda: algorithm.update(sample())
+
+
+def update(recipe: str, _step: int) -> None:
+    """The first call builds the model."""
+    _updater(recipe)()
 
 
 def train_cql(arrays: str, policy: str, steps: int, seed: int) -> None:

@@ -27,7 +27,7 @@ class _AtariEncoder(nn.Sequential):
 
 
 def transformers_update(
-    recipe: Recipe, data: TrajectoryBuffer, device: str, mixed: bool
+    recipe: Recipe, data: TrajectoryBuffer, device: str, mixed: bool, compiled: bool = False
 ) -> Callable[[int], float]:
     """It uses a fused AdamW, and fastdt's sampler, which is quicker than its own collator."""
     config = transformers_config(
@@ -43,6 +43,8 @@ def transformers_update(
     if recipe.images:
         model.embed_state = _AtariEncoder()
     model.to(device).train()
+    if compiled:  # The dropout that Inductor generates is slower than PyTorch's own.
+        model.compile(dynamic=False, options={"cpp_wrapper": True, "fallback_random": True})
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
 
     def update(_step: int) -> float:

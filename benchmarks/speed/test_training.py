@@ -1,9 +1,12 @@
-"""Updates a second with the paper's recipes, sampling included, beside transformers and d3rlpy."""
+"""An update of the paper's recipes, sampling included. All the contenders take turns."""
+
+from contextlib import ExitStack
+from functools import partial
 
 import pytest
 import torch
 
-from benchmarks.harness import in_subprocess, median_update_seconds
+from benchmarks.harness import median_update_seconds, served_by
 from benchmarks.peers import d3rlpy
 from benchmarks.peers.training import transformers_update
 from benchmarks.workloads import RECIPES
@@ -34,9 +37,15 @@ def test_update(benchmark, compare, name):
     recipe = RECIPES[name]
     data = TrajectoryBuffer.load(recipe.arrays())
     learner = learner_for(name, recipe, data, "cpu")
-    theirs = transformers_update(recipe, data, "cpu", mixed=False)
-    seconds = median_update_seconds({"fastdt": learner.update, "transformers": theirs})
-    if d3rlpy.PYTHON:
-        seconds["d3rlpy"] = in_subprocess(d3rlpy.PYTHON, d3rlpy.time_update, name)
+    updates = {
+        "fastdt": learner.update,
+        "transformers": transformers_update(recipe, data, "cpu", mixed=False),
+        "torch.compile": transformers_update(recipe, data, "cpu", mixed=False, compiled=True),
+    }
+    with ExitStack() as stack:
+        if d3rlpy.PYTHON:
+            update = stack.enter_context(served_by(d3rlpy.PYTHON, d3rlpy.update))
+            updates["d3rlpy"] = partial(update, name)
+        seconds = median_update_seconds(updates)
     benchmark.pedantic(learner.update, (0,), rounds=1)
     compare("one update", seconds, dict.fromkeys(seconds.keys() - {"fastdt"}, TARGET))
