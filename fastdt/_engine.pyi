@@ -243,6 +243,17 @@ class TrainingKernels:
         gradients: Sequence[NDArray[np.float32]],
         /,
     ) -> None: ...
+    def run_block(
+        self, block: tuple[Any, ...], visible: NDArray[np.bool_], output: NDArray[np.float32], /
+    ) -> None: ...
+    def run_block_backward(
+        self,
+        block: tuple[Any, ...],  # `BlockArguments` of csrc/bindings/training.h
+        at_output: NDArray[np.float32],
+        at_x: NDArray[np.float32],
+        at_layers: Sequence[NDArray[np.float32]],
+        /,
+    ) -> None: ...
     def relu_conv(
         self,
         arrays: Sequence[NDArray[np.float32]],  # images, weight, output: with channels last

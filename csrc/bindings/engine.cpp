@@ -161,6 +161,8 @@ PYBIND11_MODULE(_engine, module) {
       .def("multiply", &BoundTrainingKernels::multiply)
       .def("attend", &BoundTrainingKernels::attend)
       .def("attend_backward", &BoundTrainingKernels::attend_backward)
+      .def("run_block", &BoundTrainingKernels::run_block)
+      .def("run_block_backward", &BoundTrainingKernels::run_block_backward)
       .def("relu_conv", &BoundTrainingKernels::relu_conv)
       .def("relu_conv_backward", &BoundTrainingKernels::relu_conv_backward);
   sealed<Fingerprint>(module, "Fingerprint")

@@ -4,6 +4,7 @@
 #include <pybind11/stl.h>
 
 #include <array>
+#include <tuple>
 
 #include "bindings/arguments.h"
 #include "bindings/gil.h"
@@ -15,6 +16,12 @@ class BoundTrainingKernels {
  public:
   using AttentionArrays = std::array<py::array, 4>;  // queries, keys, values and output
   using ConvArrays = std::array<py::array, 3>;       // images, weight and output
+  using LayerArrays = std::array<py::array, 12>;     // each layer's weight and bias
+  using SavedArrays = std::array<py::array, 9>;      // in the order of OneHeadBlock's
+  using NoiseArrays = std::optional<std::array<py::array, 3>>;
+  // x, layers, saved, noise, last_dropped, kept_scale, eps and first_wanted
+  using BlockArguments =
+      std::tuple<py::array, LayerArrays, SavedArrays, NoiseArrays, int, float, float, int>;
 
   explicit BoundTrainingKernels(const simd::Kernels& kernels) : kernels_(*kernels.training) {}
 
@@ -67,9 +74,7 @@ class BoundTrainingKernels {
                 gradients.first.head_size == windows.first.head_size,
             "the gradients have other shapes");
     for (int i = 0; i < 3; ++i) require_writeable(gradient_arrays[i]);
-    const std::span<const int> counts(windows.first.n_reached, n_reached.size());
-    require(std::ranges::all_of(counts, [&](int n) { return 0 < n && n <= windows.first.n_keys; }),
-            "n_reached is not what attend wrote");
+    require_reached({windows.first.n_reached, std::size_t(n_reached.size())}, windows.first.n_keys);
     without_gil([&] {
       for (py::ssize_t i = 0; i < windows.count; ++i) {
         kernels_.attend_window_backward(windows[i], gradients[i].rows);
@@ -93,6 +98,27 @@ class BoundTrainingKernels {
         output<float>(at_weight, extents(arrays[1])), input<float>(at_output, extents(arrays[2])),
         output<float>(at_bias, {op.n_filters})};
     without_gil([&] { kernels_.relu_conv_backward(op, gradients); });
+  }
+
+  void run_block(const BlockArguments& arguments, const py::array& visible,
+                 const py::array& result) const {
+    const simd::OneHeadBlock op = block(arguments);
+    const auto* masks = reinterpret_cast<const std::uint8_t*>(
+        input<bool>(visible, {op.n_windows, 1, op.n_wanted(), op.n_tokens}));
+    float* outputs = output<float>(result, {op.n_windows, op.n_wanted(), op.width});
+    without_gil([&] { kernels_.run_block(op, masks, {outputs, op.width}); });
+  }
+
+  void run_block_backward(const BlockArguments& arguments, const py::array& at_output,
+                          const py::array& at_x, const LayerArrays& at_layers) const {
+    const simd::OneHeadBlock op = block(arguments);
+    require_reached({op.n_reached, std::size_t(op.n_windows) * op.n_wanted()}, op.n_tokens);
+    for (const py::array& array : at_layers) require_writeable(array);
+    const simd::BlockLayers gradients = layers(at_layers, op.width, op.hidden_width);
+    float* given = input<float>(at_output, {op.n_windows, op.n_wanted(), op.width});
+    float* found = output<float>(at_x, {op.n_windows, op.n_tokens, op.width});
+    without_gil(
+        [&] { kernels_.run_block_backward(op, {given, op.width}, {found, op.width}, gradients); });
   }
 
  private:
@@ -139,6 +165,11 @@ class BoundTrainingKernels {
 
   static void require_whole_vectors(int width) {
     require(width % simd::kMaxLanes == 0, "a width is not a multiple of 16");
+  }
+
+  static void require_reached(std::span<const int> counts, int n_keys) {
+    require(std::ranges::all_of(counts, [&](int n) { return 0 < n && n <= n_keys; }),
+            "n_reached is not what attend wrote");
   }
 
   static void require_writeable(const py::array& array) {
@@ -193,6 +224,57 @@ class BoundTrainingKernels {
         result, {op.n_images, op.output_size(op.height), op.output_size(op.width), op.n_filters});
     require_whole_vectors(op.run());
     require_whole_vectors(op.n_filters);
+    return op;
+  }
+
+  static simd::BlockLayers layers(const LayerArrays& arrays, py::ssize_t width,
+                                  py::ssize_t hidden) {
+    const auto layer = [&](int index, const Extents& shape) {
+      return simd::Layer{input<float>(arrays[2 * index], shape),
+                         input<float>(arrays[2 * index + 1], {shape[0]})};
+    };
+    return {layer(0, {width}), layer(1, {3 * width, width}), layer(2, {width, width}),
+            layer(3, {width}), layer(4, {hidden, width}),    layer(5, {width, hidden})};
+  }
+
+  static simd::OneHeadBlock block(const BlockArguments& arguments) {
+    const auto& [x, weights, saved, noise, last_dropped, kept_scale, eps, first_wanted] = arguments;
+    const py::ssize_t n_windows = extent(x, 0), n_tokens = extent(x, 1), width = extent(x, 2);
+    const py::ssize_t n_wanted = extent(saved[6], 1), hidden = extent(saved[6], 2);
+    require_whole_vectors(width);
+    require_whole_vectors(hidden);
+    require(n_windows * n_tokens < 1 << 30, "an array is empty or too long");
+    require(n_tokens % n_wanted == 0 && 0 <= first_wanted && first_wanted < n_tokens / n_wanted,
+            "the wanted tokens are not evenly spaced");
+    simd::OneHeadBlock op{.n_windows = int(n_windows),
+                          .n_tokens = int(n_tokens),
+                          .width = int(width),
+                          .hidden_width = int(hidden),
+                          .first_wanted = first_wanted,
+                          .wanted_step = int(n_tokens / n_wanted),
+                          .eps = eps,
+                          .kept_scale = kept_scale,
+                          .layers = layers(weights, width, hidden),
+                          .x = {input<float>(x, {n_windows, n_tokens, width}), width}};
+    const auto rows = [](const py::array& array, const Extents& shape) {
+      return simd::Rows{output<float>(array, shape), shape.back()};
+    };
+    op.folded = rows(saved[0], {2, width, width});
+    op.normed = rows(saved[1], {n_windows, n_tokens, width});
+    op.values = rows(saved[2], {n_windows, n_tokens, width});
+    op.queries = rows(saved[3], {n_windows, n_wanted, width});
+    op.middle = rows(saved[4], {n_windows, n_wanted, width});
+    op.mlp_normed = rows(saved[5], {n_windows, n_wanted, width});
+    op.hidden = rows(saved[6], {n_windows, n_wanted, hidden});
+    op.weights = output<float>(saved[7], {n_windows, 1, n_wanted, simd::padded(n_tokens)});
+    op.n_reached = output<int>(saved[8], {n_windows, n_wanted});
+    if (noise) {
+      const py::ssize_t n_rows = n_windows * n_wanted;
+      op.weight_dropout = {input<std::int16_t>((*noise)[0], {n_rows * n_tokens + simd::kMaxLanes}),
+                           last_dropped};
+      op.attention_dropout = {input<std::int16_t>((*noise)[1], {n_rows * width}), last_dropped};
+      op.mlp_dropout = {input<std::int16_t>((*noise)[2], {n_rows * width}), last_dropped};
+    }
     return op;
   }
 

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <memory>
 #include <type_traits>
 #include <utility>
 
@@ -63,9 +64,11 @@ namespace {
 #include "simd/training-inl.h"
 //
 #include "simd/relu-conv-inl.h"
+#include "simd/training-block-inl.h"
 
-constexpr TrainingKernels kTraining = {multiply_matrices, attend_window, attend_window_backward,
-                                       relu_conv, relu_conv_backward};
+constexpr TrainingKernels kTraining = {
+    multiply_matrices,  attend_window, attend_window_backward, relu_conv,
+    relu_conv_backward, run_block,     run_block_backward};
 }  // namespace
 
 extern const Kernels FASTDT_TABLE = {

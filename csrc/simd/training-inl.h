@@ -1,16 +1,21 @@
 // Products of matrices that change with every call, and attention with dropout and a gradient.
 
-// A temporary matrix of zeros, aligned to a cache line.
+enum Contents { kZeros, kUnset };
+
+// A temporary matrix, aligned to a cache line.
 class Scratch {
  public:
-  Scratch(std::ptrdiff_t n_rows, int width)
-      : lines_(n_rows * padded(width) / kMaxLanes), rows{lines_[0].values, padded(width)} {}
+  Scratch(std::ptrdiff_t n_rows, int width, Contents contents = kZeros)
+      : lines_(new Line[n_rows * padded(width) / kMaxLanes]),
+        rows{lines_[0].values, padded(width)} {
+    if (contents == kZeros) std::memset(rows.data, 0, n_rows * rows.stride * sizeof(float));
+  }
 
  private:
   struct alignas(64) Line {
     float values[kMaxLanes];
   };
-  std::vector<Line> lines_;
+  std::unique_ptr<Line[]> lines_;
 
  public:
   const Rows rows;
@@ -24,6 +29,8 @@ void copy_transposed(Rows target, Rows source, int n_rows, int width) {
       Vec square[kLanes];
       FASTDT_UNROLL for (int i = 0; i < kLanes; ++i) {
         square[i] = load(source[std::min(row + i, n_rows - 1)] + column);
+        // The processor does not see that this many short streams go on.
+        prefetch<false>(source[row + i + 2 * kLanes] + column);
       }
       transpose(square, EachLane{});
       FASTDT_UNROLL for (int i = 0; i < kLanes; ++i) store(target[column + i] + row, square[i]);
@@ -57,7 +64,7 @@ void multiply_matrices(const MatrixProduct& op) {
   const bool sliced = op.left.transposed;
   const int depth_step = sliced ? (op.sparse ? kSparseDepth : kBlockDepth) : op.depth;
   const int row_step = sliced ? 512 : 96;
-  const Scratch panels(depth_step, op.width), no_bias(1, op.width);
+  const Scratch panels(depth_step, op.width, kUnset), no_bias(1, op.width);
   const Scratch slice(sliced ? row_step : 1, depth_step + kMaxLanes);
   for (int k = 0; k < op.depth; k += depth_step) {
     const bool last = k + depth_step >= op.depth;
@@ -75,10 +82,11 @@ void multiply_matrices(const MatrixProduct& op) {
                             .target = op.target.from(row),
                             .n_rows = n_rows,
                             .activation = op.relu && last ? Activation::kRelu : Activation{},
-                            .accumulate = k > 0};
+                            .accumulate = op.accumulate || k > 0};
       linear(weights, product, 0, weights.n_panels());
-      for (int r = row; op.gate.data && r < row + n_rows; ++r) {
-        copy_gated(op.target[r], op.target[r], op.gate[r], op.width);
+      for (int r = row; last && r < row + n_rows; ++r) {
+        if (op.gate.data) copy_gated(op.target[r], op.target[r], op.gate[r], op.width);
+        if (op.column_sums) add(op.column_sums, op.target[r], op.width);
       }
     }
   }

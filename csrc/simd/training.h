@@ -19,8 +19,10 @@ struct MatrixProduct {
   int n_rows, depth, width;
   const float* bias;  // may be null
   bool relu;
-  bool sparse;  // skips the zeros of `left`
-  Rows gate;    // if set, the target becomes zero wherever `gate` is zero
+  bool sparse;         // skips the zeros of `left`
+  Rows gate;           // if set, the target becomes zero wherever `gate` is zero
+  bool accumulate;     // adds the product to the target
+  float* column_sums;  // if set, each row of the result is added to it
 };
 
 // The queries, keys, values and output (`mixed`) of attention, or the gradients of these four. Each
@@ -42,6 +44,37 @@ struct WindowAttention {
 struct Dropout {
   const std::int16_t* noise;  // [heads, queries, keys] and kMaxLanes more. Null: none is dropped
   int last_dropped;
+};
+
+struct Layer {
+  float *weight, *bias;  // A matrix is [outputs, inputs].
+};
+
+// A block's parameters, or their gradients.
+struct BlockLayers {
+  Layer attention_norm, qkv, attention_out, mlp_norm, mlp_in, mlp_out;
+};
+
+// The block of the Decision Transformer paper's Gym models: layer norms first, one head, and a
+// ReLU. Its query and key matrices fold into one, as do its value and output matrices.
+struct OneHeadBlock {
+  int n_windows, n_tokens, width, hidden_width;
+  int first_wanted, wanted_step;  // the tokens that get an output. The step divides `n_tokens`.
+  float eps, kept_scale;
+  Dropout weight_dropout, attention_dropout, mlp_dropout;
+  BlockLayers layers;
+  Rows x;  // [windows * tokens, width]
+
+  // What the forward pass leaves for the backward pass.
+  Rows folded;                       // [2 * width, width]
+  Rows normed, values;               // as `x`
+  Rows queries, middle, mlp_normed;  // [windows * wanted, width]; `middle` lies between the halves
+  Rows hidden;                       // [windows * wanted, hidden_width]
+  float* weights;                    // each window's, as in WindowAttention
+  int* n_reached;
+
+  int n_wanted() const { return n_tokens / wanted_step; }
+  Rows wanted(Rows all) const { return {all[first_wanted], all.stride * wanted_step}; }
 };
 
 // A convolution with no padding, and the ReLU after it. Channels come last in every array.
@@ -74,6 +107,10 @@ struct TrainingKernels {
   void (*attend_window_backward)(const WindowAttention&, const AttentionRows& gradients);
   void (*relu_conv)(const ReluConv&, const float* bias);
   void (*relu_conv_backward)(const ReluConv&, const ConvGradients&);
+  // `visible` is [windows, wanted, tokens].
+  void (*run_block)(const OneHeadBlock&, const std::uint8_t* visible, Rows output);
+  // Reads `at_output`, and writes the other gradients.
+  void (*run_block_backward)(const OneHeadBlock&, Rows at_output, Rows at_x, const BlockLayers&);
 };
 
 }  // namespace fastdt::simd

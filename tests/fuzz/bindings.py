@@ -114,7 +114,11 @@ def training_kernels(folder):
         a, b = (16 * rng.randint(1, 5) for _ in range(2))
         n, m, kernel, stride = (rng.randint(1, most) for most in (20, 40, 3, 3))
         visible = floats(2, 1, n, m) > 0
+        shapes = (a,), (3 * a, a), (a, a), (a,), (b, a), (a, b)
+        layers = [floats(*each) for shape in shapes for each in (shape, shape[:1])]
+        wanted, sees = slice(stride - 1, None, stride), floats(2, 1, n, n * stride) > 0
         calls = [
+            (fused.OneHeadBlock, floats(2, n * stride, a), *layers, sees, 0.1, wanted, 1e-5),
             (fused.ReluMlp, floats(m, a), floats(b, a), floats(b), floats(a, b), floats(a)),
             (fused.Attention, floats(2, n, 2, a), *floats(2, 2, m, 2, a), visible, 0.1),
             (fused.ReluConv, floats(2, a, 4, 5), floats(b, a, kernel, kernel), floats(b), stride),

@@ -30,7 +30,10 @@ enum class Transposed { kNeither, kLeft, kRight };
 void check_product(const TrainingKernels& kernels, Transposed transposed, bool sparse, int n_rows,
                    int depth, int width) {
   Floats left = half_zeros(n_rows * depth), right = random_floats(depth * width);
-  Floats bias = random_floats(width), gate = half_zeros(n_rows * width), target(gate.size(), NAN);
+  Floats bias = random_floats(width), gate = half_zeros(n_rows * width), column_sums(width);
+  const bool accumulate = generator() % 2 == 0;
+  const Floats before = accumulate ? random_floats(gate.size()) : Floats(gate.size(), NAN);
+  Floats target = before;
   const auto matrix = [](Floats& values, int n_rows, int width, bool transposed) {
     return Matrix{{values.data(), transposed ? n_rows : width}, transposed};
   };
@@ -46,18 +49,22 @@ void check_product(const TrainingKernels& kernels, Transposed transposed, bool s
                          .bias = generator() % 2 ? bias.data() : nullptr,
                          .relu = generator() % 2 == 0,
                          .sparse = sparse,
-                         .gate = {generator() % 2 ? gate.data() : nullptr, width}};
+                         .gate = {generator() % 2 ? gate.data() : nullptr, width},
+                         .accumulate = accumulate,
+                         .column_sums = column_sums.data()};
   kernels.multiply_matrices(op);
-  Sums expected;
+  Sums expected, by_column(width);
   for (int row = 0; row < n_rows; ++row) {
     for (int column = 0; column < width; ++column) {
-      double sum = op.bias ? bias[column] : 0;
+      double sum = (op.bias ? bias[column] : 0) + (accumulate ? before[row * width + column] : 0);
       for (int k = 0; k < depth; ++k) sum += at(op.left, row, k) * at(op.right, k, column);
       const bool shut = (op.relu && sum < 0) || (op.gate.data && op.gate[row][column] == 0);
       expected.push_back(shut ? 0 : sum);
+      by_column[column] += expected.back();
     }
   }
   expect_all_near(target, expected, "product");
+  expect_all_near(column_sums, by_column, "a product's column sums");
 }
 
 // Queries, keys, values and their mixture, or the gradients of those.

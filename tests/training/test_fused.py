@@ -106,15 +106,46 @@ def test_convolutions(instruction_set, shape, convs):
     assert_as_in_pytorch(StateEncoder.forward, encoder, [torch.randn(2, 3, *shape)], ReluConv=3)
 
 
-@pytest.mark.parametrize(("n_heads", "n_linear"), [(1, 4), (2, 6)])
-def test_a_whole_model_with_padding_and_dropout(instruction_set, n_heads, n_linear):
-    model = DecisionTransformer(replace(SPEC, n_heads=n_heads), dropout=0.2)
+@pytest.mark.parametrize("dropout", [0, 0.3])
+@pytest.mark.parametrize(
+    ("n_tokens", "width", "wanted", "n_fused"),
+    [
+        (1, 16, slice(None), 1),
+        (21, 48, slice(1, None, 3), 1),
+        (67, 144, slice(None), 1),
+        (20, 16, slice(1, None, 3), 0),  # The spacing breaks between windows.
+        (20, 16, slice(5, None), 0),
+    ],
+)
+def test_block(instruction_set, n_tokens, width, wanted, n_fused, dropout):
+    block, x = FusedBlock(replace(SPEC, width=width)), torch.randn(3, n_tokens, width)
+    for parameter in block.parameters():  # the norms begin as the identity
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    visible = (torch.rand(3, 1, n_tokens, n_tokens) < 0.5).tril() | torch.eye(n_tokens).bool()
+
+    def run(block, x):
+        return block(x, visible[:, :, wanted], dropout, wanted)
+
+    assert_as_in_pytorch(run, block, [(x + 3).requires_grad_()], OneHeadBlock=n_fused)
+
+
+@pytest.mark.parametrize(
+    ("changes", "n_uses"),
+    [
+        ({}, {"OneHeadBlock": 2}),
+        ({"post_norm": True}, {"Attention": 2, "ReluMlp": 2, "_Linear": 4}),
+        ({"rms_norm": True}, {"Attention": 2, "ReluMlp": 2, "_Linear": 4}),
+        ({"n_heads": 2}, {"Attention": 2, "ReluMlp": 2, "_Linear": 6}),
+    ],
+)
+def test_a_whole_model_with_padding_and_dropout(instruction_set, changes, n_uses):
+    model = DecisionTransformer(replace(SPEC, **changes), dropout=0.2)
     inputs, timesteps, mask = batch(SPEC)
 
     def run(model, *inputs):
         return model(*inputs, timesteps, mask)
 
-    assert_as_in_pytorch(run, model, inputs, Attention=2, ReluMlp=2, _Linear=n_linear)
+    assert_as_in_pytorch(run, model, inputs, **n_uses)
 
 
 @pytest.mark.parametrize("way", ["sliding", "on a memory", "both ways"])
@@ -150,7 +181,7 @@ def test_fusing_changes_no_output_or_gradient(spec):
     results = []
     for model in (plain, fuse(deepcopy(plain))):
         outputs = model(*inputs, *rest)
-        assert ("ReluMlp" in ops_behind(outputs)) == (model is not plain)
+        assert {"ReluMlp", "OneHeadBlock"}.isdisjoint(ops_behind(outputs)) == (model is plain)
         results.append([outputs, *torch.autograd.grad(outputs.sum(), [*model.parameters()])])
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 

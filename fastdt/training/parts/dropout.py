@@ -37,11 +37,15 @@ def last_dropped(rate: float) -> int:
     return min(max(round(rate * _LEVELS), 1), _LEVELS - 1) - _LEVELS // 2 - 1
 
 
-def _mask(like: Tensor, rate: float) -> Tensor:
+def mask_of(noise: NDArray[np.int16], like: Tensor, rate: float) -> Tensor:
     """Each value is 0 with probability `rate`, and otherwise 1 / (1 - rate)."""
-    noise, last = torch.from_numpy(draw_noise(like.numel())), last_dropped(rate)
-    noise.clamp_(last, last + 1).sub_(last)  # This gives 0 or 1, far sooner than a comparison.
-    return noise.view(like.shape).to(like.dtype).mul_(1 / (1 - rate))
+    last = last_dropped(rate)
+    kept = torch.from_numpy(noise).clamp(last, last + 1).sub_(last)  # far sooner than a comparison
+    return kept.view(like.shape).to(like.dtype).mul_(1 / (1 - rate))
+
+
+def _mask(like: Tensor, rate: float) -> Tensor:
+    return mask_of(draw_noise(like.numel()), like, rate)
 
 
 def dropped(x: Tensor, rate: float) -> Tensor:

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
 from fastdt._engine import TrainingKernels
 from fastdt._util.instruction_set import instruction_set
-from fastdt.training.parts.dropout import draw_noise, last_dropped
+from fastdt.training.parts.dropout import draw_noise, last_dropped, mask_of
 
 _LANES = 16  # Every width must be a multiple of this.
 _FEWEST_ROWS = 128  # With fewer rows, packing the weights on each call costs more than it saves.
@@ -33,14 +34,14 @@ def suits(x: Tensor, *widths: int) -> bool:
     )
 
 
-def suits_product(x: Tensor, weight: Tensor) -> bool:
-    return suits(x, *weight.shape) and x.numel() >= _FEWEST_ROWS * x.shape[-1]
+def suits_product(x: Tensor, *widths: int) -> bool:
+    return suits(x, *widths) and x.numel() >= _FEWEST_ROWS * x.shape[-1]
 
 
 def can_bypass(layer: nn.Module) -> bool:
     """Whether a call uses only the layer's weight and bias, with no hook or adapter."""
     hooked = layer._forward_pre_hooks or layer._forward_hooks or layer._backward_hooks
-    return type(layer) in (nn.Linear, nn.Conv2d) and not hooked
+    return type(layer) in (nn.Linear, nn.Conv2d, nn.LayerNorm) and not hooked
 
 
 def _is_transformed() -> bool:
@@ -76,7 +77,7 @@ def _product(
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    if suits_product(x, weight):
+    if suits_product(x, *weight.shape):
         return _Linear.apply(*contiguous(x.flatten(0, -2), weight, bias)).unflatten(0, x.shape[:-1])
     return functional.linear(x, weight, bias)
 
@@ -190,6 +191,11 @@ class ReluConv(_Fused):
         return torch.conv2d(images, weight, bias, ctx.stride).relu()
 
 
+def _weight_noise(size: int) -> NDArray[np.int16]:
+    """The noise that `dropped` would draw, padded by one vector."""
+    return np.append(draw_noise(size), np.zeros(_LANES, np.int16))
+
+
 class Attention(_Fused):
     """`masked_attention`, one head at a time in the cache, and only as far as each query sees."""
 
@@ -202,9 +208,7 @@ class Attention(_Fused):
         """The queries, keys and values must be contiguous."""
         (n_rows, n_queries, n_heads, _), n_keys = queries.shape, keys.shape[1]
         visible = visible.expand(n_rows, 1, n_queries, n_keys).contiguous()
-        noise = None
-        if dropout:  # This is the noise that `dropped` would draw, padded by one vector.
-            noise = np.append(draw_noise(n_heads * visible.numel()), np.zeros(_LANES, np.int16))
+        noise = _weight_noise(n_heads * visible.numel()) if dropout else None
         attended = torch.empty_like(queries)
         weights = queries.new_empty(n_rows, n_heads, n_queries, n_keys + -n_keys % _LANES)
         ctx.save_for_backward(queries, keys, values, attended, weights, visible)
@@ -231,3 +235,69 @@ class Attention(_Fused):
         scores = (queries @ keys.mT / math.sqrt(keys.shape[-1])).where(visible, -math.inf)
         kept = weights[..., : keys.shape[2]] > 0
         return (scores.softmax(-1) * kept * ctx.scale @ values).transpose(1, 2)
+
+
+class OneHeadBlock(_Fused):
+    """A whole block with layer norms first, one head and a ReLU, in one call each way."""
+
+    n_inputs = 13
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        """Takes x [B, N, D] and the block's parameters, all contiguous, and then its settings.
+
+        `wanted` must pick evenly spaced tokens, even from one window to the next.
+        """
+        *inputs, visible, ctx.dropout, ctx.wanted, ctx.eps = arguments
+        x, hidden_width = inputs[0], inputs[-2].shape[1]
+        (n_rows, n_tokens, width), n_wanted = x.shape, visible.shape[2]
+        visible = visible.expand(n_rows, 1, n_wanted, n_tokens).contiguous()
+        output = x.new_empty(n_rows, n_wanted, width)
+        ctx.noise, ctx.scale = None, 1 / (1 - ctx.dropout)
+        if ctx.dropout:
+            sizes = [output.numel()] * 2
+            ctx.noise = [_weight_noise(visible.numel()), *map(draw_noise, sizes)]
+        shapes = [  # of what csrc/simd/training.h says that the forward pass leaves
+            (2, width, width),
+            *[x.shape] * 2,
+            *[output.shape] * 3,
+            (n_rows, n_wanted, hidden_width),
+            (n_rows, 1, n_wanted, n_tokens + -n_tokens % _LANES),
+        ]
+        saved = *inputs, *map(x.new_empty, shapes), visible
+        ctx.save_for_backward(*saved)
+        ctx.n_reached = np.empty((n_rows, n_wanted), np.int32)
+        _kernels().run_block(OneHeadBlock._described(ctx, saved), _array(visible), _array(output))
+        return output
+
+    @staticmethod
+    def gradients(ctx: Any, grad_output: Tensor, *saved: Tensor) -> tuple[Tensor, ...]:
+        gradients = tuple(map(torch.empty_like, saved[: OneHeadBlock.n_inputs]))
+        at_output, at_x, *at_layers = map(_array, (grad_output.contiguous(), *gradients))
+        block = OneHeadBlock._described(ctx, saved)
+        _kernels().run_block_backward(block, at_output, at_x, at_layers)
+        return gradients
+
+    @staticmethod
+    def _described(ctx: Any, saved: tuple[Tensor, ...]) -> tuple[Any, ...]:
+        x, *arrays = map(_array, saved[:-1])
+        layers, left = arrays[:12], [*arrays[12:], ctx.n_reached]
+        dropout = ctx.noise, last_dropped(ctx.dropout), ctx.scale
+        return x, layers, left, *dropout, ctx.eps, range(x.shape[1])[ctx.wanted].start
+
+    @staticmethod
+    def plain(ctx: Any, *tensors: Tensor) -> Tensor:
+        *_, weights, visible, x = tensors[:-12]
+        norm, qkv, out, mlp_norm, mlp_in, mlp_out = zip(
+            tensors[-12::2], tensors[-11::2], strict=True
+        )
+
+        def dropped(update: Tensor, index: int) -> Tensor:
+            return update * mask_of(ctx.noise[index], update, ctx.dropout) if ctx.noise else update
+
+        normed = functional.layer_norm(x, x.shape[-1:], *norm, ctx.eps)
+        queries, *rest = functional.linear(normed, *qkv).unsqueeze(2).chunk(3, -1)
+        attended = Attention.plain(ctx, x, weights, visible, queries[:, ctx.wanted], *rest)
+        x = x[:, ctx.wanted] + dropped(functional.linear(attended.squeeze(2), *out), 1)
+        normed = functional.layer_norm(x, x.shape[-1:], *mlp_norm, ctx.eps)
+        return x + dropped(ReluMlp.plain(ctx, x, normed, *mlp_in, *mlp_out), 2)

@@ -2,6 +2,7 @@
 
 import math
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -60,6 +61,30 @@ class FusedStateEncoder(StateEncoder):
 class FusedBlock(Block):
     linear = staticmethod(fused.linear)
 
+    def forward(
+        self,
+        x: Tensor,
+        visible: Tensor,
+        dropout: float = 0.0,
+        wanted: slice = ALL_TOKENS,
+        both_ways: bool = False,
+    ) -> Tensor:
+        attention = self.attention_norm, self.qkv, self.attention_out
+        layers: tuple[Any, ...] = *attention, self.mlp_norm, self.mlp_in, self.mlp_out
+        if not (self._is_one_kernel(x, wanted) and all(map(fused.can_bypass, layers))):
+            return super().forward(x, visible, dropout, wanted, both_ways)
+        inputs = fused.contiguous(x, *(p for layer in layers for p in (layer.weight, layer.bias)))
+        return fused.OneHeadBlock.apply(*inputs, visible, dropout, wanted, self.spec.norm_eps)
+
+    def _is_one_kernel(self, x: Tensor, wanted: slice) -> bool:
+        spec, tokens = self.spec, range(x.shape[1])
+        return (
+            (spec.n_heads, spec.activation) == (1, "relu")
+            and not (spec.post_norm or spec.gated or spec.gated_mlp or spec.scores_by_distance)
+            and fused.suits_product(x, spec.width, spec.hidden_width)
+            and len(tokens[wanted]) * tokens[wanted].step == len(tokens) <= _FEW_KEYS
+        )
+
     def attention(
         self,
         queries: Tensor,
@@ -107,7 +132,7 @@ class FusedBlock(Block):
             return super().mlp(x)
         rows = x.flatten(0, 1)
         fusable = fused.can_bypass(first) and fused.can_bypass(second)
-        if fusable and fused.suits_product(x, first.weight):
+        if fusable and fused.suits_product(x, *first.weight.shape):
             inputs = fused.contiguous(rows, first.weight, first.bias, second.weight, second.bias)
             return fused.ReluMlp.apply(*inputs).view(x.shape)
         return second(first(rows).relu_()).view(x.shape)
