@@ -16,10 +16,13 @@ def onnx_int8(exported: bytes) -> bytes:
 
     model = onnx.load_from_string(exported)
     del model.graph.value_info[:]  # The quantiser transposes weights, and leaves their old shapes.
+    factors = {node.input[1] for node in model.graph.node if node.op_type == "MatMul"}
+    # It cannot run a stack of matrices that has a scale for each channel.
+    per_channel = all(len(x.dims) == 2 for x in model.graph.initializer if x.name in factors)
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "int8.onnx")
         # Without VNNI, its sums saturate unless the weights have 7 bits. The speed is the same.
-        quantize_dynamic(model, file, ["MatMul"], per_channel=True, reduce_range=True)
+        quantize_dynamic(model, file, ["MatMul"], per_channel=per_channel, reduce_range=True)
         return file.read_bytes()
 
 
