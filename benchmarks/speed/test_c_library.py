@@ -18,9 +18,10 @@ import pytest
 
 from benchmarks.cases import checkpoint_of
 from benchmarks.harness import ACTING, SETTLE, latencies, take_turns
-from benchmarks.peers.runtimes import peer_graphs
+from benchmarks.peers.runtimes import window_graphs
 from benchmarks.peers.trimmed import WindowLoop, check_same_actions
 from benchmarks.speed.common import RUNTIMES, confined_to, require
+from benchmarks.speed.contest import fastest_peer
 from fastdt import Policy
 from fastdt.latency import Stopwatch, measure, synthetic_inputs
 from support.builds import built, run
@@ -171,18 +172,20 @@ def other_work():
 def test_one_kilohertz(benchmark, conclude, checkpoint, c_calls, loaded):
     require("transformers", *RUNTIMES)
     inputs, period, watches = synthetic_inputs(checkpoint), 0.001, {}
-    for runtime, setup, graph in peer_graphs(checkpoint, None, CORES):
-        watches[f"{runtime}, {setup}"] = watch = Stopwatch(WindowLoop(checkpoint, None, graph).act)
-        check_same_actions(checkpoint, None, watch)
+    for peer, graph in window_graphs(checkpoint, None, CORES).items():
+        if peer.precision == "float32":  # as fastdt is here
+            watches[peer] = Stopwatch(WindowLoop(checkpoint, None, graph).act)
+            check_same_actions(checkpoint, None, watches[peer])
 
     n_calls = round(LOOP_SECONDS / period / ROUNDS)
     with other_work() if loaded else nullcontext():
-        trials = latencies(watches, inputs, period, ACTING._replace(seconds=0.1))
-        peer = min(trials, key=lambda name: trials[name].p50)
+        peer, _ = fastest_peer(latencies(watches, inputs, period, ACTING), narrow=False)
         watches[peer].pause = 0
         turns = {
             "fastdt": partial(c_calls, n_calls, period=period),
-            peer: partial(fixed_rate, watches[peer].act, inputs, n_calls // 5, period=period),
+            f"{peer.runtime}, {peer.setup}": partial(
+                fixed_rate, watches[peer].act, inputs, n_calls // 5, period=period
+            ),
         }
         table, figures = tails(benchmark.pedantic(take_turns, (turns, ROUNDS, SETTLE)))
     conclude(f"at 1 kHz on {CORES} cores{f'; {LOAD}' * loaded}\n{table}", **figures)
