@@ -1,5 +1,8 @@
 // The integer dot products of each instruction set. A 32-bit word holds two 16-bit values or four
 // 8-bit ones, and each lane adds the products of one word of activations and one of weights.
+//
+// Several are assembly because, given intrinsics, GCC reorders and copies a tile's sums until it
+// runs out of registers.
 
 // NEON's dot product takes operands of one signedness, so there 128 is added to each 8-bit weight.
 #if defined(FASTDT_NEON_DOT)
@@ -29,12 +32,15 @@ FASTDT_INLINE Words broadcast(const std::uint32_t& word) {
   Words words;
   asm("vbroadcastss %1, %0" : "=v"(words) : "m"(word));
   return words;
+#elif defined(__aarch64__)
+  Words words;
+  asm volatile("ld1r {%0.4s}, %1" : "=w"(words) : "Q"(word));
+  return words;
 #else
   return Words{} + word;
 #endif
 }
 
-// Left to itself, the compiler reorders and copies a tile's sums, and runs out of registers.
 FASTDT_INLINE Words add_in_place(Words sums, Words terms) {
 #if defined(__x86_64__) && FASTDT_LANES > 4
   asm("vpaddd %1, %0, %0" : "+v"(sums) : "v"(terms));
@@ -46,13 +52,15 @@ FASTDT_INLINE Words add_in_place(Words sums, Words terms) {
 
 FASTDT_INLINE Words add_int16_dot(Words sums, Words a, Words b) {
 #if defined(FASTDT_VNNI)
-  return (Words)FASTDT_VNNI(dpwssd)((Register)sums, (Register)a, (Register)b);
+  FASTDT_VNNI(vpdpwssd, sums, a, b);
+  return sums;
 #elif defined(__x86_64__)
   return add_in_place(sums, (Words)FASTDT_X86(madd_epi16)((Register)a, (Register)b));
 #elif defined(__aarch64__)
-  const int32x4_t first =
-      vmlal_laneq_s16((int32x4_t)sums, vmovn_s32((int32x4_t)b), (int16x8_t)a, 0);
-  return (Words)vmlal_laneq_s16(first, vshrn_n_s32((int32x4_t)b, 16), (int16x8_t)a, 1);
+  asm volatile("smlal %0.4s, %1.4h, %3.h[0]\n smlal %0.4s, %2.4h, %3.h[1]"
+               : "+&w"(sums)
+               : "w"(vmovn_u32((uint32x4_t)b)), "w"(vshrn_n_u32((uint32x4_t)b, 16)), "x"(a));
+  return sums;
 #else
   return sums + (Words)(((Ints)(a << 16) >> 16) * ((Ints)(b << 16) >> 16)) +
          (Words)(((Ints)a >> 16) * ((Ints)b >> 16));
@@ -62,9 +70,11 @@ FASTDT_INLINE Words add_int16_dot(Words sums, Words a, Words b) {
 // The activations `a` are unsigned. In both functions they are the same in every lane.
 FASTDT_INLINE Words add_int8_dot(Words sums, Words a, Words b) {
 #if defined(FASTDT_VNNI)
-  return (Words)FASTDT_VNNI(dpbusd)((Register)sums, (Register)a, (Register)b);
+  FASTDT_VNNI(vpdpbusd, sums, a, b);
+  return sums;
 #elif defined(FASTDT_NEON_DOT)
-  return (Words)vdotq_u32((uint32x4_t)sums, (uint8x16_t)b, (uint8x16_t)a);
+  asm volatile("udot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));
+  return sums;
 #elif defined(__x86_64__) && FASTDT_LANES > 4
   // These sums of two products cannot saturate: see int8_weight_scaling.
   const auto pairs = (Words)FASTDT_X86(maddubs_epi16)((Register)a, (Register)b);

@@ -27,6 +27,7 @@ void check_beams();
 void check_buffer();
 void check_kernels();
 void check_integer_kernels(const fastdt::simd::Kernels& kernels);
+void check_emulated_vnni();
 void check_training();
 void check_engine();
 void check_program(const char* path);

@@ -182,4 +182,5 @@ void check_kernels() {
     check_integer_kernels(*kernels);
     std::printf("%s kernels agree\n", kernels->name);
   }
+  check_emulated_vnni();
 }
