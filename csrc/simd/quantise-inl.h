@@ -9,6 +9,7 @@
 // Rounding adds at most sqrt(kQuantisedInputs) / 2 to this norm.
 constexpr float kInt16Norm = 46'300;
 constexpr float kInt16Peak = 32'767;
+constexpr float kInt16SafePeak = 4'092;  // kInt16Norm / sqrt(kQuantisedInputs)
 // A block's range counts as at least this, so that its reciprocal is finite.
 constexpr float kSmallestRange = 1e-30f;
 constexpr int kBlockVectors = kQuantisedInputs / kLanes;
@@ -76,7 +77,7 @@ FASTDT_INLINE Scaling int16_scaling(const float* values) {
   const float total = sum_of_lanes(squares[0] + squares[1])[0];
   // Outside this range the squares may overflow or vanish, so the peak alone must bound the norm.
   if (!(total > 1e-30f && total < 1e38f)) {
-    return scaling_of(peak, 4'092, total == total ? 0 * peak : total);
+    return scaling_of(peak, kInt16SafePeak, total == total ? 0 * peak : total);
   }
   const float step = std::max(peak * (1 / kInt16Peak), __builtin_sqrtf(total) * (1 / kInt16Norm));
   return {1 / step, step};
@@ -175,8 +176,8 @@ void pack_block(const PackedWeights& weights, int index, const float* values, Ro
     round_block<Packing::kInt16>(values, scaling.scale, 0, block);
   } else {
     round_block<Packing::kInt8>(values, scaling.scale, 0, block);
-    *column[1] =
-        sum_of_bytes(block, kQuantisedInputs, 0x80) - 0x80 * kQuantisedInputs;  // as signed bytes
+    // Toggling a signed byte's top bit adds 128 to it.
+    *column[1] = sum_of_bytes(block, kQuantisedInputs, 128) - 128 * kQuantisedInputs;
   }
   for (int k = 0; k < n_words; ++k) {
     const std::uint32_t word = block.words[k] ^ (int16 ? 0 : kWeightOffset * 0x01010101u);
