@@ -54,6 +54,7 @@ def _upgrade_version_3(model: dict[str, Any], acting: dict[str, Any]) -> None:
     if model["kind"] == "traced":
         model.update(kind="compiled", compiled_attention="window", compiled_history=None)
         model.update(return_token=True, reward_head=False, lstm=False)
+        model["n_bytes"] -= 4  # its program ended with a flag that was never set
 
 
 def read_specs(header: dict[str, Any]) -> tuple[PolicySpec, ActingSpec]:
@@ -140,10 +141,11 @@ class Checkpoint:
                 text = (stored.metadata() or {}).get(_HEADER_KEY)
                 if text is None:
                     return None
-                return cls(
-                    *read_specs(json.loads(text)),
-                    {name: stored.get_tensor(name) for name in stored.keys()},  # noqa: SIM118
-                )
+                model, acting = read_specs(header := json.loads(text))
+                weights = {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
+            if header["format_version"] == 3 and isinstance(model, CompiledSpec):
+                weights["program"] = weights["program"][:-4]
+            return cls(model, acting, weights)
         except (SafetensorError, KeyError, TypeError, RecursionError) as error:
             raise ValueError(f"{file} is truncated or damaged ({error})") from None
         except ValueError as error:

@@ -44,12 +44,16 @@ def test_a_checkpoint_is_one_file_under_any_name(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["checkpoint_v1", "checkpoint_v2", "checkpoint_v3", "trajectory_v1", "traced_v3"]
+    "name",
+    [
+        *(f"checkpoint_v{version}.safetensors" for version in (1, 2, 3, 4)),
+        *("trajectory_v1.safetensors", "traced_v3.safetensors", "program_v1.fastdt"),
+    ],
 )
 @pytest.mark.parametrize("saved_again", [False, True])
 def test_every_version_keeps_opening(tmp_path, name, saved_again):
-    recorded = json.loads((STORED / f"{name}.json").read_text())
-    policy = Policy.load(STORED / f"{name}.safetensors")
+    recorded = json.loads((STORED / name).with_suffix(".json").read_text())
+    policy = Policy.load(STORED / name)
     if saved_again:
         policy = Policy.load(policy.save(tmp_path))
     episode = recorded["observations"], recorded["rewards"]

@@ -5,6 +5,7 @@
 #include "bindings/graphs.h"
 #include "engine/cpu_engine.h"
 #include "program/reader.h"
+#include "program/rules.h"
 
 namespace fastdt {
 

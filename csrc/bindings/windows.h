@@ -10,6 +10,7 @@
 #include "bindings/exclusive.h"
 #include "engine/step_windows.h"
 #include "program/reader.h"
+#include "program/rules.h"
 
 namespace fastdt {
 

@@ -47,7 +47,8 @@ Contents parse(Bytes bytes, const std::string& name, const fastdt_options& optio
     auto [rules, code] = read_program_file(bytes);
     auto program = read_program(code, fastest_kernels(), Precision(options.precision));
     require_valid(rules.n_inputs() == program->n_inputs &&
-                      rules.n_outputs() == program->outputs.width && !rules.reads_rewards,
+                      rules.n_outputs() == program->outputs.width && !rules.reads_rewards &&
+                      (!rules.sample || rules.gives_distribution()),
                   "rules");
     return {std::move(rules), std::move(program)};
   } catch (const std::invalid_argument& error) {

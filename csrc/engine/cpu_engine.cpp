@@ -120,7 +120,8 @@ void CpuEngine::remember(const StepBatch& steps) {
     embed_new_tokens(steps, first, end, runner);
   });
   for (int row = 0; row < steps.n_rows; ++row) {
-    progress_[steps.env_ids[row]] = {steps.timesteps[row] + 1, program_->window.ops.empty()};
+    progress_[steps.env_ids[row]] = {steps.timesteps[row] + 1,
+                                     program_->window.ops.empty() || program_->window_steps == 1};
   }
 }
 

@@ -196,8 +196,6 @@ void Program::check() const {
   in_final.fits({0, n_carried});
   in_final.fits(outputs);
   require_valid(!prefix || !padding.empty(), "prefix");
-  require_valid(!rules || (rules->n_inputs() == n_inputs && rules->n_outputs() == outputs.width),
-                "rules");
 }
 
 }  // namespace fastdt

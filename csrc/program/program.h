@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "program/arena.h"
-#include "program/rules.h"
 #include "simd/kernels.h"
 
 namespace fastdt {
@@ -199,7 +198,6 @@ class Program {
   bool sliding, prefix = false;
   int n_action_tokens = 1;
   std::span<const float> padding;
-  std::optional<EpisodeRules> rules;
 
  private:
   // How a product's weights are stored at this program's precision.

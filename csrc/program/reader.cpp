@@ -146,7 +146,6 @@ std::unique_ptr<Program> program_from(Stream& in, std::size_t n_bytes, const sim
   program.sliding = in.flag();
   program.n_action_tokens = in.integer();
   program.prefix = in.flag();
-  if (in.flag()) program.rules = read_rules(in);
   program.finish();
   return result;
 }

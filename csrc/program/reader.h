@@ -9,6 +9,7 @@
 #include <span>
 
 #include "program/program.h"
+#include "program/stream.h"
 
 namespace fastdt {
 

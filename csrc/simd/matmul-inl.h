@@ -248,14 +248,39 @@ FASTDT_INLINE void multiply_bfloat16(Tile block, int n_rows, int n_inputs) {
   multiply_block<false>(block, n_rows, n_inputs);
 }
 
+// A single tile reads each weight only once, so blocks would gain nothing and would interrupt the
+// sequential read. Its panels are so quick that setting up a whole Tile for each would show.
+FASTDT_INLINE void multiply_few_rows(const PackedWeights& weights, const Product& product,
+                                     int first_panel, int end_panel) {
+  const int first = first_panel * weights.panel_width;
+  const int end = std::min(end_panel * weights.panel_width, weights.outputs);
+  Tile tile{.a = product.source,
+            .b_vector = kLanes,
+            .depth = weights.inputs,
+            .c = product.target,
+            .accumulate = product.accumulate,
+            .relu = product.activation == Activation::kRelu};
+  for (std::ptrdiff_t column = first; column < end; column += weights.panel_width) {
+    tile.width = std::min<int>(weights.panel_width, end - column);
+    tile.b = weights.panels + column * tile.depth;
+    tile.b_row = tile.prefetch_step = (tile.width + kLanes - 1) / kLanes * kLanes;
+    tile.c.data = product.target.data + column;
+    tile.bias = weights.bias + column;
+    tile.prefetch_from = tile.b + kStreamAhead;
+    multiply(tile, product.n_rows);
+  }
+  if (tile.relu) return;
+  activate(product.target.from(0, first), product.n_rows, end - first, product.activation);
+}
+
 void linear(const PackedWeights& weights, const Product& product, int first_panel, int end_panel) {
+  if (weights.packing == Packing::kDense && product.n_rows <= kTileRows) {
+    return multiply_few_rows(weights, product, first_panel, end_panel);
+  }
   const int depth = weights.depth();
   const int per_word = inputs_per_word(weights.packing);
   int block_depth = kHasBfloat16Dot ? kBlockDepth : kBlockDepth / per_word;
   if (weights.packing == Packing::kSparseInput) block_depth = kSparseDepth;
-  // A single tile reads each weight only once, so blocks would gain nothing and would interrupt the
-  // sequential read.
-  if (weights.packing == Packing::kDense && product.n_rows <= kTileRows) block_depth = depth;
   const bool relu = product.activation == Activation::kRelu;
   for (int panel = first_panel; panel < end_panel; ++panel) {
     const std::ptrdiff_t column = std::ptrdiff_t{panel} * weights.panel_width;

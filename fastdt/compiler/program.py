@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fastdt.compiler.ops import Columns, Floats, Linear, Op
-from fastdt.compiler.rules import EpisodeRules
 
 
 class CacheShape(NamedTuple):
@@ -60,7 +59,6 @@ class Program:
     # Whether the padding always has `window_steps` - `context` steps, however full the window is.
     # That makes room for a prompt, whose values the ops look up by slot.
     prefix: bool = False
-    rules: EpisodeRules | None = None  # a policy's
 
     @property
     def stages(self) -> dict[str, Stage]:

@@ -1,12 +1,10 @@
 """A program's bytes, as Python and C++ read them."""
 
 import random
-from dataclasses import replace
 
 import pytest
 
 from fastdt._engine import check_program
-from fastdt.compiler import compile_policy
 from fastdt.compiler.binary import decode, encode
 from fastdt.compiler.program import Program
 from fastdt.compiler.rules import EpisodeRules
@@ -22,14 +20,10 @@ def test_decoding_undoes_encoding(seed):
     assert encode(decode(data, Program)) == data
 
 
-def test_a_program_must_fit_its_rules():
+def test_rules_keep_their_text():
     checkpoint = random_checkpoint(observation_keys=[{"name": "größe", "shape": [5]}])
     rules = EpisodeRules.of(checkpoint.model, checkpoint.acting)
-    program = replace(compile_policy(checkpoint.model, checkpoint.weights), rules=rules)
-    check_program(encode(program))
-    assert decode(encode(program), Program).rules == rules
-    with pytest.raises(ValueError, match="bad rules"):
-        check_program(encode(replace(program, rules=replace(rules, reward_head=True))))
+    assert decode(encode(rules), EpisodeRules) == rules
 
 
 def test_every_truncation_is_refused():

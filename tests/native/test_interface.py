@@ -1,6 +1,7 @@
 """Each function of fastdt.h does what fastdt.Policy does, and fails as the header says."""
 
 import ctypes
+import json
 import sys
 import threading
 import tomllib
@@ -305,3 +306,11 @@ libc.pthread_setattr_default_np(attributes)
 print(fastdt.fastdt_load(sys.argv[2].encode(), None, ctypes.byref(ctypes.c_void_p())))
 """
     assert int(run(sys.executable, "-c", script, library()._name, save())) == Status.SYSTEM_ERROR
+
+
+def test_the_stored_program_file_keeps_opening():
+    file = ROOT / "tests" / "stored" / "program_v1.fastdt"
+    recorded, policy = json.loads(file.with_suffix(".json").read_text()), CPolicy(file)
+    steps = zip(recorded["observations"], [0, *recorded["rewards"]], strict=False)
+    actions = [policy.act(np.float32([obs]), [reward]) for obs, reward in steps]
+    assert_close(np.reshape(actions, (-1, 3)), recorded["actions"])
