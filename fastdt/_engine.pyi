@@ -80,7 +80,7 @@ class Actor:
 
     # It is called once, with `Health.out_of_range`, after the first step that adds to that.
     on_out_of_range: Callable[[dict[str, int]], None] | None
-    # Whether a step keeps the GIL, rather than wait for another thread to give it back.
+    # Whether a paced step keeps the GIL, rather than wait for another thread to give it back.
     keeps_gil: bool
 
     def act(

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastdt._engine import Actor, CpuEngine
-from fastdt._util.gil import quick_thread_switches
+from fastdt._util.gil import sharing_the_gil
 from fastdt._util.plain_data import convert, whole_number
 from fastdt.checkpoint import Checkpoint
 from fastdt.compiler.binary import encode
@@ -173,7 +173,7 @@ class Policy:
         """
         for name in facts.keys() & _KEPT_BY_SWAP:
             raise TypeError(f"swap takes no {name}: the running policy's stays")
-        with self._changing_model, quick_thread_switches():
+        with self._changing_model, sharing_the_gil():
             actor, old = self._host_actor, self._checkpoint.acting
             actor.keeps_gil = True
             try:

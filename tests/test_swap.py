@@ -1,6 +1,5 @@
 """After a swap, the actions are those of the new model given the same history."""
 
-import sys
 import threading
 import time
 from dataclasses import replace
@@ -114,7 +113,7 @@ def test_a_swap_keeps_the_sampling_and_its_random_numbers(variant):
 @pytest.mark.parametrize("pause", [0, 0.001])
 def test_swaps_from_another_thread_take_over_between_two_calls(variant, pause):
     checkpoints = [random_checkpoint(ALL[variant], seed) for seed in (0, 1)]
-    policy, interval = Policy(checkpoints[0]), sys.getswitchinterval()
+    policy = Policy(checkpoints[0])
     swapper = threading.Thread(target=lambda: [policy.swap(x) for x in checkpoints * 3])
     episode, actions, reward = random_episode(ALL[variant], 50), [], None
     swapper.start()
@@ -124,7 +123,7 @@ def test_swaps_from_another_thread_take_over_between_two_calls(variant, pause):
         reward = episode.rewards[step]
         time.sleep(pause * swapping)
     policy.prepare()
-    assert policy.health().swaps >= 2 and sys.getswitchinterval() == interval
+    assert policy.health().swaps >= 2
     for played in np.reshape(actions, (-1, 50, *np.shape(actions)[1:])):
         errors = [abs(following(x, episode, played) - played).reshape(50, -1) for x in checkpoints]
         assert np.max(errors, 2).min(0).max() < 1e-4  # each action is one model's or the other's

@@ -106,7 +106,10 @@ class BoundActor {
 
   template <typename Work>
   void run(const Work& work) {
-    native_ && !keeps_gil ? without_gil(work) : work();
+    // A loop without pauses must release the GIL here, or the other thread would never get it.
+    const bool keeps = keeps_gil && Clock::now() - last_end_ > std::chrono::microseconds(200);
+    native_ && !keeps ? without_gil(work) : work();
+    if (keeps_gil) last_end_ = Clock::now();
   }
 
   // The part of a step that comes after its observations.
@@ -204,6 +207,7 @@ class BoundActor {
   Actor actor_;
   const std::vector<py::ssize_t> observation_shape_, action_shape_;
   const bool batched_, native_;
+  Clock::time_point last_end_{};
 };
 
 }  // namespace fastdt

@@ -6,6 +6,8 @@
 namespace fastdt {
 namespace {
 
+constexpr int kMostSetbacks = 8;
+
 EpisodeRules checked(EpisodeRules rules, int num_envs) {
   if (num_envs < 1) throw std::invalid_argument("num_envs must be at least 1");
   rules.check();
@@ -115,11 +117,13 @@ void Actor::swap(EpisodeRules next, std::shared_ptr<Engine> engine) {
 
   const std::lock_guard lock(swap_mutex_);
   History::Buffer buffer = episodes_.history().buffer();
-  // The episodes go on meanwhile, so this repeats for as long as it gains on them.
-  for (std::int64_t before = INT_MAX;;) {
+  // The episodes go on meanwhile. This repeats until no step has come, or it stops gaining on them.
+  std::int64_t before = INT_MAX;
+  for (int n_setbacks = 0; n_setbacks < kMostSetbacks;) {
     const std::int64_t behind = model->replay(episodes_.history(), buffer);
     model->engine->prepare();
-    if (behind == 0 || 10 * behind > 9 * std::exchange(before, behind)) break;
+    if (behind == 0) break;
+    n_setbacks += 10 * behind > 9 * std::exchange(before, behind);
   }
   newest_ = models_.emplace_back(std::move(model)).get();
   std::erase_if(models_, [this, in_use = in_use_.load()](const std::unique_ptr<Model>& each) {

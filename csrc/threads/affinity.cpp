@@ -2,7 +2,10 @@
 
 #include <pthread.h>
 #include <signal.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
+#include <cstdint>
 #include <utility>
 
 namespace fastdt {
@@ -54,6 +57,19 @@ void set_scheduling_policy(std::span<std::thread> workers, int policy) {
 }
 
 }  // namespace
+
+void ask_for_short_time_slices() {
+  struct {  // the kernel's sched_attr, which older C libraries do not declare
+    std::uint32_t size, policy;
+    std::uint64_t flags;
+    std::int32_t nice, priority;
+    std::uint64_t runtime, deadline, period;
+  } attributes{};
+  if (syscall(SYS_sched_getattr, 0, &attributes, sizeof attributes, 0) != 0) return;
+  if (attributes.policy != SCHED_OTHER) return;
+  attributes.runtime = 650'000;  // nanoseconds: under every default, and enough for a small prefill
+  syscall(SYS_sched_setattr, 0, &attributes, 0);
+}
 
 void OwnAffinity::move_to(int core) {
   cpu_set_t current;
@@ -107,6 +123,7 @@ void StallMigration::migrate_if_stalled() {
 
 #else
 
+void ask_for_short_time_slices() {}
 void WorkerAffinity::avoid_callers_core(std::span<std::thread>) {}
 StallMigration::~StallMigration() = default;
 void StallMigration::migrate_if_stalled() {}

@@ -15,6 +15,9 @@ namespace fastdt {
 // Call it first in each new thread. `name` is what tools such as top show.
 void set_up_own_thread(const char* name);
 
+// From Linux 6.12 on, lets the calling thread preempt others of its priority when it wakes up.
+void ask_for_short_time_slices();
+
 // The CPU time that a thread has used, or 0 if it has ended.
 Clock::duration cpu_time(clockid_t clock);
 

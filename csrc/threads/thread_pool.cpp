@@ -122,6 +122,7 @@ bool ThreadPool::try_run_task(int thread) {
 // The branches are the header's five actions, in order.
 void ThreadPool::worker_loop(int thread) {
   set_up_own_thread("fastdt");
+  ask_for_short_time_slices();
   Clock::time_point spin_until{};
   WakeSchedule schedule{};
   for (Backoff backoff; !stopping_;) {

@@ -1,25 +1,32 @@
 """Lets a thread do long work in Python beside a control loop."""
 
 import sys
-import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_SHORT_INTERVAL = 20e-6  # seconds; Python's default of 5 ms is several periods of a fast loop
-
-_lock = threading.Lock()
-_usual_intervals: list[float] = []  # the first is the program's own
+_LONGEST_TURN = 150e-6  # seconds; Python's own 5 ms is several periods of a fast loop
 
 
 @contextmanager
-def quick_thread_switches() -> Iterator[None]:
-    """Meanwhile, a thread that wants the GIL gets it almost at once."""
-    with _lock:
-        _usual_intervals.append(sys.getswitchinterval())
-        sys.setswitchinterval(min(_SHORT_INTERVAL, _usual_intervals[0]))
+def sharing_the_gil() -> Iterator[None]:
+    """Meanwhile this thread often gives up the GIL, so that the others seldom wait long for it.
+
+    A shorter switch interval would also take the GIL from them, in the middle of their work.
+    """
+    turn_ends = 0.0
+
+    def on_each_call(*_: object) -> None:
+        nonlocal turn_ends
+        if time.perf_counter() > turn_ends:
+            time.sleep(1e-6)  # long enough for a waiting thread to wake up and take it
+            turn_ends = time.perf_counter() + _LONGEST_TURN
+
+    if sys.getprofile() is not None:  # the user's profiler stays
+        yield
+        return
+    sys.setprofile(on_each_call)
     try:
         yield
     finally:
-        with _lock:
-            # Python keeps whole microseconds and rounds down, which must not shorten the interval.
-            sys.setswitchinterval(_usual_intervals.pop() + 1e-7)
+        sys.setprofile(None)

@@ -46,4 +46,5 @@ def fold_linears(graph: Graph) -> Graph:
 def compose(second: Linear, first: Linear) -> tuple[Array, Array]:
     """The weight and bias of `second` after `first`, in float64, so as to add no rounding."""
     weight = second.weight.astype(np.float64)
-    return weight @ first.weight, weight @ first.bias + second.bias
+    # Row by row: a matrix product wakes BLAS threads, which then spin beside the control loop.
+    return np.vecmat(weight, first.weight), weight @ first.bias + second.bias
