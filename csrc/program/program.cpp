@@ -22,7 +22,7 @@ std::uint32_t to_bfloat16(float value) {  // to nearest, ties to even
 
 }  // namespace
 
-float* Program::take(std::size_t n_floats, bool read_whole) {
+float* Program::take(std::size_t n_floats, bool read_whole, int weights_per_word) {
   if (next_allocation_) {
     require_valid(*next_allocation_ < allocations_.size() &&
                       allocations_[*next_allocation_].size() == n_floats,
@@ -30,7 +30,7 @@ float* Program::take(std::size_t n_floats, bool read_whole) {
     return allocations_[(*next_allocation_)++].data();
   }
   const std::span<float> block = allocations_.emplace_back(arena_.take(n_floats), n_floats);
-  if (read_whole) weight_bytes_ += weights_.emplace_back(block).size_bytes();
+  if (read_whole) weight_bytes_ += weights_per_word * weights_.emplace_back(block).size_bytes();
   return block.data();
 }
 
@@ -65,7 +65,7 @@ simd::PackedWeights Program::pack(std::span<const float> weight, std::span<const
     return (n + kernels.lanes - 1) / kernels.lanes * kernels.lanes;
   };
   const std::size_t depth = packed.depth(), size = depth * padded(outputs);
-  float* panels = take(size, /*read_whole=*/true);
+  float* panels = take(size, /*read_whole=*/true, simd::inputs_per_word(packing));
   packed.panels = panels;
   if (simd::is_integer(packing)) {
     kernels.integer->pack(packed, weight.data(), panels);

@@ -185,6 +185,7 @@ class Program {
   }
   // The weights that every step reads in full, so no tables, in the order of use.
   std::span<const std::span<const float>> weights() const { return weights_; }
+  // Their size in float32, which measures the work of a step at any precision.
   std::size_t weight_bytes() const { return weight_bytes_; }
 
   const simd::Kernels& kernels;
@@ -202,7 +203,7 @@ class Program {
  private:
   // How a product's weights are stored at this program's precision.
   simd::Packing packing(ProductHints hints, int inputs, int outputs) const;
-  float* take(std::size_t n_floats, bool read_whole);
+  float* take(std::size_t n_floats, bool read_whole, int weights_per_word = 1);
   void check() const;
   void find_groups(std::span<const float> slot_bias);
 

@@ -44,7 +44,7 @@ class CachedBlocks {
 
  private:
   // Any more than this would be evicted again before the call used it.
-  static constexpr std::size_t kMaxBytes = 8 << 20;
+  static constexpr std::size_t kMaxBytes = 16 << 20;
   static constexpr std::size_t kBytesPerNanosecond = 16;
 
   std::vector<Block> blocks_;
