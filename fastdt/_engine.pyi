@@ -1,6 +1,6 @@
 """Programs and rules are passed as `fastdt.compiler.binary.encode` gives them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -85,15 +85,21 @@ class Actor:
 
     def act(
         self,
-        obs: ArrayLike | Mapping[str, ArrayLike],
+        obs: Any,
         reward: ArrayLike | None,
         executed: ArrayLike | None,
         first: ArrayLike | None,
         env_ids: ArrayLike | None,
+        action_mask: ArrayLike | None = None,
         /,
     ) -> Any: ...
     def act_without_obs(
-        self, reward: ArrayLike | None, executed: ArrayLike | None, env_ids: ArrayLike | None, /
+        self,
+        reward: ArrayLike | None,
+        executed: ArrayLike | None,
+        env_ids: ArrayLike | None,
+        action_mask: ArrayLike | None,
+        /,
     ) -> Any: ...
     def check_swap(self, rules: bytes, /) -> None:
         """Raises a ValueError unless a model with these rules can go on with the episodes."""

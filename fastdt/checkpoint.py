@@ -51,6 +51,9 @@ def _upgrade_version_2(model: dict[str, Any], acting: dict[str, Any]) -> None:
 
 def _upgrade_version_3(model: dict[str, Any], acting: dict[str, Any]) -> None:
     acting.update(observation_names=(), action_names=(), data_low=None, data_high=None)
+    acting["action_space"] = None
+    if model["kind"] == "decision":
+        model["parts"] = ()
     if model["kind"] == "traced":
         model.update(kind="compiled", compiled_attention="window", compiled_history=None)
         model.update(return_token=True, reward_head=False, lstm=False)

@@ -46,8 +46,9 @@ class Replay:
             "speedup": {key: reference.latency_us[key] / self.latency_us[key] for key in PAUSES},
         }
         if self.checkpoint.model.head == "categorical":
-            same = self.outputs.argmax(1) == reference.outputs.argmax(1)
-            report["same_actions"] = float(same.mean())
+            space = self.checkpoint.acting.action_space_for(self.checkpoint.model)
+            same = space.best(self.outputs) == space.best(reference.outputs)
+            report["same_actions"] = float(same.all(1).mean())
         return report
 
 
@@ -141,8 +142,9 @@ def replay(
 ) -> Replay:
     """The policy is told the recorded actions, so that every engine sees the same history."""
     model, actions = checkpoint.model, [step.action for step in steps]
-    if model.head == "categorical":
-        actions = list(np.eye(model.n_actions)[actions])
+    space = checkpoint.acting.action_space_for(model)
+    if space.all_choices:
+        actions = [space.one_hot(action) for action in actions]
     policy = Policy(_with_logits(checkpoint), **options)
     outputs = [
         policy.act(step.observation, step.reward, first=step.first, executed=executed)
@@ -153,7 +155,12 @@ def replay(
         policy.reset()
         inputs = cycle((step.observation, step.reward) for step in steps)
         latency[pacing] = measure(policy.act, inputs, model.context, timed_steps, pause).p50
-    return Replay(checkpoint, options.get("precision", "float32"), np.array(outputs), latency)
+    return Replay(
+        checkpoint,
+        options.get("precision", "float32"),
+        np.reshape(outputs, (len(steps), -1)),
+        latency,
+    )
 
 
 def largest_action_difference(checkpoint: Checkpoint, **options: Any) -> float:
@@ -165,22 +172,24 @@ def largest_action_difference(checkpoint: Checkpoint, **options: Any) -> float:
         from fastdt.planning.self_check import largest_logit_difference
 
         return largest_logit_difference(checkpoint, EngineOptions(**options))
-    model, checkpoint = checkpoint.model, _with_logits(checkpoint)
+    model, space = checkpoint.model, checkpoint.acting.action_space_for(checkpoint.model)
+    checkpoint = _with_logits(checkpoint)
     policies = Policy(checkpoint, **options), Policy(checkpoint, device="reference")
     largest, executed = 0.0, None
     for observation, reward in islice(synthetic_inputs(checkpoint), 3 * model.context + 5):
         ours, plain = (policy.act(observation, reward, executed=executed) for policy in policies)
         largest = max(largest, float(np.abs(ours - plain).max()))
-        executed = np.eye(model.n_actions)[plain.argmax()] if model.head == "categorical" else plain
+        executed = space.one_hot(space.best(plain)) if space.all_choices else plain
     return largest
 
 
 def _with_logits(checkpoint: Checkpoint) -> Checkpoint:
     """Turns sampling off, and makes a discrete policy give logits and take one-hot actions."""
-    model = checkpoint.model
+    model, acting = checkpoint.model, replace(checkpoint.acting, sample=False)
     if model.head == "categorical":
         model = replace(model, head="linear")
-    return Checkpoint(model, replace(checkpoint.acting, sample=False), checkpoint.weights)
+        acting = replace(acting, action_space=None, action_names=())
+    return Checkpoint(model, acting, checkpoint.weights)
 
 
 def time_policy(

@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from fastdt.checkpoint import Checkpoint
+from fastdt.spec.spaces import is_composite
 
 Act = Callable[..., Any]  # (observation, reward) -> action
 
@@ -36,18 +37,22 @@ def synthetic_inputs(
     rng = np.random.default_rng(seed)
     rows = () if num_envs is None else (num_envs,)
 
+    spaces = acting.observation_spaces(model)
+
     def observation() -> Any:
-        if len(model.state_shape) == 3:
-            return rng.integers(0, 256, rows + model.state_shape, np.uint8)
-        flat = rng.normal(acting.state_mean, acting.state_std, rows + model.state_shape)
-        flat = flat[..., :-1] if acting.horizon else flat
-        keys = acting.observation_keys
-        if not keys:
-            return flat
-        parts = np.split(flat, np.cumsum([key.size for key in keys]), axis=-1)
-        return {
-            key.name: part.reshape(rows + key.shape) for key, part in zip(keys, parts, strict=False)
-        }
+        flat = rng.normal(acting.state_mean, acting.state_std, (*rows, model.state_size))
+        near = acting.observation_near(model, flat)
+        entries = near if is_composite(spaces) else {"": near}
+        for space in spaces:
+            shape = rows + space.shape
+            if space.kind == "image" or (
+                space.kind == "box" and len(space.shape) == 3
+            ):  # a traced model's may be one too
+                entries[space.name] = rng.integers(0, 256, shape, np.uint8)
+            elif space.all_choices:
+                choices = rng.integers(space.all_choices, size=(*rows, space.size))
+                entries[space.name] = (choices + space.all_starts).reshape(shape)
+        return entries.get("", entries)
 
     # Rewards that sum to nothing keep the return-to-go in its usual range for any length of run.
     rewards = [sign * acting.return_scale / 1000 for sign in (1, -1)] * 8

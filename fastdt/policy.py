@@ -7,7 +7,6 @@ import secrets
 import threading
 import warnings
 import weakref
-from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
 
@@ -257,30 +256,35 @@ class Policy:
 
     def act(
         self,
-        obs: ArrayLike | Mapping[str, ArrayLike],
+        obs: Any,
         reward: ArrayLike | None = None,
         *,
         executed: ArrayLike | None = None,
         first: ArrayLike | None = None,
         env_ids: ArrayLike | None = None,
+        action_mask: Any = None,
     ) -> Any:
-        """The next action: a new float32 array, or an int if actions are discrete.
+        """The next action, as the action space has it: a new array, or an int if it is Discrete.
 
         A call that is refused changes nothing. On a GPU, a CUDA tensor as `obs` gives a CUDA
         tensor, without waiting for it: see docs/gpu.md.
 
         Args:
-            obs: the raw observation.
+            obs: the raw observation, as the environment gives it.
             reward: earned by the previous action, in raw units. Without it the policy assumes
                 the reward that it predicted, or 0 if its checkpoint predicts none.
             executed: the previous action as it was really applied, if that differed.
             first: true where this observation begins a new episode.
             env_ids: the environments that the rows belong to, if not all of them in order.
+            action_mask: true for each legal choice. For several discrete values, their masks side
+                by side, or a tuple of them.
         """
+        if action_mask is not None:
+            action_mask = _joined(action_mask)
         with self._turn():
             if self._needs_seed:
                 self._reseed()
-            action = self._actor.act(obs, reward, executed, first, env_ids)
+            action = self._actor.act(obs, reward, executed, first, env_ids, action_mask)
         if reward is None and self._warns_of_rewards and self._actor.missed_reward:
             self._warn_of_rewards()
         return action
@@ -291,12 +295,13 @@ class Policy:
         *,
         executed: ArrayLike | None = None,
         env_ids: ArrayLike | None = None,
+        action_mask: Any = None,
     ) -> Any:
         """`act` for a dropped sensor frame: the last observation stands in for the missing one."""
         with self._turn():
             if self._needs_seed:
                 self._reseed()
-            action = self._actor.act_without_obs(reward, executed, env_ids)
+            action = self._actor.act_without_obs(reward, executed, env_ids, _joined(action_mask))
         if reward is None and self._warns_of_rewards:
             self._warn_of_rewards()
         return action
@@ -402,11 +407,16 @@ class Policy:
         model, acting = self._checkpoint.model, self._checkpoint.acting
         env_ids = None if self._num_envs is None else np.arange(min(self._num_envs, 8))
         rows = () if env_ids is None else env_ids.shape
-        mean = np.resize(acting.state_mean, acting.observation_shape(model))
-        obs = acting.unflatten(np.broadcast_to(mean, rows + mean.shape))
+        mean = np.resize(acting.state_mean, model.state_size)
+        obs = acting.observation_near(model, np.broadcast_to(mean, rows + mean.shape))
         self._actor.reset(0.0, None)
         for _ in range(3):
             self._actor.act(obs, 0.0, None, None, env_ids)
+
+
+def _joined(mask: Any) -> Any:
+    """Gymnasium gives a MultiDiscrete space's mask as a tuple of arrays."""
+    return np.concatenate(mask, -1) if isinstance(mask, tuple) and np.ndim(mask[0]) else mask
 
 
 def _rules(checkpoint: Checkpoint) -> bytes:

@@ -76,12 +76,13 @@ def step_work(spec: ModelSpec, paced: bool) -> tuple[int, int]:
 
     # Pairs of a matrix's size and the number of rows that it multiplies.
     n_inputs = spec.action_token * spec.n_actions + spec.return_token
-    n_features = math.prod(spec.feature_shapes[-1])
+    n_features = spec.n_state_features
     matrices = [((n_inputs + spec.n_outputs) * spec.width, 1)]
     widths = [n_features, *(layer.width for layer in spec.dense), spec.width]
     matrices += [(before * after, 1) for before, after in pairwise(widths)]
-    for conv, (before, after) in zip(spec.convs, pairwise(spec.feature_shapes), strict=True):
-        matrices.append((conv.channels * before[0] * conv.kernel**2, math.prod(after[1:])))
+    for part in spec.state_parts:
+        for conv, (before, after) in zip(part.convs, pairwise(part.feature_shapes), strict=True):
+            matrices.append((conv.channels * before[0] * conv.kernel**2, math.prod(after[1:])))
     for layer, n in enumerate(tokens):
         matrices += [(qkv, n if layer else min(n, first_layer)), (after_attention, n)]
     return sum(size for size, _ in matrices), sum(size * rows for size, rows in matrices)

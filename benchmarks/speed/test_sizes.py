@@ -16,7 +16,7 @@ from fastdt import Policy
 from fastdt._engine import instruction_sets
 from fastdt.latency import Stopwatch, synthetic_inputs
 from fastdt.models.untrained import untrained
-from fastdt.spec import ATARI_CONVS, ActingSpec, ModelSpec, ObservationKey
+from fastdt.spec import ATARI_CONVS, ActingSpec, ModelSpec, Space
 from support.loops import Sizes
 
 BASE = ModelSpec((17,), 6, width=96, n_layers=2, n_heads=3, context=10)
@@ -36,7 +36,7 @@ SIZES = {
     "avx2": BASE,
     "avx2, width 300": replace(BASE, width=300, n_heads=6),
 }
-KEYS = tuple(map(ObservationKey, ("observation", "achieved", "desired"), ((25,), (3,), (3,))))
+KEYS = tuple(map(Space, ("observation", "achieved", "desired"), ((25,), (3,), (3,))))
 
 
 def peer_act(checkpoint, num_envs, graph, history, actions):

@@ -4,6 +4,7 @@
 #include "bindings/arguments.h"
 #include "bindings/engines.h"
 #include "bindings/gil.h"
+#include "bindings/observations.h"
 #include "engine/actor.h"
 
 namespace fastdt {
@@ -15,19 +16,17 @@ class BoundActor {
       : BoundActor(read_rules(view_of(encoded_rules)), num_envs, engine, deadline) {}
 
   py::object act(py::handle obs, py::handle reward, py::handle executed, py::handle first,
-                 py::handle env_ids) {
+                 py::handle env_ids, py::handle action_mask) {
     const Clock::time_point start = Clock::now();
     const Selection rows = select(env_ids);
-    const bool is_dict = !rules().observation_keys.empty();
-    ActCall call{};
-    const py::array observations =
-        read_observations(is_dict ? flatten(obs, rows.count) : numbers(obs, "obs"), call);
-    PerRow::require_shape(observations, "obs", rows.count, observation_shape_);
-    return finish(call, rows, reward, executed, first, start);
+    const auto observations = reader_.read(obs, rows.count);
+    return finish({.observations = observations.values}, rows,
+                  {reward, executed, first, action_mask}, start);
   }
 
-  py::object act_without_obs(py::handle reward, py::handle executed, py::handle env_ids) {
-    return finish({}, select(env_ids), reward, executed, py::none(), Clock::now());
+  py::object act_without_obs(py::handle reward, py::handle executed, py::handle env_ids,
+                             py::handle action_mask) {
+    return finish({}, select(env_ids), {reward, executed, py::none(), action_mask}, Clock::now());
   }
 
   void reset(py::handle target_return, py::handle env_ids, py::handle horizon) {
@@ -92,13 +91,16 @@ class BoundActor {
     const std::int64_t* ids = nullptr;
     py::object owner;
   };
+  struct OptionalArguments {
+    py::handle reward, executed, first, action_mask;
+  };
 
   BoundActor(const EpisodeRules& rules, std::optional<int> num_envs, py::object engine,
              double deadline)
       : actor_(rules, engine_of(engine, rules, num_envs.value_or(1)), num_envs.value_or(1),
                deadline),
-        observation_shape_(rules.observation_shape.begin(), rules.observation_shape.end()),
-        action_shape_(!rules.discrete(), rules.n_actions),
+        reader_(actor_.rules),
+        action_shape_(rules.action_space.shape.begin(), rules.action_space.shape.end()),
         batched_(num_envs.has_value()),
         native_(is_native(engine)) {}
 
@@ -113,25 +115,30 @@ class BoundActor {
   }
 
   // The part of a step that comes after its observations.
-  py::object finish(ActCall call, const Selection& rows, py::handle reward, py::handle executed,
-                    py::handle first, Clock::time_point start) {
+  py::object finish(ActCall call, const Selection& rows, OptionalArguments given,
+                    Clock::time_point start) {
     call.n_rows = rows.count.value_or(1);
     call.env_ids = rows.ids;
-    const PerRow rewards(reward, "reward", rows.count), firsts(first, "first", rows.count);
-    const PerRow applied(executed, "executed", rows.count, action_shape_);
+    const py::ssize_t n_choices = rules().n_actions;
+    const PerRow rewards(given.reward, "reward", rows.count),
+        firsts(given.first, "first", rows.count);
+    const PerRow applied(given.executed, "executed", rows.count, action_shape_);
+    const PerRow mask(given.action_mask, "action_mask", rows.count, {&n_choices, 1});
     call.rewards = rewards.data();
     call.first = firsts.data();
     call.executed = applied.data();
+    call.action_mask = mask.data();
 
+    std::vector<py::ssize_t> shape(batched_, call.n_rows);
+    shape.insert(shape.end(), action_shape_.begin(), action_shape_.end());
     std::int64_t choice;
     py::object result;
     if (!rules().discrete()) {
-      auto actions = batched_ ? py::array_t<float>({call.n_rows, rules().n_actions})
-                              : py::array_t<float>(rules().n_actions);
+      py::array_t<float> actions(std::move(shape));
       call.actions = actions.mutable_data();
       result = std::move(actions);
-    } else if (batched_) {
-      py::array_t<std::int64_t> choices(call.n_rows);
+    } else if (!shape.empty()) {
+      py::array_t<std::int64_t> choices(std::move(shape));
       call.choices = choices.mutable_data();
       result = std::move(choices);
     } else {
@@ -142,7 +149,9 @@ class BoundActor {
     if (actor_.health.out_of_range && !on_out_of_range.is_none()) {
       std::exchange(on_out_of_range, py::none())(health()["out_of_range"]);
     }
-    return result ? result : py::int_(choice);
+    if (!result) return py::int_(choice);
+    return rules().action_space.kind == Space::Kind::kBinary ? result.attr("astype")("int8")
+                                                             : result;
   }
 
   Selection select(py::handle env_ids) const {
@@ -162,50 +171,9 @@ class BoundActor {
     return {ids.size(), ids.data(), std::move(ids)};
   }
 
-  // A dict's entries side by side, in the order of the rules' keys.
-  py::array flatten(py::handle obs, std::optional<py::ssize_t> n_rows) const {
-    if (!PyDict_Check(obs.ptr()) &&
-        !py::isinstance(obs, py::module_::import("collections.abc").attr("Mapping"))) {
-      std::string names;
-      for (const auto& key : rules().observation_keys)
-        names += (names.empty() ? "" : ", ") + key.name;
-      throw py::type_error("obs must be a dict with the keys " + names + ", not " +
-                           Py_TYPE(obs.ptr())->tp_name);
-    }
-    const py::ssize_t width = rules().observation_size();
-    py::array_t<double> flat =
-        n_rows ? py::array_t<double>({*n_rows, width}) : py::array_t<double>(width);
-    double* column = flat.mutable_data();
-    for (const auto& [key, shape] : rules().observation_keys) {
-      if (!obs.contains(key)) throw py::value_error("obs has no key '" + key + "'");
-      const std::string name = "obs['" + key + "']";
-      const Plain<double> part(numbers(obs[py::str(key)], name.c_str()));
-      PerRow::require_shape(part, name.c_str(), n_rows,
-                            std::vector<py::ssize_t>(shape.begin(), shape.end()));
-      const py::ssize_t size = part.size() / std::max<py::ssize_t>(n_rows.value_or(1), 1);
-      for (py::ssize_t row = 0; row < n_rows.value_or(1); ++row) {
-        std::copy_n(part.data() + row * size, size, column + row * width);
-      }
-      column += size;
-    }
-    return flat;
-  }
-
-  // The usual dtypes are read where they lie; the others are converted.
-  static py::array read_observations(const py::array& given, ActCall& call) {
-    const auto read_as = [&]<typename T>(T) -> py::array {
-      const bool plain =
-          (given.flags() & kPlain) == kPlain && py::isinstance<py::array_t<T>>(given);
-      py::array array = plain ? given : Plain<T>(given);
-      call.observations = static_cast<const T*>(array.data());
-      return array;
-    };
-    const char type = given.dtype().char_();
-    return type == 'f' ? read_as(0.f) : type == 'B' ? read_as(std::uint8_t{}) : read_as(0.);
-  }
-
   Actor actor_;
-  const std::vector<py::ssize_t> observation_shape_, action_shape_;
+  const ObservationReader reader_;
+  const std::vector<py::ssize_t> action_shape_;
   const bool batched_, native_;
   Clock::time_point last_end_{};
 };

@@ -109,7 +109,8 @@ PYBIND11_MODULE(_engine, module) {
             return std::make_unique<BoundActor>(rules, num_envs, std::move(engine), deadline);
           },
           "rules"_a, "num_envs"_a, "engine"_a, "deadline"_a = 0)
-      .def("act", &BoundActor::act)
+      .def("act", &BoundActor::act, "obs"_a, "reward"_a, "executed"_a, "first"_a, "env_ids"_a,
+           "action_mask"_a = py::none())
       .def("act_without_obs", &BoundActor::act_without_obs)
       .def("reset", &BoundActor::reset, "target_return"_a, "env_ids"_a, "horizon"_a = py::none())
       .def("prepare", &BoundActor::prepare)

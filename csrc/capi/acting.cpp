@@ -35,15 +35,18 @@ void act(fastdt_policy& policy, const fastdt_inputs& inputs, float* actions, std
   const int n_rows = n_rows_of(policy, inputs.env_ids, inputs.n_env_ids);
   const std::size_t n_values = n_rows * policy.info.n_action;
   require_size("the number of action values", size, n_values);
+  require(!inputs.action_mask || policy.info.n_choices, "action_mask needs discrete actions");
+  const std::size_t n_choices = std::size_t(n_rows) * policy.info.n_choices;
   policy.actor.act({.n_rows = n_rows,
                     .observations = observations_of(inputs, n_rows * policy.info.n_obs),
                     .env_ids = inputs.env_ids,
                     .rewards = inputs.rewards,
                     .first = as_doubles(inputs.first, n_rows, policy.first),
                     .executed = as_doubles(inputs.executed, n_values, policy.executed),
+                    .action_mask = as_doubles(inputs.action_mask, n_choices, policy.action_mask),
                     .actions = &given(actions, "action"),
                     .choices = policy.choices.data()});
-  if (policy.info.n_choices) std::copy_n(policy.choices.begin(), n_rows, actions);
+  if (policy.info.n_choices) std::copy_n(policy.choices.begin(), n_values, actions);
   policy.actor.health.count_call(start);
 }
 

@@ -76,15 +76,37 @@ fastdt_status fastdt_load_memory(const void* data, size_t n_bytes, const fastdt_
 /* `policy` may be NULL. No other thread may be using it. */
 void fastdt_free(fastdt_policy* policy);
 
+typedef enum fastdt_space_kind {
+  FASTDT_BOX = 0,
+  FASTDT_IMAGE = 1,
+  FASTDT_DISCRETE = 2, /* Gymnasium's Discrete if its rank is 0, and otherwise MultiDiscrete */
+  FASTDT_BINARY = 3
+} fastdt_space_kind;
+
+/* One array of an observation, or the action. Its axes are in the order that the environment has.
+ */
+typedef struct fastdt_space {
+  const char* name; /* its key in a dict, with "/" between nested keys; "" for a lone array */
+  fastdt_space_kind kind;
+  int rank;
+  const int* shape;
+  size_t offset, size; /* where its values lie among the observation's */
+  /* Discrete and binary value i is a whole number from start[i] to start[i] + choices[i] - 1. */
+  const int *choices, *start;
+} fastdt_space;
+
 /* Nothing here changes for as long as the policy exists. */
 typedef struct fastdt_info {
   int num_envs;
-  size_t n_obs;    /* the values in one observation. A dict's entries lie side by side */
-  size_t n_action; /* the values in one action: 1 if it is discrete */
-  int n_choices;   /* of a discrete action, and otherwise 0 */
+  size_t n_obs;    /* the values in one observation, whose arrays lie side by side */
+  size_t n_action; /* the values in one action */
+  int n_choices;   /* of all values of a discrete or binary action together, and otherwise 0 */
   int obs_rank;
-  const int* obs_shape; /* an image's is channels, height, width */
+  const int* obs_shape; /* of a dict or a tuple, once it is flattened */
   const char* kernels;  /* the instruction set in use, such as "avx2" or "neon" */
+  int n_obs_spaces;
+  const fastdt_space* obs_spaces;
+  const fastdt_space* action_space;
 } fastdt_info;
 
 /* These give NULL if there is no such policy or channel. The results last as long as the policy.
@@ -104,8 +126,8 @@ const char* fastdt_action_name(const fastdt_policy* policy, size_t channel);
 /* Begins a new episode in every environment. */
 fastdt_status fastdt_reset(fastdt_policy* policy, double target_return);
 
-/* One step of a policy with one environment. `reward` was earned by the previous action. A discrete
- * action is the index of the choice, in action[0]. */
+/* One step of a policy with one environment. `reward` was earned by the previous action. Discrete
+ * values, of observations and of actions, are whole numbers. */
 fastdt_status fastdt_act(fastdt_policy* policy, const float* obs, size_t n_obs, double reward,
                          float* action, size_t n_action);
 /* The step for a dropped sensor frame: the last observation stands in for the missing one. */
@@ -129,6 +151,7 @@ typedef struct fastdt_inputs {
   const bool* first;      /* [rows]: true where this observation begins a new episode */
   const int64_t* env_ids; /* [n_env_ids]; without them, the rows are all environments in order */
   size_t n_env_ids;
+  const bool* action_mask; /* [rows][n_choices]: true for each choice that is legal */
 } fastdt_inputs;
 
 /* fastdt_act() in full. `n_actions` counts the values in all rows together. */

@@ -98,6 +98,20 @@ Contents read_file(const char* path, const fastdt_options& options) {
   return parse(bytes.first(n_read), name, options);
 }
 
+std::vector<fastdt_space> spaces_of(const EpisodeRules& rules) {
+  std::vector<fastdt_space> spaces;
+  const auto add = [&](const Space& space, std::size_t offset) {
+    spaces.push_back({space.name.c_str(), fastdt_space_kind(space.kind), int(space.shape.size()),
+                      space.shape.data(), offset, std::size_t(space.size()), space.choices.data(),
+                      space.start.data()});
+    return offset + space.size();
+  };
+  for (std::size_t offset = 0; const Space& space : rules.observation_spaces)
+    offset = add(space, offset);
+  add(rules.action_space, 0);
+  return spaces;
+}
+
 std::shared_ptr<Engine> engine_for(std::unique_ptr<Program> program,
                                    const fastdt_options& options) {
   return std::make_shared<CpuEngine>(std::move(program), options.num_envs, options.threads,
@@ -140,17 +154,22 @@ fastdt_policy::fastdt_policy(EpisodeRules rules, std::shared_ptr<Engine> engine,
                              const fastdt_options& options)
     : options(options),
       actor(std::move(rules), std::move(engine), options.num_envs, options.deadline),
+      spaces(spaces_of(actor.rules)),
       info{.num_envs = options.num_envs,
            .n_obs = std::size_t(actor.rules.observation_size()),
-           .n_action = std::size_t(actor.rules.discrete() ? 1 : actor.rules.n_actions),
+           .n_action = spaces.back().size,
            .n_choices = actor.rules.discrete() ? actor.rules.n_actions : 0,
            .obs_rank = int(actor.rules.observation_shape.size()),
            .obs_shape = actor.rules.observation_shape.data(),
-           .kernels = fastest_kernels().name} {
-  claim_memory(8. * options.num_envs * (info.n_action + 4));
+           .kernels = fastest_kernels().name,
+           .n_obs_spaces = int(spaces.size() - 1),
+           .obs_spaces = spaces.data(),
+           .action_space = &spaces.back()} {
+  claim_memory(8. * options.num_envs * (2 * info.n_action + info.n_choices + 3));
   for (auto* values : {&first, &horizons, &targets}) values->resize(options.num_envs);
   executed.resize(options.num_envs * info.n_action);
-  choices.resize(options.num_envs);
+  choices.resize(options.num_envs * info.n_action);
+  action_mask.resize(std::size_t(options.num_envs) * info.n_choices);
 }
 
 fastdt_status fastdt_load(const char* path, const fastdt_options* options, fastdt_policy** policy) {

@@ -16,11 +16,12 @@ struct fastdt_policy {
 
   const fastdt_options options;  // with the defaults filled in
   fastdt::Actor actor;
+  const std::vector<fastdt_space> spaces;  // the observation's, and then the action's
   const fastdt_info info;
 
   // One call's arguments and results in the types that an ActCall has. `busy` guards them.
   fastdt::BusyFlag busy;
-  std::vector<double> first, executed, horizons, targets;
+  std::vector<double> first, executed, action_mask, horizons, targets;
   std::vector<std::int64_t> choices;
 
   // The names that have been asked for. An image has too many channels to name them all at load.

@@ -18,7 +18,7 @@ static const char* name_of(const fastdt_policy* policy, size_t channel, bool of_
   const char* name = nullptr;
   guarded([&] {
     const EpisodeRules& rules = given(policy, "policy").actor.rules;
-    require(channel < (of_action ? rules.n_actions : policy->info.n_obs),
+    require(channel < (of_action ? rules.n_action_channels() : policy->info.n_obs),
             "there is no such channel");
     const std::lock_guard lock(policy->names_mutex);
     auto& names = of_action ? policy->action_names : policy->observation_names;

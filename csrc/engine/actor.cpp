@@ -1,6 +1,9 @@
 #include "engine/actor.h"
 
+#include <algorithm>
 #include <climits>
+#include <functional>
+#include <thread>
 #include <utility>
 
 namespace fastdt {
@@ -91,11 +94,10 @@ void Actor::check_swap(const EpisodeRules& next) const {
       !next.recurrent,
       "the new model has an LSTM, whose state depends on every step of an episode, and only the "
       "last steps are kept");
-  require(next.observation_shape == rules.observation_shape &&
-              next.observation_keys == rules.observation_keys,
+  require(std::ranges::equal(next.observation_spaces, rules.observation_spaces,
+                             std::mem_fn(&Space::has_values_of)),
           "the new model's observations have another shape or other keys");
-  require(next.n_actions == rules.n_actions && next.discrete() == rules.discrete(),
-          "the new model has other actions");
+  require(next.action_space.has_values_of(rules.action_space), "the new model has other actions");
   require(agree(next.observation_names, rules.observation_names) &&
               agree(next.action_names, rules.action_names),
           "the new model's channels have other names, or another order");
@@ -120,10 +122,13 @@ void Actor::swap(EpisodeRules next, std::shared_ptr<Engine> engine) {
   // The episodes go on meanwhile. This repeats until no step has come, or it stops gaining on them.
   std::int64_t before = INT_MAX;
   for (int n_setbacks = 0; n_setbacks < kMostSetbacks;) {
+    const bool was_idle = !busy_.is_held();
     const std::int64_t behind = model->replay(episodes_.history(), buffer);
     model->engine->prepare();
-    if (behind == 0) break;
-    n_setbacks += 10 * behind > 9 * std::exchange(before, behind);
+    if (behind == 0 && was_idle && !busy_.is_held()) break;
+    // If a step is under way, it would leave the next call a whole window to compute.
+    if (behind == 0) std::this_thread::sleep_for(std::chrono::microseconds(100));
+    n_setbacks += behind == 0 || 10 * behind > 9 * std::exchange(before, behind);
   }
   newest_ = models_.emplace_back(std::move(model)).get();
   std::erase_if(models_, [this, in_use = in_use_.load()](const std::unique_ptr<Model>& each) {

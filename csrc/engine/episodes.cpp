@@ -76,7 +76,8 @@ void EpisodeTracker::refuse_unusable(int row, const float* inputs) const {
   }
   const std::size_t i = first_in(inputs + n_actions_ + 1, observation_size_);
   if (i == observation_size_) refuse(row, complaint("the return-to-go", step.return_to_go));
-  const bool has_own_name = !rules_.observation_names.empty() || !rules_.observation_keys.empty() ||
+  const bool has_own_name = !rules_.observation_names.empty() ||
+                            !rules_.observation_spaces[0].name.empty() ||
                             rules_.observation_shape.size() > 1;
   const std::string name = has_own_name ? " (" + rules_.observation_name(i) + ")" : "";
   const double value =
@@ -136,13 +137,46 @@ void EpisodeTracker::stage_action(const ActCall& call, int row, double* action) 
   } else if (!rules_.discrete()) {
     std::copy_n(call.executed + row * n, n, action);
   } else {
-    const double choice = call.executed[row];
-    if (!(choice >= 0 && choice < n && choice == std::trunc(choice))) {
-      refuse(row, "executed is " + text_of(choice) + ", but actions are whole numbers from 0 to " +
-                      std::to_string(n - 1));
-    }
+    const Space& space = rules_.action_space;
+    const int n_values = space.choices.size();
     std::fill_n(action, n, 0.);
-    action[static_cast<int>(choice)] = 1;
+    for (int i = 0; i < n_values; action += space.choices[i++]) {
+      const double choice = call.executed[std::size_t(row) * n_values + i];
+      if (!space.allows(i, choice)) {
+        refuse(row, space.expression("executed", i) + " is " + text_of(choice) +
+                        ", but actions are " + space.describe_choices(i));
+      }
+      action[static_cast<int>(choice) - space.start[i]] = 1;
+    }
+  }
+}
+
+void EpisodeTracker::check_mask(const double* mask, int row) const {
+  if (!rules_.discrete()) refuse(row, "action_mask needs discrete actions");
+  if (rules_.reads_rewards)
+    refuse(row, "a Trajectory Transformer's plan cannot follow an action_mask");
+  if (!std::all_of(mask, mask + n_actions_, [](double x) { return x == 0 || x == 1; })) {
+    refuse(row, "action_mask must be a mask of true and false");
+  }
+  for (int i = 0; const int n : rules_.action_space.choices) {
+    if (std::count(mask, mask + n, 1.) == 0) {
+      refuse(row,
+             "action_mask leaves no choice for " + rules_.action_space.expression("action", i));
+    }
+    mask += n, ++i;
+  }
+}
+
+void EpisodeTracker::check_choices(Observation observation, int row) const {
+  for (int first = 0; const Space& space : rules_.observation_spaces) {
+    for (int i = 0; i < std::ssize(space.choices); ++i) {
+      const double value =
+          std::visit([&](auto values) -> double { return values[first + i]; }, observation);
+      if (space.allows(i, value)) continue;
+      refuse(row, rules_.observation_name(first + i) + " is " + text_of(value) + ", but it takes " +
+                      space.describe_choices(i));
+    }
+    first += space.size();
   }
 }
 
@@ -193,6 +227,8 @@ void EpisodeTracker::stage(const ActCall& call, int row, Model& model) {
     refuse(row, complaint("reward", step.reward));
   }
   step.observation = observation_of(call, row);
+  check_choices(step.observation, row);
+  if (call.action_mask) check_mask(call.action_mask + row * n_actions_, row);
   if (!model.set_row(row, env_ids_[row], step)) refuse_unusable(row, model.inputs(row));
 }
 
@@ -211,7 +247,9 @@ void EpisodeTracker::commit(const ActCall& call, int row, const Model& model, He
   double* fed_back = &last_actions_[id * n_actions_];
   std::mt19937_64* generator = generators_.empty() ? nullptr : &generators_[id];
   if (rules_.discrete()) {
-    call.choices[row] = model.units.choose(outputs, generator, fed_back);
+    const double* mask = call.action_mask ? call.action_mask + row * n_actions_ : nullptr;
+    std::int64_t* action = call.choices + row * rules_.action_space.choices.size();
+    model.units.choose(outputs, mask, generator, action, fed_back);
   } else {
     model.units.decode(outputs, generator, call.actions + row * n_actions_, fed_back);
   }

@@ -21,9 +21,10 @@ struct ActCall {
   const std::int64_t* env_ids;              // null: every environment, in order
   const double* rewards;
   const double* first;
-  const double* executed;  // [n_rows][n_actions, or 1 if discrete]
-  float* actions;          // the result: this [n_rows][n_actions] if continuous,
-  std::int64_t* choices;   // and this [n_rows] if discrete
+  const double* executed;     // [n_rows][action size]
+  const double* action_mask;  // [n_rows][n_actions]: 1 for each choice that is legal
+  float* actions;             // The result, [n_rows][action size], is here if it is continuous,
+  std::int64_t* choices;      // and here if it is discrete.
 };
 
 // Bad input throws std::invalid_argument before any episode has changed.
@@ -69,6 +70,8 @@ class EpisodeTracker {
   void select(int n_rows, const std::int64_t* env_ids);
   void stage(const ActCall& call, int row, Model& model);
   void stage_action(const ActCall& call, int row, double* action) const;
+  void check_mask(const double* mask, int row) const;
+  void check_choices(Observation observation, int row) const;
   double predicted_reward(int row, const double* action) const;
   Observation observation_of(const ActCall& call, int row);
   void commit(const ActCall& call, int row, const Model& model, Health& health);

@@ -37,7 +37,7 @@ History::History(const EpisodeRules& rules, int num_envs)
       records_([&] {
         // Images usually come as bytes, which leave most of each record untouched.
         const double n_records = (n_kept + 1.) * num_envs, bytes = record_words_ * sizeof(Word);
-        const bool images = rules.observation_shape.size() == 3;
+        const bool images = rules.observation_shape.size() >= 3;
         claim_memory(n_records * (images ? observation_offset_ + n_values_ : bytes) + 2 * bytes);
         return n_records * bytes;
       }()),

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <utility>
 
 #include "engine/engine.h"
@@ -9,6 +10,8 @@
 
 namespace fastdt {
 namespace {
+
+constexpr double kUnbounded = 1e38;  // fastdt.spec.UNBOUNDED
 
 void broadcast(std::vector<double>& values, int size) {
   claim_memory(8. * size);
@@ -22,17 +25,27 @@ double clip(double value, double low, double high) { return std::min(std::max(va
 Units::Units(EpisodeRules rules)
     : rules_(std::move(rules)), observation_size_(rules_.observation_size()) {
   rules_.check();
-  // An image's mean and standard deviation stay scalars. As arrays, they would be two more images
-  // to read in each step.
-  const auto is_finite = [](double bound) { return std::isfinite(bound); };
-  clips_states_ = std::ranges::any_of(rules_.state_low, is_finite) ||
-                  std::ranges::any_of(rules_.state_high, is_finite);
-  const bool uniform = rules_.state_mean.size() == 1 && rules_.state_std.size() == 1 &&
-                       !clips_states_ && !rules_.horizon;
   for (auto* values :
        {&rules_.state_mean, &rules_.state_std, &rules_.state_low, &rules_.state_high}) {
-    broadcast(*values, uniform ? 1 : rules_.state_size());
+    broadcast(*values, rules_.state_size());
   }
+  for (int first = 0; const Space& space : rules_.observation_spaces) {
+    const auto own = [&](const std::vector<double>& values) {
+      return std::span(values).subspan(first, space.size());
+    };
+    const auto clips = [&](auto& bounds) {
+      return std::ranges::any_of(own(bounds), [](double x) { return std::abs(x) < kUnbounded; });
+    };
+    const auto varies = [&](auto& values) {
+      return std::ranges::adjacent_find(own(values), std::not_equal_to()) != own(values).end();
+    };
+    const bool is_large = space.shape.size() > 1 && space.size() > 0;
+    parts_.push_back({first, first + space.size(),
+                      clips(rules_.state_low) || clips(rules_.state_high),
+                      is_large && !varies(rules_.state_mean) && !varies(rules_.state_std)});
+    first += space.size();
+  }
+  if (!rules_.plausible_low.empty()) sensor_channels_ = rules_.sensor_channels();
   if (rules_.discrete()) rules_.action_offset = {0}, rules_.action_scale = {1};
   for (auto* values :
        {&rules_.action_offset, &rules_.action_scale, &rules_.action_low, &rules_.action_high}) {
@@ -49,7 +62,9 @@ bool Units::encode(const RawStep& step, float* inputs) const {
   inputs[n] = return_input(step);
   float* state = inputs + n + 1;
   if (rules_.horizon) state[observation_size_] = horizon_input(step);
-  const auto encode_state = [&](const auto* values) { return encode_observation(values, state); };
+  const auto encode_state = [&](const auto* values) {
+    return std::ranges::all_of(parts_, [&](Part part) { return encode_part(part, values, state); });
+  };
   return std::visit(encode_state, step.observation) &&
          std::all_of(inputs, state - rules_.reads_rewards, usable<float>);  // a reward may be NaN
 }
@@ -71,27 +86,27 @@ float Units::horizon_input(const RawStep& step) const {
 }
 
 template <typename Value>
-bool Units::encode_observation(const Value* __restrict observation, float* __restrict state) const {
-  const int n = observation_size_;
+bool Units::encode_part(Part part, const Value* __restrict observation,
+                        float* __restrict state) const {
   const double *mean = rules_.state_mean.data(), *gain = state_gain_.data();
   int n_bad = 0;  // counting has no early exit, so the loops vectorise
-  if (clips_states_) {
+  if (part.clips) {
     const double *low = rules_.state_low.data(), *high = rules_.state_high.data();
-    for (int i = 0; i < n; ++i) {
+    for (int i = part.first; i < part.end; ++i) {
       const double given = observation[i];
       // The last term is NaN for an infinite value, which clipping must not hide.
       state[i] = (clip(given, low[i], high[i]) - mean[i]) * gain[i] + (given - given);
       n_bad += !usable(state[i]);
     }
-  } else if (state_gain_.size() == 1) {
+  } else if (part.uniform) {  // as arrays, these would be two more images to read
     using Wide = std::common_type_t<Value, float>;
-    const Wide shift = *mean, scale = *gain;
-    for (int i = 0; i < n; ++i) {
+    const Wide shift = mean[part.first], scale = gain[part.first];
+    for (int i = part.first; i < part.end; ++i) {
       state[i] = (observation[i] - shift) * scale;
       n_bad += !usable(state[i]);
     }
   } else {
-    for (int i = 0; i < n; ++i) {
+    for (int i = part.first; i < part.end; ++i) {
       state[i] = (observation[i] - mean[i]) * gain[i];
       n_bad += !usable(state[i]);
     }
@@ -105,9 +120,10 @@ bool Units::count_out_of_range(Observation observation,
   const auto count = [&](const auto* values) {
     bool any = false;
     for (std::size_t i = 0; i < low.size(); ++i) {
-      if (values[i] >= low[i] && values[i] <= high[i]) [[likely]]
+      const int channel = sensor_channels_[i];
+      if (values[channel] >= low[i] && values[channel] <= high[i]) [[likely]]
         continue;
-      counts[i] += 1;
+      counts[channel] += 1;
       any = true;
     }
     return any;
@@ -115,19 +131,22 @@ bool Units::count_out_of_range(Observation observation,
   return std::visit(count, observation);
 }
 
-std::int64_t Units::choose(const float* logits, std::mt19937_64* generator,
-                           double* fed_back) const {
-  int choice = 0;
-  float best = -INFINITY;
-  for (int i = 0; i < rules_.n_actions; ++i) {
-    float score = logits[i];
-    // The largest logit after adding Gumbel noise is a draw from the softmax.
-    if (rules_.sample) score += std::extreme_value_distribution<double>()(*generator);
-    if (score > best) best = score, choice = i;
-    fed_back[i] = 0;
+void Units::choose(const float* logits, const double* mask, std::mt19937_64* generator,
+                   std::int64_t* action, double* fed_back) const {
+  const Space& space = rules_.action_space;
+  std::fill_n(fed_back, rules_.n_actions, 0.);
+  for (int first = 0, value = 0; first < rules_.n_actions; first += space.choices[value++]) {
+    int choice = first;
+    float best = -INFINITY;
+    for (int i = first; i < first + space.choices[value]; ++i) {
+      float score = logits[i];
+      // The largest logit after adding Gumbel noise is a draw from the softmax.
+      if (rules_.sample) score += std::extreme_value_distribution<double>()(*generator);
+      if ((!mask || mask[i]) && (score > best || best == -INFINITY)) best = score, choice = i;
+    }
+    fed_back[choice] = 1;
+    action[value] = space.start[value] + choice - first;
   }
-  fed_back[choice] = 1;
-  return choice;
 }
 
 void Units::decode(const float* outputs, std::mt19937_64* generator, float* action,

@@ -37,7 +37,8 @@ class Units {
 
   // These turn the head's outputs into an action, and write it to `fed_back` as the next step is to
   // see it. They use `generator` only if the rules say to sample.
-  std::int64_t choose(const float* logits, std::mt19937_64* generator, double* fed_back) const;
+  void choose(const float* logits, const double* mask, std::mt19937_64* generator,
+              std::int64_t* action, double* fed_back) const;
   void decode(const float* outputs, std::mt19937_64* generator, float* action,
               double* fed_back) const;
   // Returns the reward that the reward head predicts for `action`, and writes how that changes with
@@ -45,15 +46,22 @@ class Units {
   double predict_reward(const float* outputs, const double* action, double* slopes) const;
 
  private:
+  // The columns of one of the observation's arrays.
+  struct Part {
+    int first, end;
+    bool clips, uniform;  // uniform: one mean and one standard deviation serve a whole image
+  };
+
   template <typename Value>
-  bool encode_observation(const Value* observation, float* state) const;
+  bool encode_part(Part part, const Value* observation, float* state) const;
   float return_input(const RawStep& step) const;
   float horizon_input(const RawStep& step) const;
 
   EpisodeRules rules_;
   int observation_size_;
   std::vector<double> state_gain_;  // 1 / state_std
-  bool clips_states_;
+  std::vector<Part> parts_;
+  std::vector<int> sensor_channels_;  // if their ranges are known
 };
 
 }  // namespace fastdt

@@ -4,27 +4,12 @@
 #include <cfloat>
 #include <cmath>
 #include <cstdint>
+#include <numeric>
 
 #include "program/require.h"
 
 namespace fastdt {
 namespace {
-
-constexpr int kMaxValues = 1 << 28;
-
-int size_of(const std::vector<int>& shape) {
-  std::int64_t size = 1;
-  for (const int side : shape) require_valid(side >= 0 && (size *= side) <= kMaxValues, "shape");
-  return size;
-}
-
-std::string subscript(int index, const std::vector<int>& shape) {
-  std::string text;
-  for (auto side = shape.rbegin(); side != shape.rend(); index /= *side++) {
-    text = std::to_string(index % *side) + (text.empty() ? "" : ", ") + text;
-  }
-  return shape.empty() ? "" : "[" + text + "]";
-}
 
 bool all_within(const std::vector<double>& values, double low, double high) {
   return std::ranges::all_of(values, [&](double value) { return value >= low && value <= high; });
@@ -33,16 +18,32 @@ bool all_within(const std::vector<double>& values, double low, double high) {
 }  // namespace
 
 std::string EpisodeRules::observation_name(int channel) const {
-  if (!observation_names.empty()) return observation_names[channel];
-  for (const auto& [key, shape] : observation_keys) {
-    if (channel < size_of(shape)) return "obs['" + key + "']" + subscript(channel, shape);
-    channel -= size_of(shape);
+  int first_name = 0;
+  for (const Space& space : observation_spaces) {
+    const bool named = !observation_names.empty() && space.kind != Space::Kind::kImage;
+    if (channel < space.size()) {
+      return named ? observation_names[first_name + channel] : space.expression("obs", channel);
+    }
+    channel -= space.size();
+    first_name += named * space.size();
   }
-  return "obs" + subscript(channel, observation_shape);
+  return "obs";
 }
 
 std::string EpisodeRules::action_name(int channel) const {
-  return action_names.empty() ? "action" + subscript(channel, {n_actions}) : action_names[channel];
+  if (!action_names.empty()) return action_names[channel];
+  return Space{.shape = action_space.shape.empty() ? std::vector{n_actions} : action_space.shape}
+      .expression("action", channel);
+}
+
+std::vector<int> EpisodeRules::sensor_channels() const {
+  std::vector<int> channels;
+  for (int column = 0; const Space& space : observation_spaces) {
+    for (int i = 0; space.kind != Space::Kind::kImage && i < space.size(); ++i)
+      channels.push_back(column + i);
+    column += space.size();
+  }
+  return channels;
 }
 
 int EpisodeRules::observation_size() const { return size_of(observation_shape); }
@@ -50,9 +51,21 @@ int EpisodeRules::observation_size() const { return size_of(observation_shape); 
 void EpisodeRules::check() const {
   require_valid(horizon >= 0 && horizon <= kMaxHorizon, "horizon");
   require_valid(state_size() >= 1 && n_actions >= 1 && n_actions <= kMaxValues, "sizes");
-  std::int64_t n_keyed = 0;
-  for (const ObservationKey& key : observation_keys) n_keyed += size_of(key.shape);
-  require_valid(observation_keys.empty() || n_keyed == observation_size(), "observation keys");
+  std::int64_t n_values = 0, n_channels = 0;
+  for (const Space& space : observation_spaces) {
+    space.check();
+    require_valid(!space.name.empty() || observation_spaces.size() == 1, "observation spaces");
+    n_values += space.size();
+    n_channels += space.kind == Space::Kind::kImage ? 0 : space.size();
+  }
+  require_valid(!observation_spaces.empty() && n_values == observation_size(),
+                "observation spaces");
+  action_space.check();
+  const auto& choices = action_space.choices;
+  const auto n_choices = std::accumulate(choices.begin(), choices.end(), std::int64_t{0});
+  require_valid(
+      discrete() ? n_choices == n_actions : n_choices == 0 && action_space.size() == n_actions,
+      "action space");
   for (const auto* values : {&state_mean, &state_std, &state_low, &state_high}) {
     require_valid(values->size() == 1 || std::ssize(*values) == state_size(), "state units");
   }
@@ -60,12 +73,12 @@ void EpisodeRules::check() const {
     require_valid(values->size() == 1 || std::ssize(*values) == n_actions, "action units");
   }
   require_valid(history_steps >= 1 && history_steps <= kMaxValues, "history");
-  const std::size_t n_channels = observation_size(), n_plausible = plausible_low.size();
-  require_valid((observation_names.empty() || observation_names.size() == n_channels) &&
-                    (action_names.empty() || std::ssize(action_names) == n_actions),
+  const std::int64_t n_plausible = plausible_low.size();
+  require_valid((observation_names.empty() || std::ssize(observation_names) == n_channels) &&
+                    (action_names.empty() || std::ssize(action_names) == n_action_channels()),
                 "names");
   require_valid(
-      (n_plausible == 0 || n_plausible == n_channels) && plausible_high.size() == n_plausible,
+      (n_plausible == 0 || n_plausible == n_channels) && std::ssize(plausible_high) == n_plausible,
       "ranges");
   // Within these limits, usable outputs give finite actions.
   require_valid(
@@ -79,39 +92,39 @@ void EpisodeRules::check() const {
 
 // In braces, C++ evaluates a list from left to right, which is the order of the fields.
 EpisodeRules read_rules(Stream& in) {
-  const EpisodeRules rules{
-      .observation_shape = in.integers(),
-      .observation_keys = in.list([&] { return ObservationKey{in.text(), in.integers()}; }),
-      .n_actions = in.integer(),
-      .head = in.choice(Head::kCategorical),
-      .reward_head = in.flag(),
-      .reads_rewards = in.flag(),
-      .state_mean = in.numbers(),
-      .state_std = in.numbers(),
-      .state_low = in.numbers(),
-      .state_high = in.numbers(),
-      .horizon = in.integer(),
-      .horizon_restarts = in.flag(),
-      .return_scale = in.number(),
-      .return_low = in.number(),
-      .return_high = in.number(),
-      .reward_scale = in.number(),
-      .whole_returns = in.flag(),
-      .delayed_rewards = in.flag(),
-      .action_offset = in.numbers(),
-      .action_scale = in.numbers(),
-      .action_low = in.numbers(),
-      .action_high = in.numbers(),
-      .feed_back_clipped = in.flag(),
-      .sample = in.flag(),
-      .reads_returns = in.flag(),
-      .target_return = in.number(),
-      .history_steps = in.integer(),
-      .recurrent = in.flag(),
-      .observation_names = in.list([&] { return in.text(); }),
-      .action_names = in.list([&] { return in.text(); }),
-      .plausible_low = in.numbers(),
-      .plausible_high = in.numbers()};
+  const EpisodeRules rules{.observation_shape = in.integers(),
+                           .observation_spaces = in.list([&] { return read_space(in); }),
+                           .action_space = read_space(in),
+                           .n_actions = in.integer(),
+                           .head = in.choice(Head::kCategorical),
+                           .reward_head = in.flag(),
+                           .reads_rewards = in.flag(),
+                           .state_mean = in.numbers(),
+                           .state_std = in.numbers(),
+                           .state_low = in.numbers(),
+                           .state_high = in.numbers(),
+                           .horizon = in.integer(),
+                           .horizon_restarts = in.flag(),
+                           .return_scale = in.number(),
+                           .return_low = in.number(),
+                           .return_high = in.number(),
+                           .reward_scale = in.number(),
+                           .whole_returns = in.flag(),
+                           .delayed_rewards = in.flag(),
+                           .action_offset = in.numbers(),
+                           .action_scale = in.numbers(),
+                           .action_low = in.numbers(),
+                           .action_high = in.numbers(),
+                           .feed_back_clipped = in.flag(),
+                           .sample = in.flag(),
+                           .reads_returns = in.flag(),
+                           .target_return = in.number(),
+                           .history_steps = in.integer(),
+                           .recurrent = in.flag(),
+                           .observation_names = in.list([&] { return in.text(); }),
+                           .action_names = in.list([&] { return in.text(); }),
+                           .plausible_low = in.numbers(),
+                           .plausible_high = in.numbers()};
   rules.check();
   return rules;
 }

@@ -4,24 +4,18 @@
 #include <string>
 #include <vector>
 
-#include "program/stream.h"
+#include "program/space.h"
 
 namespace fastdt {
 
 enum class Head { kTanh, kLinear, kGaussian, kCategorical };
 
-struct ObservationKey {
-  std::string name;
-  std::vector<int> shape;
-
-  bool operator==(const ObservationKey&) const = default;
-};
-
 // The fields of fastdt/compiler/rules.py, in their order. fastdt.spec.ActingSpec documents them.
 // Each vector of doubles has one value, or one for each dimension.
 struct EpisodeRules {
-  std::vector<int> observation_shape;  // of a dict, once it is flattened
-  std::vector<ObservationKey> observation_keys;
+  std::vector<int> observation_shape;  // of a dict or a tuple, once it is flattened
+  std::vector<Space> observation_spaces;
+  Space action_space;
   int n_actions;
   Head head;
   bool reward_head, reads_rewards;
@@ -36,7 +30,7 @@ struct EpisodeRules {
   double target_return;
   int history_steps;
   bool recurrent;
-  // These are empty, or have an entry for each channel.
+  // These are empty, or have an entry for each value of the action, or each sensor channel.
   std::vector<std::string> observation_names, action_names;
   std::vector<double> plausible_low, plausible_high;
 
@@ -50,6 +44,12 @@ struct EpisodeRules {
   // A channel's stored name, or else the expression that picks it, such as obs['arm'][2].
   std::string observation_name(int channel) const;
   std::string action_name(int channel) const;
+  // The number of action names: one for each value, or for each choice of a lone discrete one.
+  int n_action_channels() const {
+    return action_space.shape.empty() ? n_actions : action_space.size();
+  }
+  // The columns of a flattened observation that are no pixels.
+  std::vector<int> sensor_channels() const;
   int observation_size() const;
   int state_size() const { return observation_size() + (horizon > 0); }
   int n_inputs() const { return n_actions + 1 + state_size(); }

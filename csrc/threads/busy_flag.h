@@ -29,6 +29,8 @@ class BusyFlag {
     std::atomic<int>& tag_;
   };
 
+  bool is_held() const { return tag_ == fork_count() + 1; }
+
  private:
   std::atomic<int> tag_ = 0;
 };

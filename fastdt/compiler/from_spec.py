@@ -1,6 +1,8 @@
 """The front end for a `ModelSpec`: the graph of `fastdt.models`, layer by layer, without torch."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import count
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +17,7 @@ from fastdt.compiler.graph import (
     Conv,
     Elementwise,
     Gate,
+    Gather,
     Graph,
     Input,
     Linear,
@@ -31,7 +34,7 @@ from fastdt.compiler.graph import (
     chunks,
 )
 from fastdt.compiler.ops import Floats, Patches, PositionIndex
-from fastdt.spec import EMBED_NORM_EPS, SINUSOID_BASE, ModelSpec
+from fastdt.spec import EMBED_NORM_EPS, SINUSOID_BASE, ConvLayer, ModelSpec, Shape, StatePart
 
 
 def _product(x: Node, y: Node) -> Node:
@@ -105,37 +108,52 @@ class Translator:
         return x
 
     def encode_state(self, state: Node) -> Node:
-        spec, x = self.spec, state
-        for i, conv in enumerate(spec.convs):
-            x = Activate(self.conv(i, x), conv.activation)
+        spec, features, columns = self.spec, list[Node](), list[NDArray[np.int64]]()
+        conv_numbers, offset = count(), 0
+        for part in spec.state_parts:
+            x = state if part.size == state.width else Slice(state, offset, part.size)
+            features.append(self.features(part, x, conv_numbers))
+            # PyTorch flattens a feature map channels first, and `Conv` puts them last.
+            order = np.arange(part.n_features).reshape(part.feature_shapes[-1][0], -1).T.ravel()
+            columns.append(sum(map(len, columns)) + order)
+            offset += part.size
+        x = features[0] if len(features) == 1 else Concat(tuple(features))
+
         layers = [(f"dense.{i}", each.activation, each.norm) for i, each in enumerate(spec.dense)]
         for i, (name, activation, norm) in enumerate(
             [*layers, ("project", spec.state_activation, False)]
         ):
-            linear = self.linear(f"embed_state.{name}", x, full_precision=x is state)
-            if i == 0 and spec.convs:  # PyTorch flattens channels first, and `Conv` puts them last
-                by_pixel = linear.weight.reshape(linear.width, spec.convs[-1].channels, -1).mT
-                linear = Linear(x, by_pixel.reshape(linear.width, -1), linear.bias)
+            # Raw channels may differ widely in size, which narrow numbers cannot follow.
+            reads_raw = i == 0 and not all(part.convs for part in spec.state_parts)
+            linear = self.linear(f"embed_state.{name}", x, full_precision=reads_raw)
+            if i == 0 and spec.conv_layers:
+                linear = replace(linear, weight=linear.weight[:, np.concatenate(columns)])
             x = Activate(linear, activation)
             x = Norm(x, EMBED_NORM_EPS) if norm else x
         return x
 
-    def conv(self, index: int, x: Node) -> Node:
-        layer = self.spec.convs[index]
-        (channels, height, width), (_, rows, columns) = self.spec.feature_shapes[index : index + 2]
-        weight, bias = (self.weights[f"embed_state.convs.{index}.{x}"] for x in ("weight", "bias"))
-        if index == 0:  # the observation is [channel, row, column]
-            pixel = 1
-            runs: NDArray[np.int64] = (
-                np.add.outer(np.arange(channels) * height, np.arange(layer.kernel)) * width
-            )
-        else:
-            pixel = channels
-            runs = np.arange(layer.kernel) * width * channels
-            weight = weight.transpose(0, 2, 3, 1)
-        origins = np.add.outer(np.arange(rows) * width, np.arange(columns)) * layer.stride * pixel
+    def features(self, part: StatePart, x: Node, conv_numbers: Iterator[int]) -> Node:
+        if part.choices:
+            owners = np.repeat(np.arange(part.size, dtype=np.int32), part.choices)
+            indices = np.concatenate([np.arange(n, dtype=np.float32) for n in part.choices])
+            return Elementwise(Gather(x, owners, 0 * indices), [("equal", indices)])
+        shape = part.shape
+        for layer, (channels, *sides) in zip(part.convs, part.feature_shapes[1:], strict=True):
+            x = Activate(self.conv(next(conv_numbers), layer, x, shape), layer.activation)
+            shape = (1, *sides, channels)
+        return x
+
+    def conv(self, number: int, layer: ConvLayer, x: Node, shape: Shape) -> Node:
+        """`shape` is the input's, as `Space.image_shape` gives it."""
+        (outer, height, width, inner), kernel = shape, layer.kernel
+        weight, bias = (self.weights[f"embed_state.convs.{number}.{x}"] for x in ("weight", "bias"))
+        weight = np.moveaxis(weight.reshape(-1, outer, inner, kernel, kernel), 2, -1)
+        # A run is one row of a patch, whose values lie together.
+        runs = np.add.outer(np.arange(outer) * height, np.arange(kernel)) * width * inner
+        rows, columns = (np.arange(0, side - kernel + 1, layer.stride) for side in (height, width))
+        origins = np.add.outer(rows * width, columns) * inner
         patches = Patches(
-            origins.ravel().astype(np.int32), runs.ravel().astype(np.int32), layer.kernel * pixel
+            origins.ravel().astype(np.int32), runs.ravel().astype(np.int32), kernel * inner
         )
         return Conv(x, weight.reshape(layer.channels, -1), bias, patches)
 

@@ -6,7 +6,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from fastdt.spec import ActingSpec, Head, ObservationKey, PolicySpec, Shape
+from fastdt.spec import ActingSpec, Head, PolicySpec, Shape, Space
+from fastdt.spec.spaces import sensor_channels
 
 # Without a stored range, a channel is implausible this many standard deviations from its mean.
 _MOST_DEVIATIONS = 100
@@ -18,7 +19,8 @@ class EpisodeRules:
     """`ActingSpec` and `ModelSpec` document the fields. Here a missing bound is infinite."""
 
     observation_shape: Shape
-    observation_keys: tuple[ObservationKey, ...]
+    observation_spaces: tuple[Space, ...]
+    action_space: Space
     n_actions: int
     head: Head
     reward_head: bool
@@ -47,7 +49,8 @@ class EpisodeRules:
     recurrent: bool  # an LSTM, which remembers more than `history_steps`
     observation_names: tuple[str, ...]
     action_names: tuple[str, ...]
-    # A value outside these is far from the training data. They are empty if that is unknown.
+    # For each named channel, a value outside these is far from the training data.
+    # They are empty if that is unknown.
     plausible_low: tuple[float, ...]
     plausible_high: tuple[float, ...]
 
@@ -75,23 +78,29 @@ class EpisodeRules:
         values |= {name: value for name, value in vars(acting).items() if value is not None}
         if not model.return_token:  # any target will do
             values["target_return"] = 0.0
-        size = math.prod(acting.observation_shape(model))
-        values["plausible_low"], values["plausible_high"] = _plausible_range(acting, size)
+        values["observation_spaces"] = acting.observation_spaces(model)
+        values["action_space"] = acting.action_space_for(model)
+        values["plausible_low"], values["plausible_high"] = _plausible_range(model, acting)
         return cls(**{field.name: values[field.name] for field in fields(cls)})
 
 
-def _plausible_range(acting: ActingSpec, size: int) -> list[tuple[float, ...]]:
+def _plausible_range(model: PolicySpec, acting: ActingSpec) -> list[tuple[float, ...]]:
     """The training data's range, widened on both sides by its own width."""
+    spaces = acting.observation_spaces(model)
+    channels = sensor_channels(spaces)
     if acting.data_low and acting.data_high:
-        low, high = np.resize(acting.data_low, size), np.resize(acting.data_high, size)
+        low, high = (np.resize(x, len(channels)) for x in (acting.data_low, acting.data_high))
         magnitude = np.maximum(abs(low + high) / 2, 1)
         margin = np.where(high - low < _LEAST_WIDTH * magnitude, magnitude, high - low)
     elif len(acting.state_std) > 1:  # One value for all channels is a scale, not a statistic.
-        low = high = np.resize(acting.state_mean, size)
-        deviations, magnitude = np.resize(acting.state_std, size), np.maximum(abs(low), 1)
+        low = high = np.resize(acting.state_mean, model.state_size)[channels]
+        deviations, magnitude = np.take(acting.state_std, channels), np.maximum(abs(low), 1)
         margin = np.where(
             deviations < _LEAST_WIDTH * magnitude, magnitude, _MOST_DEVIATIONS * deviations
         )
     else:
         return [(), ()]
+    # Any valid choice is plausible, and an invalid one is refused.
+    is_choice = np.repeat([bool(x.all_choices) for x in spaces], [x.size for x in spaces])
+    margin[is_choice[channels]] = math.inf
     return [tuple((low - margin).tolist()), tuple((high + margin).tolist())]

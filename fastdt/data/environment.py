@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fastdt._util.plain_data import PlainData
+from fastdt.spec import Space
 
 
 @dataclass(frozen=True)
@@ -15,3 +16,9 @@ class Environment(PlainData):
     action_low: tuple[float | None, ...] = ()  # [action size], with None where there is no bound
     action_high: tuple[float | None, ...] = ()
     n_choices: int | None = None  # of a discrete action
+    observation_spaces: tuple[Space, ...] = ()  # by name; those not listed follow from their arrays
+    action_space: Space | None = None
+    # The names of the channels of each array but the images, by `Space.name`.
+    observation_names: dict[str, Any] = field(default_factory=dict)
+    action_names: tuple[str, ...] = ()
+    has_rewards: bool = True  # otherwise they are stored as zeros

@@ -10,7 +10,7 @@ from fastdt import _buffer
 from fastdt._util.plain_data import PlainData, check_range
 from fastdt.data.arrays import Array, Parts, cast, check_numeric, count_rows, part_name
 from fastdt.data.episodes import EpisodeBlock, PackedEpisodes
-from fastdt.spec import MAX_VALUES, ObservationKey, Shape
+from fastdt.spec import MAX_VALUES, Shape, Space
 
 ATARI_STACK = 4
 _COMPARED_BYTES = 2**20  # at a time, to keep temporary arrays in the cache
@@ -19,7 +19,7 @@ _COMPARED_BYTES = 2**20  # at a time, to keep temporary arrays in the cache
 @dataclass(frozen=True)
 class Layout(PlainData):
     observation_shape: Shape  # (size,) for a dict, which is flattened
-    observation_keys: tuple[ObservationKey, ...]
+    observation_keys: tuple[Space, ...]
     images: bool  # uint8 rather than float32
     frame_stack: int  # frames along an observation's first axis, each stored once
     action_size: int
@@ -169,7 +169,7 @@ def infer_layout(
     if discrete is None:
         discrete = actions.dtype.kind != "f" and action_size == 1
     if "" not in observations:
-        keys = tuple(ObservationKey(key, part.shape[1:]) for key, part in observations.items())
+        keys = tuple(Space(key, part.shape[1:]) for key, part in observations.items())
         size = sum(math.prod(key.shape) for key in keys)
         return Layout((size,), keys, False, frame_stack or 1, action_size, discrete)
     array = observations[""]

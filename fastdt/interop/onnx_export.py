@@ -10,11 +10,11 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from fastdt._util.files import atomic_write
 from fastdt.checkpoint import Checkpoint
 from fastdt.models import DecisionTransformer
+from fastdt.models.choices import Choices
 from fastdt.spec import UNBOUNDED, ModelSpec
 
 _OPSET = 18
@@ -54,16 +54,19 @@ class _Window(nn.Module):
             timesteps.clamp(min=0),
             timesteps >= 0,
         )[:, -1]
-        if self.spec.head == "categorical":
-            choice = outputs.argmax(-1)
-            return choice, functional.one_hot(choice, self.spec.n_actions).float(), outputs
+        space = acting.action_space_for(self.spec)
+        if space.all_choices:
+            choices = Choices.of(space)
+            best = choices.best(outputs)
+            return best.reshape(-1, *space.shape), choices.one_hot(best).float(), outputs
 
         value = outputs[:, : self.spec.n_actions]
         value = value if self.spec.head == "linear" else value.tanh()
         offset, scale = vector(acting.action_offset), vector(acting.action_scale)
         low, high = acting.action_low or -UNBOUNDED, acting.action_high or UNBOUNDED
         action = (offset + scale * value).clamp(vector(low), vector(high))
-        return action, (action - offset) / scale if acting.feed_back_clipped else value, outputs
+        feedback = (action - offset) / scale if acting.feed_back_clipped else value
+        return action.reshape(-1, *space.shape), feedback, outputs
 
 
 def export_onnx(checkpoint: Checkpoint, file: Path) -> None:

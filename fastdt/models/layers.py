@@ -1,15 +1,16 @@
 """The parts that models are assembled from."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fastdt.models.choices import Choices
 from fastdt.models.long_memory import GRUGate, RelativePositions, log_span_mask
-from fastdt.spec import EMBED_NORM_EPS, Activation, ConvLayer, ModelSpec
+from fastdt.spec import EMBED_NORM_EPS, Activation, ConvLayer, ModelSpec, StatePart
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "identity": lambda x: x,
@@ -47,23 +48,34 @@ class StateEncoder(nn.Module):
         self.spec = spec
         self.convs = nn.ModuleList(
             nn.Conv2d(source[0], conv.channels, conv.kernel, conv.stride)
-            for conv, source in zip(spec.convs, spec.feature_shapes, strict=False)
+            for conv, source in spec.conv_layers
         )
-        sizes = [math.prod(spec.feature_shapes[-1]), *(layer.width for layer in spec.dense)]
+        sizes = [spec.n_state_features, *(layer.width for layer in spec.dense)]
         self.dense = nn.ModuleList(map(nn.Linear, sizes, sizes[1:]))
         self.project = nn.Linear(sizes[-1], spec.width)
 
     def forward(self, states: Tensor) -> Tensor:
         """[B, T, *state_shape] -> [B, T, D]"""
-        x = states.flatten(0, 1)
-        for conv, layer in zip(self.convs, self.spec.convs, strict=True):
-            x = self.convolve(x, conv, layer)
-        x = x.reshape(*states.shape[:2], -1)
+        parts, convs, rows = self.spec.state_parts, iter(self.convs), states.flatten(0, 1)
+        pieces = rows.split([part.size for part in parts], 1) if self.spec.parts else [rows]
+        features = [self._features(*each, convs) for each in zip(pieces, parts, strict=True)]
+        x = torch.cat(features, 1) if len(features) > 1 else features[0]
+        x = x.unflatten(0, states.shape[:2])
         for dense, dense_spec in zip(self.dense, self.spec.dense, strict=True):
             x = ACTIVATIONS[dense_spec.activation](dense(x))
             if dense_spec.norm:
                 x = functional.layer_norm(x, x.shape[-1:], eps=EMBED_NORM_EPS)
         return ACTIVATIONS[self.spec.state_activation](self.project(x))
+
+    def _features(self, x: Tensor, part: StatePart, convs: Iterator[nn.Module]) -> Tensor:
+        """[N, ...] -> [N, part.n_features]. It takes as many of `convs` as the part has."""
+        if part.choices:
+            return Choices(part.choices, [0] * part.size).one_hot(x).to(x.dtype)
+        if part.convs and x.ndim == 2:
+            x = x.unflatten(1, part.shape).movedim(-1, 2).flatten(1, 2)  # [N, channels, H, W]
+        for layer in part.convs:
+            x = self.convolve(x, next(convs), layer)
+        return x.flatten(1)
 
     def convolve(self, x: Tensor, conv: nn.Module, layer: ConvLayer) -> Tensor:
         return ACTIVATIONS[layer.activation](conv(x))

@@ -1,6 +1,6 @@
 """What a policy is, as plain data: its network (`ModelSpec`) and its units (`ActingSpec`)."""
 
-from fastdt.spec.acting import MAX_HORIZON, UNBOUNDED, ActingSpec, ObservationKey
+from fastdt.spec.acting import MAX_HORIZON, UNBOUNDED, ActingSpec
 from fastdt.spec.compiled import CompiledSpec
 from fastdt.spec.model import (
     ATARI_CONVS,
@@ -17,9 +17,10 @@ from fastdt.spec.model import (
     Head,
     ModelSpec,
     PolicySpec,
-    Shape,
+    StatePart,
     TransformerSpec,
 )
+from fastdt.spec.spaces import Shape, Space
 from fastdt.spec.trajectory import SEARCH_OPTIONS, Objective, SearchSpec, TrajectorySpec
 
 __all__ = [
@@ -42,10 +43,11 @@ __all__ = [
     "Head",
     "ModelSpec",
     "Objective",
-    "ObservationKey",
     "PolicySpec",
     "SearchSpec",
     "Shape",
+    "Space",
+    "StatePart",
     "TrajectorySpec",
     "TransformerSpec",
 ]

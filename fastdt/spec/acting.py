@@ -1,11 +1,14 @@
 """How an environment's units map to a model's."""
 
-import math
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from fastdt._util.plain_data import PlainData, check_range
-from fastdt.spec.model import PolicySpec, Shape
+from fastdt.spec.model import ModelSpec, PolicySpec
+from fastdt.spec.spaces import Shape, Space, SpaceKind, is_composite, sensor_channels, with_columns
 from fastdt.spec.trajectory import SearchSpec, TrajectorySpec
 
 MAX_HORIZON = 2**24  # float32 counts exactly up to here
@@ -30,18 +33,6 @@ _NOT_PLANNED = (
 
 
 @dataclass(frozen=True)
-class ObservationKey(PlainData):
-    """One entry of a dict observation."""
-
-    name: str
-    shape: Shape
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-
-@dataclass(frozen=True)
 class ActingSpec(PlainData):
     """How an environment's units map to the model's. One value stands for every dimension."""
 
@@ -50,9 +41,13 @@ class ActingSpec(PlainData):
     state_std: tuple[float, ...] = (1.0,)
     state_low: tuple[float, ...] | None = field(default=None, kw_only=True)
     state_high: tuple[float, ...] | None = field(default=None, kw_only=True)
-    observation_keys: tuple[ObservationKey, ...] = ()  # a dict is flattened in this order
+    # The observation's arrays, in the order in which they are flattened, and the action. Without
+    # them, the model's shapes tell: see `observation_spaces` and `action_space_for`.
+    observation_keys: tuple[Space, ...] = ()
+    action_space: Space | None = field(default=None, kw_only=True)
 
-    # A channel is one value of the flattened observation, or of the action. These change no action.
+    # A channel is one value of the action, or of the observation outside its images. These fields
+    # change no action. A Discrete action has a name for each choice.
     observation_names: tuple[str, ...] = field(default=(), kw_only=True)  # none, or one for each
     action_names: tuple[str, ...] = field(default=(), kw_only=True)
     # The range of each observation channel in the training data.
@@ -107,16 +102,30 @@ class ActingSpec(PlainData):
             check_range("horizon", self.horizon, 1, MAX_HORIZON)
 
     def observation_shape(self, model: PolicySpec) -> Shape:
-        """Of a dict, once it is flattened."""
+        """As `act` takes it. For a dict or a tuple, once it is flattened."""
+        if self.observation_keys and not is_composite(self.observation_keys):
+            return self.observation_keys[0].shape
         return model.state_shape if self.horizon is None else (model.state_size - 1,)
 
-    def unflatten(self, flat: Any) -> Any:
-        """An array [..., size] as the dict that the environment gives, if it gives one."""
-        entries, end = {}, 0
-        for key in self.observation_keys:
-            end += key.size
-            entries[key.name] = flat[..., end - key.size : end].reshape(flat.shape[:-1] + key.shape)
-        return entries or flat
+    def observation_spaces(self, model: PolicySpec) -> tuple[Space, ...]:
+        kind: SpaceKind = "image" if isinstance(model, ModelSpec) and model.convs else "box"
+        return self.observation_keys or (Space("", self.observation_shape(model), kind),)
+
+    def action_space_for(self, model: PolicySpec) -> Space:
+        if self.action_space:
+            return self.action_space
+        discrete = model.head == "categorical"
+        return Space.discrete(model.n_actions) if discrete else Space("", (model.n_actions,))
+
+    def observation_near(self, model: PolicySpec, flat: NDArray[Any]) -> Any:
+        """The valid observation that is nearest to these raw values [..., state size]."""
+        entries = {}
+        for space, columns in with_columns(self.observation_spaces(model)):
+            values, starts = flat[..., columns], np.array(space.all_starts)
+            if space.all_choices:
+                values = values.round().clip(starts, starts + space.all_choices - 1).astype(int)
+            entries[space.name] = values.reshape(flat.shape[:-1] + space.shape)
+        return entries.get("", entries)
 
     def check_fits(self, model: PolicySpec) -> None:
         """Raises a ValueError unless these units can belong to that network."""
@@ -124,9 +133,12 @@ class ActingSpec(PlainData):
         sizes = dict.fromkeys(of_states, model.state_size) | dict.fromkeys(
             ("action_offset", "action_scale", "action_low", "action_high"), model.n_actions
         )
-        n_channels = math.prod(self.observation_shape(model))
+        self._check_spaces(model)
+        n_channels = len(sensor_channels(self.observation_spaces(model)))
+        action = self.action_space_for(model)
+        n_action_names = action.size if action.shape else model.n_actions
         sizes |= dict.fromkeys(("data_low", "data_high"), n_channels)
-        for name, size in (("observation_names", n_channels), ("action_names", model.n_actions)):
+        for name, size in (("observation_names", n_channels), ("action_names", n_action_names)):
             names = getattr(self, name)
             if len(names) not in (0, size):
                 raise ValueError(f"{name} has {len(names)} names, but the model needs {size}")
@@ -150,8 +162,22 @@ class ActingSpec(PlainData):
                 raise ValueError(f"{name} has no meaning for a Trajectory Transformer")
         if self.horizon and len(model.state_shape) > 1:
             raise ValueError("a horizon needs observations that are vectors or dicts, not images")
-        size = sum(key.size for key in self.observation_keys)
-        if self.observation_keys and (size,) != self.observation_shape(model):
+
+    def _check_spaces(self, model: PolicySpec) -> None:
+        keys, action = self.observation_keys, self.action_space_for(model)
+        names, size = [key.name for key in keys], sum(key.size for key in keys)
+        if len(set(names)) < len(names) or ("" in names and len(names) > 1):
+            raise ValueError(f"observation_keys need distinct names, not {names}")
+        if keys and size + bool(self.horizon) != model.state_size:
             raise ValueError(
                 f"observation_keys hold {size} values, but the state has shape {model.state_shape}"
             )
+        if is_composite(keys) and len(model.state_shape) > 1:
+            raise ValueError(f"observation_keys need a flat state, not {model.state_shape}")
+        n_choices = sum(action.all_choices)
+        if bool(n_choices) != (model.head == "categorical") or action.kind == "image":
+            raise ValueError(f"a {model.head} head cannot give the actions {action}")
+        if (n_choices or action.size) != model.n_actions:
+            raise ValueError(f"the actions are {action}, but n_actions is {model.n_actions}")
+        if self.search and len(action.all_choices) > 1:
+            raise ValueError(f"a Trajectory Transformer cannot plan the actions {action}")

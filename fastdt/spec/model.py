@@ -1,15 +1,15 @@
 """A Decision Transformer's architecture."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 from fastdt._util.plain_data import PlainData, check_range
+from fastdt.spec.spaces import Shape
 
 Activation = Literal["identity", "relu", "gelu", "gelu_tanh", "tanh", "silu"]
 Attention = Literal["window", "sliding"]
 Head = Literal["tanh", "linear", "gaussian", "categorical"]
-Shape = tuple[int, ...]
 
 MAX_WIDTH = 65_536
 MAX_LAYERS = 256
@@ -37,6 +37,45 @@ class DenseLayer(PlainData):
     width: int
     activation: Activation = "relu"
     norm: bool = False  # a layer norm without gain or bias follows the activation
+
+
+@dataclass(frozen=True)
+class StatePart(PlainData):
+    """Consecutive values of a flat state, and how they become features. By default, unchanged."""
+
+    shape: Shape  # (size,), or with `convs` an image's `Space.image_shape`
+    convs: tuple[ConvLayer, ...] = ()
+    choices: tuple[int, ...] = ()  # each value is an index below this, and becomes one-hot
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.shape) != (4 if self.convs else 1):
+            raise ValueError(f"a part's shape has 1 axis, or 4 with convs, so not {self.shape}")
+        if self.choices and (self.shape != (len(self.choices),) or min(self.choices) < 1):
+            raise ValueError(f"a part of shape {self.shape} cannot have the choices {self.choices}")
+        for conv in self.convs:
+            check_range("a convolution's kernel", conv.kernel, 1, MAX_WIDTH)
+            check_range("a convolution's stride", conv.stride, 1, MAX_WIDTH)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def feature_shapes(self) -> list[Shape]:
+        """An image's (channels, height, width), then that after each convolution."""
+        if not self.convs:
+            return [(sum(self.choices) or self.size,)]
+        outer, height, width, inner = self.shape
+        shapes: list[Shape] = [(outer * inner, height, width)]
+        for conv in self.convs:
+            sides = ((side - conv.kernel) // conv.stride + 1 for side in shapes[-1][1:])
+            shapes.append((conv.channels, *sides))
+        return shapes
+
+    @property
+    def n_features(self) -> int:
+        return math.prod(self.feature_shapes[-1])
 
 
 ATARI_CONVS = (ConvLayer(32, 8, 4), ConvLayer(64, 4, 2), ConvLayer(64, 3, 1))
@@ -147,6 +186,8 @@ class ModelSpec(TransformerSpec):
 
     # A state passes `convs`, `dense`, a projection to `width` and `state_activation`.
     convs: tuple[ConvLayer, ...] = ()
+    # In place of `convs`: each part of a flat state gives features, which lie side by side.
+    parts: tuple[StatePart, ...] = field(default=(), kw_only=True)
     dense: tuple[DenseLayer, ...] = ()
     state_activation: Activation = "identity"
     return_token: bool = True
@@ -193,11 +234,16 @@ class ModelSpec(TransformerSpec):
                 f"state_shape must be (size,), or (channels, height, width) with convs, "
                 f"not {self.state_shape}"
             )
-        check_range("the encoder's depth", len(self.convs) + len(self.dense), 0, MAX_LAYERS)
-        for conv in self.convs:
-            check_range("a convolution's kernel", conv.kernel, 1, MAX_WIDTH)
-            check_range("a convolution's stride", conv.stride, 1, MAX_WIDTH)
-        for shape in (*self.feature_shapes, *((layer.width,) for layer in self.dense)):
+        parts = self.state_parts
+        if self.parts and (self.convs or sum(part.size for part in parts) != self.state_size):
+            raise ValueError(
+                f"parts must add up to the state's {self.state_size} values, with no convs"
+            )
+        depth = sum(len(part.convs) for part in parts) + len(self.dense)
+        check_range("the encoder's depth", depth, 0, MAX_LAYERS)
+        shapes = [shape for part in parts for shape in (part.shape, *part.feature_shapes)]
+        totals = [(self.state_size,), (self.n_state_features,)]
+        for shape in (*shapes, *totals, *((layer.width,) for layer in self.dense)):
             if min(shape) < 1 or math.prod(shape) > MAX_VALUES:
                 raise ValueError(
                     f"the state and its features must hold 1 to {MAX_VALUES:,} values, "
@@ -228,13 +274,22 @@ class ModelSpec(TransformerSpec):
         return "learned spans" if self.span_ramp else None
 
     @property
-    def feature_shapes(self) -> list[Shape]:
-        """The state's shape, then its shape after each convolution."""
-        shapes = [self.state_shape]
-        for conv in self.convs:
-            sides = ((side - conv.kernel) // conv.stride + 1 for side in shapes[-1][1:])
-            shapes.append((conv.channels, *sides))
-        return shapes
+    def state_parts(self) -> tuple[StatePart, ...]:
+        """`parts`, or else the whole state as one."""
+        return self.parts or (StatePart(self.state_shape + (1,) * bool(self.convs), self.convs),)
+
+    @property
+    def conv_layers(self) -> list[tuple[ConvLayer, Shape]]:
+        """The convolutions of all parts in turn, each with the shape of its input."""
+        return [
+            x
+            for part in self.state_parts
+            for x in zip(part.convs, part.feature_shapes, strict=False)
+        ]
+
+    @property
+    def n_state_features(self) -> int:
+        return sum(part.n_features for part in self.state_parts)
 
     def weight_shapes(self) -> dict[str, Shape]:
         """The PyTorch model's `state_dict`, as shapes."""
@@ -254,9 +309,9 @@ class ModelSpec(TransformerSpec):
                 shapes[f"{name}.from_{source}.weight"] = (n_parts * width, width)
             shapes[f"{name}.bias"] = (width,)
 
-        for i, (conv, source) in enumerate(zip(self.convs, self.feature_shapes, strict=False)):
+        for i, (conv, source) in enumerate(self.conv_layers):
             affine(f"embed_state.convs.{i}", conv.channels, source[0], conv.kernel, conv.kernel)
-        size = math.prod(self.feature_shapes[-1])
+        size = self.n_state_features
         for i, layer in enumerate(self.dense):
             affine(f"embed_state.dense.{i}", layer.width, size)
             size = layer.width

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from fastdt import Policy
-from fastdt.spec import ConvLayer, ObservationKey
+from fastdt.spec import ConvLayer, Space
 from tests.episodes import SMALL, assert_close, random_checkpoint, random_episode
 from tests.kernels.twins import DEVICE, ON_GPU, needs_gpu
 
@@ -102,7 +102,7 @@ def test_the_twin_keeps_the_same_books(cuda, changes, acting, options):
 
 
 def test_one_environment_with_a_dict_and_a_switch_after_reset(cuda):
-    keys = (ObservationKey("arm", (2, 2)), ObservationKey("grip", ()))
+    keys = (Space("arm", (2, 2)), Space("grip", ()))
     ours, original = pair(random_checkpoint(TINY, observation_keys=keys), num_envs=None)
     for to_input, other in [(resident, np.array), (np.array, resident), (resident, np.array)]:
         for obs, reward in zip(*random_episode(TINY, 3), strict=True):

@@ -49,6 +49,8 @@ std::vector<float> play(int n_threads, bool background) {
   const auto engine = std::make_shared<CpuEngine>(std::move(program), kEnvs, n_threads,
                                                   background_of(background, false));
   const EpisodeRules rules{.observation_shape = {kInputs - kActions - 1},
+                           .observation_spaces = {{.shape = {kInputs - kActions - 1}}},
+                           .action_space = {.shape = {kActions}},
                            .n_actions = kActions,
                            .head = Head::kTanh,
                            .state_mean = {0},

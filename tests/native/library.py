@@ -32,6 +32,16 @@ Options = struct(
     deadline=c_double,
     memory_limit=c_size_t,
 )
+Space = struct(
+    name=c_char_p,
+    kind=c_int,
+    rank=c_int,
+    shape=POINTER(c_int),
+    offset=c_size_t,
+    size=c_size_t,
+    choices=POINTER(c_int),
+    start=POINTER(c_int),
+)
 Info = struct(
     num_envs=c_int,
     n_obs=c_size_t,
@@ -40,6 +50,9 @@ Info = struct(
     obs_rank=c_int,
     obs_shape=POINTER(c_int),
     kernels=c_char_p,
+    n_obs_spaces=c_int,
+    obs_spaces=POINTER(Space),
+    action_space=POINTER(Space),
 )
 Inputs = struct(
     obs=c_void_p,
@@ -47,6 +60,7 @@ Inputs = struct(
     obs_type=c_int,
     **dict.fromkeys(["rewards", "executed", "first", "env_ids"], c_void_p),
     n_env_ids=c_size_t,
+    action_mask=c_void_p,
 )
 Episode = struct(timestep=c_int64, return_to_go=c_double, target_return=c_double)
 Health = struct(
@@ -109,8 +123,9 @@ class CPolicy:
     def call(self, name, *arguments):
         return call(name, self.handle, *arguments)
 
-    def act(self, obs, reward=None, *, executed=None, first=None, env_ids=None):
+    def act(self, obs, reward=None, *, executed=None, first=None, env_ids=None, action_mask=None):
         arrays = {
+            "action_mask": array(action_mask, bool),
             "obs": obs,
             "rewards": array(reward, float),
             "executed": array(executed, np.float32),
@@ -124,7 +139,8 @@ class CPolicy:
         inputs.n_env_ids = 0 if env_ids is None else len(env_ids)
         actions = np.empty((inputs.n_env_ids or self.info.num_envs, self.info.n_action), np.float32)
         self.call("act_batch", inputs, actions, actions.size)
-        return actions[:, 0] if self.info.n_choices else actions
+        space = self.info.action_space[0]
+        return actions.reshape(-1, *space.shape[: space.rank])
 
     def act_without_obs(self, *arguments, **options):
         return self.act(None, *arguments, **options)

@@ -5,11 +5,11 @@ import torch
 
 from fastdt.models.trajectory_transformer import TrajectoryTransformer
 from fastdt.models.untrained import untrained
-from fastdt.spec import ActingSpec, ObservationKey, SearchSpec, TrajectorySpec
+from fastdt.spec import ActingSpec, SearchSpec, Space, TrajectorySpec
 
 TINY = {"state_shape": (2,), "n_actions": 2, "width": 24, "n_layers": 2, "n_heads": 4}
 TINY |= {"context": 3, "bins": 7, "activation": "gelu", "head": "linear"}
-GOAL_KEYS = (ObservationKey("achieved_goal", (1,)), ObservationKey("desired_goal", (1,)))
+GOAL_KEYS = (Space("achieved_goal", (1,)), Space("desired_goal", (1,)))
 
 
 def tiny(keys=(), **changes):

@@ -11,7 +11,7 @@ from fastdt import Policy, TrajectoryBuffer, finetune, learn, train
 from fastdt.envs import evaluate
 from fastdt.interop import load_checkpoint
 from fastdt.models import DecisionTransformer
-from fastdt.spec import ObservationKey
+from fastdt.spec import Space
 from fastdt.training.methods.her import HERConfig, bellman_target
 from fastdt.training.parts.off_policy import TransitionBatch, feedforward
 from tests import episodes
@@ -63,7 +63,7 @@ def tune_on_goals(out, **acting):
     for speed in [0] + [1] * 50:
         observations = {"achieved_goal": speed * path, "desired_goal": 0 * path}
         data.add_episode(observations, np.tile([speed, 0.0], (4, 1)), np.full(4, -speed))
-    keys = tuple(ObservationKey(key, (2,)) for key in observations)
+    keys = tuple(Space(key, (2,)) for key in observations)
     spec = replace(episodes.SMALL, state_shape=(4,), n_actions=2, n_layers=1)
     start = episodes.random_checkpoint(spec, observation_keys=keys, target_return=-9, **acting)
     brief = {"steps": 1, "eval_episodes": 1, "batch_size": 8, "episodes_per_round": 1}

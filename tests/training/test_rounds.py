@@ -9,7 +9,7 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete, Text
 
 from fastdt import Policy, TrajectoryBuffer, finetune, learn
-from fastdt.spec import ObservationKey
+from fastdt.spec import Space
 from fastdt.training.run.processes import use_threads
 from fastdt.training.run.rounds import playing_policy
 from tests.episodes import SMALL, VARIANTS, random_checkpoint, random_episode
@@ -85,7 +85,7 @@ def test_a_buffer_that_is_full_of_steps_keeps_the_best(tmp_path):
 
 def test_keys_that_the_policy_does_not_read_are_not_stored(tmp_path, monkeypatch):
     monkeypatch.setattr(Chatty, "observation_space", Dict(read=PAIR, other=PAIR))
-    start = random_checkpoint(SPEC, observation_keys=(ObservationKey("read", (2,)),))
+    start = random_checkpoint(SPEC, observation_keys=(Space("read", (2,)),))
     finetune(start, paying(1, observations={"read": np.ones((3, 2))}), tmp_path, **BRIEF)
     kept = buffer_in(tmp_path)
     assert (kept.n_episodes, list(kept.layout.columns)) == (3, ["read"])

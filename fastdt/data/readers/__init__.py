@@ -12,7 +12,7 @@ import numpy as np
 from fastdt._util import pickles
 from fastdt._util.extras import require
 from fastdt.data.arrays import holds_objects
-from fastdt.data.readers import dqn_replay, minari, npz
+from fastdt.data.readers import dqn_replay, frames, lerobot, minari, npz, ros
 from fastdt.data.readers.flat import read_table
 from fastdt.data.readers.tables import Dataset, ReadOptions, read_episode_list
 
@@ -42,6 +42,11 @@ def open_dataset(path: Path, options: ReadOptions) -> Iterator[Dataset]:
         with minari.open_dataset(folder) as dataset:
             yield dataset
         return
+    for reader in (lerobot, ros, frames):
+        if reader.recognises(path):
+            with reader.open_dataset(path, options) as dataset:
+                yield dataset
+            return
     if shards := dqn_replay.find_shards(path):
         yield dqn_replay.read(shards)
         return
@@ -89,6 +94,8 @@ def _unpickle_all(path: Path) -> Any:
 
 
 def read_object(data: Any, options: ReadOptions) -> Dataset:
+    if frames.is_data_frame(data):
+        return frames.read_data_frame(data, options)
     if isinstance(data, Mapping) and len(data) == 1:  # as np.savez(file, episodes) wraps them
         (inner,) = data.values()
         if isinstance(inner, Mapping) or holds_objects(inner):

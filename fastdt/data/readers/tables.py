@@ -35,6 +35,14 @@ class ReadOptions(NamedTuple):
     max_episode_steps: int | None  # always applies
     env_time_limit: int | None  # applies unless the data contradict it
     rename: Rename
+    # For tables and robot logs: the columns, features or topics of each role, by name or pattern.
+    observations: tuple[str, ...] = ()
+    actions: tuple[str, ...] = ()
+    rewards: str | None = None
+    success: str | None = None  # a flag in place of rewards: its first true step earns 1
+    episode: str | None = None
+    rate: float | None = None  # steps a second, to which a robot log's messages are resampled
+    image_size: tuple[int, int] | None = None  # the height and width that images are resized to
 
     @property
     def time_limit(self) -> int | None:
@@ -46,6 +54,7 @@ class Dataset(NamedTuple):
     blocks: Iterator[EpisodeBlock]
     discrete: bool | None = None  # if the file says
     environment: Environment = Environment()
+    split_by: str = ""  # how its episodes were told apart, for `fastdt inspect`
 
 
 class StartOver(Exception):

@@ -1,7 +1,6 @@
 """Applies the episode rules on the host for arrays, and on the GPU for CUDA tensors."""
 
 import threading
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from fastdt._engine import Actor
 from fastdt.compiler.binary import encode
 from fastdt.compiler.rules import EpisodeRules
 from fastdt.engines.cuda.engine import CudaEngine
+from fastdt.spec.spaces import entry_of, is_composite
 
 
 class CudaActor:
@@ -24,7 +24,8 @@ class CudaActor:
         rules = EpisodeRules.of(checkpoint.model, checkpoint.acting)
         self.host = Actor.create(encode(rules), num_envs, engine.native, deadline)
         self._newest_engine = engine
-        self._keys, self._has_horizon = rules.observation_keys, rules.horizon > 0
+        self._keys = rules.observation_spaces if is_composite(rules.observation_spaces) else ()
+        self._has_horizon, self._discrete = rules.horizon > 0, rules.head == "categorical"
         self._num_envs = num_envs
         self._busy = threading.Lock()
         self._on_gpu: bool | None = None  # where the running episodes are kept, if any have begun
@@ -46,11 +47,22 @@ class CudaActor:
 
     def _takes_on_gpu(self, obs: Any) -> bool:
         """Only the host counts down a horizon."""
-        if self._has_horizon or isinstance(obs, Mapping) != bool(self._keys):
-            return False
-        return all(map(self.is_resident, [obs.get(key.name) for key in self._keys] or [obs]))
+        return not self._has_horizon and all(map(self.is_resident, self._entries(obs) or [obs]))
 
-    def act(self, obs: Any, reward: Any, executed: Any, first: Any, env_ids: Any, /) -> Any:
+    def _entries(self, obs: Any) -> list[Any]:
+        names = [key.name for key in self._keys]
+        return [entry_of(obs, name, names) for name in names]
+
+    def act(
+        self,
+        obs: Any,
+        reward: Any,
+        executed: Any,
+        first: Any,
+        env_ids: Any,
+        action_mask: Any = None,
+        /,
+    ) -> Any:
         on_gpu = type(obs) is not np.ndarray and self._takes_on_gpu(obs)
         if self._on_gpu is (not on_gpu):
             began, given = ("host arrays", "CUDA tensors")[:: 1 if on_gpu else -1]
@@ -62,11 +74,11 @@ class CudaActor:
             self._use(self._newest_engine)
             self._episodes.restart(self._seed)
         if not on_gpu:
-            action = self.host.act(obs, reward, executed, first, env_ids)
+            action = self.host.act(obs, reward, executed, first, env_ids, action_mask)
         elif self._busy.acquire(blocking=False):
             try:
                 with self._gpu.callers_turn():
-                    action = self._act_on_gpu(obs, reward, executed, first, env_ids)
+                    action = self._act_on_gpu(obs, reward, executed, first, env_ids, action_mask)
             finally:
                 self._busy.release()
         else:
@@ -74,9 +86,9 @@ class CudaActor:
         self._on_gpu = on_gpu
         return action
 
-    def act_without_obs(self, reward: Any, executed: Any, env_ids: Any, /) -> Any:
+    def act_without_obs(self, reward: Any, executed: Any, env_ids: Any, action_mask: Any, /) -> Any:
         self._require_host("go on without an observation")
-        return self.host.act_without_obs(reward, executed, env_ids)
+        return self.host.act_without_obs(reward, executed, env_ids, action_mask)
 
     def swap(self, rules: bytes, engine: CudaEngine, /) -> None:
         self._require_host("go on with another model")
@@ -135,7 +147,9 @@ class CudaActor:
         self._seed = seed
         self._on_gpu, self._targets[:], self._was_reset[:] = None, np.nan, True
 
-    def _act_on_gpu(self, obs: Any, reward: Any, executed: Any, first: Any, env_ids: Any) -> Tensor:
+    def _act_on_gpu(
+        self, obs: Any, reward: Any, executed: Any, first: Any, env_ids: Any, action_mask: Any
+    ) -> Tensor:
         episodes = self._episodes
         episodes.raise_problems()
         ids = None if env_ids is None else self._read_ids(env_ids)
@@ -147,10 +161,10 @@ class CudaActor:
         index = None if ids is None else self._gpu.upload(torch.from_numpy(ids))
         if self._keys:
             parts = (
-                self._read(
-                    f"obs[{key.name!r}]", obs[key.name], rows + key.shape, broadcast=False
-                ).reshape(*rows, key.size)
-                for key in self._keys
+                self._read(f"obs[{key.name!r}]", entry, rows + key.shape, broadcast=False).reshape(
+                    *rows, key.size
+                )
+                for key, entry in zip(self._keys, self._entries(obs), strict=True)
             )
             obs = torch.cat(list(parts), -1)
         arguments = {
@@ -159,9 +173,13 @@ class CudaActor:
             "first": (first, episodes.first),
             "executed": (executed, episodes.executed),
         }
+        if self._discrete:
+            arguments["action_mask"] = action_mask, episodes.action_mask
+        elif action_mask is not None:
+            raise ValueError("action_mask needs discrete actions")
         for name, (value, buffer) in arguments.items():
             if value is None:
-                buffer.zero_()
+                buffer.fill_(name == "action_mask")  # without a mask, every choice is legal
                 continue
             tensor = self._read(name, value, (*rows, *buffer.shape[1:]), broadcast=buffer.ndim == 1)
             if index is None:

@@ -15,13 +15,16 @@ from fastdt.compiler.ops import Conv
 from fastdt.engines import EngineOptions
 from fastdt.engines.cuda.gpu import Gpu
 from fastdt.engines.cuda.network import PolicyNetwork
+from fastdt.models.choices import Choices
+from fastdt.spec.spaces import with_columns
 
 _LARGEST_INPUT = 1e12
 _PROBLEMS = (
     "first was not a mask of true and false",
     "executed was not finite, too large, or not one of the actions",
     "the reward was not finite, or too large",
-    "the observation was not finite, or too large",
+    "the observation was not finite, too large, or not one of its choices",
+    "action_mask left no choice",
     "the model's output overflowed",
 )
 
@@ -42,7 +45,9 @@ class DeviceEpisodes:
         self._acting = acting = checkpoint.acting
         self._discrete = model.head == "categorical"
         n, device = options.num_envs, gpu.device
-        action_shape = () if self._discrete else (model.n_actions,)
+        self._space = acting.action_space_for(model)
+        self._choices, action_shape = Choices.of(self._space), self._space.shape
+        spaces = acting.observation_spaces(model)
 
         def zeros(*shape: int, dtype: torch.dtype = torch.float64) -> Tensor:
             return torch.zeros((n, *shape), dtype=dtype, device=device)
@@ -54,7 +59,7 @@ class DeviceEpisodes:
             # Pixels are exact in float32, and a batch of images is large.
             has_images = any(isinstance(op, Conv) for op in program.encode.ops)
             state_dtype = torch.float32 if has_images else torch.float64
-            self.observations = zeros(*model.state_shape, dtype=state_dtype)
+            self.observations = zeros(*acting.observation_shape(model), dtype=state_dtype)
             self.rewards, self.first, self.executed = zeros(), zeros(), zeros(*action_shape)
             self.stepping, self.was_executed = zeros(dtype=torch.bool), zeros(dtype=torch.bool)
             self.has_reward = zeros(dtype=torch.bool)
@@ -71,7 +76,8 @@ class DeviceEpisodes:
             self._any_problem = self._gpu.pinned((1,), torch.bool)
             self._advanced = torch.full((2, n), -1, dtype=torch.int64, device=device)
             self._env_ids = torch.arange(n, device=device)
-            self._choices = torch.arange(model.n_actions, device=device)
+            self.action_mask = ~zeros(model.n_actions if self._discrete else 0, dtype=torch.bool)
+            self._discrete_parts = [x for x in with_columns(spaces) if x[0].all_choices]
             self._mean = constant(acting.state_mean).to(state_dtype)
             self._gain = (1 / constant(acting.state_std)).to(state_dtype)
             self._state_low = constant(acting.state_low or (-math.inf,)).to(state_dtype)
@@ -100,10 +106,10 @@ class DeviceEpisodes:
         self.reseed(seed)
         with self._gpu.working():
             self._problems.zero_()
+            neutral = self._offset.clamp(self._low, self._high).expand(self._model.n_actions)
             if self._discrete:
-                self.actions.zero_()
-            else:
-                self.actions.copy_(self._offset.clamp(self._low, self._high))
+                neutral = self._choices.best(neutral)
+            self.actions.copy_(neutral.view(self._space.shape))
         self._problem_flag[0] = False
 
     def act(self) -> None:
@@ -134,7 +140,14 @@ class DeviceEpisodes:
         left, return_tokens, bad_reward = self._stage_returns(timesteps, last_actions)
         states = self._stage_states()
         bad_first = (self.first != 0) & (self.first != 1)
-        bad_inputs = [bad_first, bad_action, bad_reward, _unusable(states).any(1)]
+        bad_state = _unusable(states).any(1)
+        for space, columns in self._discrete_parts:
+            given = self.observations.view(len(states), -1)[:, columns]
+            bad_state = bad_state | (Choices.of(space).one_hot(given).sum(1) < space.size)
+        bad_mask = torch.zeros_like(bad_first)
+        for part in self.action_mask.split(list(self._choices.counts), 1) if self._discrete else ():
+            bad_mask = bad_mask | ~part.any(1)
+        bad_inputs = [bad_first, bad_action, bad_reward, bad_state, bad_mask]
         accepted = self.stepping & ~torch.stack(bad_inputs).any(0)
 
         env_ids = self._env_ids.masked_fill(~accepted, -1)
@@ -152,9 +165,8 @@ class DeviceEpisodes:
         if self._model.reward_head:
             kept = outputs[:, n_outputs:].where(advanced[:, None], self._reward_outputs)
             self._reward_outputs.copy_(kept)
-        self.actions.copy_(
-            actions.where(advanced if self._discrete else advanced[:, None], self.actions)
-        )
+        kept_actions = self.actions.view(len(actions), -1)
+        kept_actions.copy_(actions.where(advanced[:, None], kept_actions))
         self._last_actions.copy_(fed_back.where(advanced[:, None], self._last_actions))
         self.returns_to_go.copy_(left.where(advanced, self.returns_to_go))
         self.timesteps.copy_(timesteps.where(accepted, self.timesteps) + advanced)
@@ -165,17 +177,18 @@ class DeviceEpisodes:
         self._any_problem.copy_(self._problems.any()[None], non_blocking=True)
 
     def _stage_actions(self) -> tuple[Tensor, Tensor]:
+        given = self.executed.view(len(self.executed), -1)
         if self._discrete:
-            executed = (self.executed[:, None] == self._choices).float()
-            bad = ~executed.any(1)
+            executed = self._choices.one_hot(given).float()
+            bad = executed.sum(1) < self._space.size
         else:
-            executed = ((self.executed - self._offset) / self._scale).float()
+            executed = ((given - self._offset) / self._scale).float()
             bad = _unusable(executed).any(1)
         actions = executed.where(self.was_executed[:, None], self._last_actions)
         return actions, bad & self.was_executed
 
     def _stage_states(self) -> Tensor:
-        given = self.observations.flatten(1)
+        given = self.observations.view(len(self.observations), -1)
         if self._acting.state_low or self._acting.state_high:
             given = given.clamp(self._state_low, self._state_high).where(given.isfinite(), given)
         return ((given - self._mean) * self._gain).float()
@@ -200,8 +213,9 @@ class DeviceEpisodes:
         """The actions in the environment's units, and as the next step is to see them."""
         acting, n_actions = self._acting, self._model.n_actions
         if self._discrete:  # minus the log of exponential noise is Gumbel noise
-            choices = (outputs - self._noise.log() if acting.sample else outputs).argmax(1)
-            return choices, (choices[:, None] == self._choices).float()
+            scores = outputs - self._noise.log() if acting.sample else outputs
+            best = self._choices.best(scores.where(self.action_mask, -math.inf))
+            return best, self._choices.one_hot(best).float()
         values = outputs[:, :n_actions]
         if acting.sample:
             values = values + (-5 + 3.5 * (outputs[:, n_actions:].tanh() + 1)).exp() * self._noise
