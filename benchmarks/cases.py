@@ -10,7 +10,7 @@ from fastdt.checkpoint import Checkpoint
 from fastdt.engines import Precision
 from fastdt.interop import load_checkpoint
 from fastdt.models.untrained import untrained
-from fastdt.spec import ActingSpec, ModelSpec
+from fastdt.spec import ATARI_CONVS, ActingSpec, ModelSpec, Space, StatePart
 from support.models import HUMANOID_FACTS, SPECS
 
 PAPER_GTRXL = ModelSpec(
@@ -43,10 +43,27 @@ _UNTUNED = {
 }
 
 
+def _two_cameras() -> Checkpoint:
+    """The Gym model, for an arm with seven joints and two colour cameras of 96 x 96 pixels."""
+    front, wrist = (Space.of_array(name, (96, 96, 3), "uint8") for name in ("front", "wrist"))
+    keys = front, Space("joints", (7,)), wrist
+    parts = [
+        StatePart(x.image_shape, ATARI_CONVS) if x in (front, wrist) else StatePart(x.shape)
+        for x in keys
+    ]
+    stds = [255.0 if x in (front, wrist) else 1.0 for x in keys for _ in range(x.size)]
+    acting = ActingSpec(
+        state_std=stds, observation_keys=keys, return_scale=1000, target_return=3600
+    )
+    return untrained(ModelSpec((len(stds),), 7, parts=parts), acting)
+
+
 def checkpoint_of(model: str) -> Checkpoint:
     """The trained "humanoid", or dense random weights for any other model of the cases."""
     if model == "gtrxl":
         return untrained(PAPER_GTRXL, ActingSpec())
+    if model == "cameras":
+        return _two_cameras()
     if model == "humanoid":
         if "FASTDT_TEST_DATA" not in os.environ:
             pytest.skip("FASTDT_TEST_DATA does not name the folder with the trained checkpoint")
@@ -85,6 +102,7 @@ CASES = [
     Case("online_dt_paced", "online_dt", 4, 7, 6, pause=0.020, threads=2),
     Case("atari_paced", "atari", 6, 8, 6, pause=0.016, threads=2),
     *(Case(f"untuned_{name}", name, 5, 6, 5, pause) for name, (_, pause) in _UNTUNED.items()),
+    Case("two_cameras", "cameras", 3, pause=1 / 30, threads=2),
     Case("humanoid_paced", "humanoid", pause=0.002),
     Case("humanoid_back_to_back", "humanoid", cores=1),
 ]

@@ -15,6 +15,7 @@ from fastdt.checkpoint import Checkpoint
 from fastdt.latency import synthetic_inputs
 from fastdt.models import DecisionTransformer
 from fastdt.models.layers import ACTIVATIONS
+from fastdt.spec.spaces import with_columns
 
 Graph = Callable[[Sequence[NDArray[Any]]], Sequence[NDArray[Any]]]  # `Trimmed.forward`, in NumPy
 
@@ -105,16 +106,26 @@ class WindowLoop:
         self.rows = slice(None) if num_envs else 0
         self.mean = np.array(self.acting.state_mean, np.float32)
         self.inverse_std = 1 / np.array(self.acting.state_std, np.float32)
+        units = [np.resize(x, self.spec.state_size) for x in (self.mean, self.inverse_std)]
+        self.entries = [
+            (space.name, columns, *(x[columns] for x in units))
+            for space, columns in with_columns(self.acting.observation_keys)
+        ]
         self.return_to_go, self.timestep = self.acting.target_return, 0
 
-    def act(self, obs: NDArray[Any], reward: Any) -> Any:
+    def act(self, obs: Any, reward: Any) -> Any:
         returns, past_states, state, actions, timesteps = self.inputs
         if self.timestep:
             self.return_to_go = self.return_to_go - reward
         returns[:, :-1], timesteps[:, :-1] = returns[:, 1:], timesteps[:, 1:]
         returns[:, -1, 0] = self.return_to_go / self.acting.return_scale
         timesteps[:, -1] = min(self.timestep, self.spec.n_timesteps - 1)
-        state[:, 0] = (obs - self.mean) * self.inverse_std
+        if isinstance(obs, dict):
+            for name, columns, mean, inverse_std in self.entries:
+                values = np.reshape(obs[name], (len(state), -1))
+                np.multiply(values - mean, inverse_std, out=state[:, 0, columns])
+        else:
+            state[:, 0] = (obs - self.mean) * self.inverse_std
         self.timestep += 1
 
         action, encoded = self.graph(self.inputs)

@@ -49,8 +49,6 @@ def peer_act(checkpoint, num_envs, graph, history, actions):
 
     loop = WindowLoop(checkpoint, num_envs, replay)
     act = loop.act
-    if checkpoint.acting.observation_keys:
-        act = lambda obs, reward: loop.act(np.concatenate(list(obs.values())), reward)  # noqa: E731
     for arguments in history[:-2]:
         act(*arguments)
     loop.graph = graph

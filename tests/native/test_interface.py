@@ -14,6 +14,7 @@ import pytest
 
 from fastdt import Policy
 from fastdt.engines import Precision
+from fastdt.latency import synthetic_inputs
 from support.builds import ROOT, run
 from tests.episodes import MEMORY_VARIANTS, SMALL, VARIANTS, assert_close, random_checkpoint
 from tests.native.library import (
@@ -28,6 +29,7 @@ from tests.native.library import (
     call,
     library,
 )
+from tests.spaces import ACTIONS, ROBOT, checkpoint_for
 
 GAUSSIAN = replace(SMALL, head="gaussian", reward_head=True)
 OBS = np.linspace(-1, 1, 5, dtype=np.float32)[None]
@@ -314,3 +316,28 @@ def test_the_stored_program_file_keeps_opening():
     steps = zip(recorded["observations"], [0, *recorded["rewards"]], strict=False)
     actions = [policy.act(np.float32([obs]), [reward]) for obs, reward in steps]
     assert_close(np.reshape(actions, (-1, 3)), recorded["actions"])
+
+
+def test_spaces_are_described_and_give_pythons_actions(tmp_path):
+    checkpoint = checkpoint_for(ROBOT, ACTIONS["multi_discrete"])
+    theirs = Policy(checkpoint, num_envs=2)
+    ours = CPolicy(theirs.save(tmp_path / "robot.fastdt"), num_envs=2)
+    info, inputs, executed = ours.info, synthetic_inputs(checkpoint, 2), None
+    parts, action = info.obs_spaces[: info.n_obs_spaces], info.action_space[0]
+    assert [(x.name.decode(), x.kind, x.shape[: x.rank], x.offset) for x in parts] == [
+        ("arm/gripper", 3, [2], 0),
+        ("arm/joints", 0, [3], 2),
+        ("front", 1, [12, 10, 3], 5),
+        ("mode", 2, [], 365),
+        ("wrist", 1, [2, 9, 9], 366),
+    ]
+    assert (action.choices[:3], action.start[:3], info.n_choices) == ([3, 4, 5], [0, -2, 7], 12)
+    for step in range(12):
+        (obs, reward), flat = next(inputs), np.empty((2, info.n_obs), np.float32)
+        for x in parts:
+            flat[:, x.offset : x.offset + x.size] = obs[x.name.decode()].reshape(2, -1)
+        given = {"executed": executed, "action_mask": np.arange(24).reshape(2, 12) % 3 != step % 3}
+        actions, executed = ours.act(flat, reward, **given), theirs.act(obs, reward, **given)
+        assert_close(actions, executed, 0)
+    with refused(Status.INVALID_ARGUMENT, "leaves no choice"):
+        ours.act(flat, action_mask=np.zeros((2, 12)))

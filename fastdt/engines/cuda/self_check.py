@@ -52,6 +52,13 @@ def _random_inputs(model: PolicySpec, shape: tuple[int, int, int]) -> NDArray[np
     inputs = rng.uniform(-1 if isinstance(model, ModelSpec) else 0, 1, shape).astype(np.float32)
     if model.head == "categorical":
         inputs[..., :n_actions] = rng.integers(n_actions, size=(*shape[:2], 1)) == range(n_actions)
+    first = n_actions + 1
+    for part in model.state_parts if isinstance(model, ModelSpec) else ():
+        if part.choices:
+            inputs[..., first : first + part.size] = rng.integers(
+                part.choices, size=(*shape[:2], part.size)
+            )
+        first += part.size
     inputs[0, :, :n_actions] = 0  # there is no last action yet
     return inputs
 
