@@ -365,7 +365,7 @@ def spoiled(name, row, value=np.nan):
             changed(FLAT, next_observations=np.zeros((11, 2))),
             r"next_observations has shape \(11, 2\)",
         ),
-        (changed(FLAT, rewards=None), "rewards are missing.* There are: actions, next_obs"),
+        (changed(FLAT, actions=None), "actions are missing.* There are: next_obs"),
         (changed(FLAT, rewards=1.0), "rewards must be an array"),
         (changed(FLAT, state=FLAT["observations"]), "'observations' and 'state' could both be"),
         (

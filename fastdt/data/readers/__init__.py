@@ -39,7 +39,7 @@ def locate(source: str | os.PathLike[str]) -> Path:
 @contextmanager
 def open_dataset(path: Path, options: ReadOptions) -> Iterator[Dataset]:
     if folder := minari.data_folder(path):
-        with minari.open_dataset(folder) as dataset:
+        with minari.open_dataset(folder, options) as dataset:
             yield dataset
         return
     for reader in (lerobot, ros, frames):
@@ -105,7 +105,7 @@ def read_object(data: Any, options: ReadOptions) -> Dataset:
     if isinstance(data, Mapping):
         return read_table(data, options)
     if holds_objects(data):
-        return read_episode_list(data, options.rename)
+        return read_episode_list(data, options)
     raise ValueError(
         f"a dataset is a dict of arrays or a list of episodes, not {type(data).__name__}"
     )

@@ -9,6 +9,7 @@ from fastdt._util.memory import check_fits_in_memory
 from fastdt.data.arrays import Array, Parts, as_column, as_parts, check_rows, count_rows, part_name
 from fastdt.data.readers.names import IDS
 from fastdt.data.readers.rows import as_rows
+from fastdt.data.readers.tables import counted_role
 
 
 class FlatTable:
@@ -18,12 +19,15 @@ class FlatTable:
         self, source: Mapping[str, Any], names: dict[str, str], columns: dict[str, Any]
     ) -> None:
         self.source, self.names, self._columns = source, names, columns
-        self.rewards = as_rows(names["rewards"], columns["rewards"])
-        self.steps = count_rows(names["rewards"], self.rewards)
+        self._counted = names[role := counted_role(names)]
+        columns[role] = as_rows(self._counted, columns[role])
+        self.steps = count_rows(self._counted, columns[role])
         if self.steps == 0:
             raise ValueError("it holds no steps")
         check_fits_in_memory(f"its {self.steps:,} steps", 16 * self.steps)
         self.actions = self._column("actions")
+        # The rewards or the success flag, if there is either.
+        self.outcomes = {role: self._column(role) for role in names.keys() & {"rewards", "success"}}
         self.observations = as_parts(names["observations"], columns["observations"], as_rows)
         self.n_finals = self._count_observations() - self.steps  # rows beyond one for each step
         self.next_observations = self._next_observations()
@@ -52,7 +56,7 @@ class FlatTable:
 
     def _column(self, role: str) -> Any:
         rows = as_rows(self.names[role], self._columns[role])
-        check_rows(self.names[role], rows, self.steps, self.names["rewards"])
+        check_rows(self.names[role], rows, self.steps, self._counted)
         return rows
 
     def _count_observations(self) -> int:
@@ -61,7 +65,7 @@ class FlatTable:
         rows = count_rows(part_name(name, first_key), first)
         for key, part in self.observations.items():
             check_rows(part_name(name, key), part, rows, part_name(name, first_key))
-        check_rows(name, first, max(rows, self.steps), self.names["rewards"])
+        check_rows(name, first, max(rows, self.steps), self._counted)
         return rows
 
     def _next_observations(self) -> Parts | None:

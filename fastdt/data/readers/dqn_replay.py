@@ -68,7 +68,7 @@ def read(shards: list[Shard]) -> Dataset:
     steps = sum(len(rows) for shard in shards for rows in shard.written_rows())
     numbers = itertools.count()
     episodes = (episode for shard in shards for episode in _read_shard(shard, numbers))
-    return Dataset(steps, episodes, discrete=True)
+    return Dataset(steps, episodes, discrete=True, split_by="terminal flags and the ends of shards")
 
 
 def _read_shard(shard: Shard, numbers: Iterator[int]) -> Iterator[EpisodeBlock]:

@@ -47,6 +47,23 @@ def is_terminated(flags: Mapping[str, Array], at_time_limit: Any = np.False_) ->
     return np.asarray(False)
 
 
+def step_values(
+    table: Mapping[str, Any], key: str, steps: int, only_groups: bool = False
+) -> Array | Mapping[str, Any] | None:
+    """An unused entry if it is a group or has one number a step. Larger arrays are not read."""
+    try:
+        if isinstance(table, NpzTable) and not table.is_cheap(key):
+            return None
+        if isinstance(value := table[key], Mapping):
+            return value
+        if only_groups or (rows := as_rows(key, value)).shape not in ((steps,), (steps, 1)):
+            return None
+    except (ValueError, TypeError, KeyError, AttributeError):  # no array, or a broken link
+        return None
+    values = np.asarray(rows).ravel()
+    return values if values.dtype.kind in "biuf" else None
+
+
 def unknown_flags(
     table: Mapping[str, Any],
     used: Mapping[str, str],
@@ -67,22 +84,12 @@ def unknown_flags(
         is_suggested = suggests_flag(str(key))
         if not (is_suggested or any_name or "info" in name.lower()):
             continue
-        try:
-            if isinstance(table, NpzTable) and not table.is_cheap(key):
-                continue
-            value = table[key]
-            if isinstance(value, Mapping):
-                if not prefix:  # no deeper, because an HDF5 group can hold itself
-                    yield from unknown_flags(value, used, rename, steps, any_name, f"{name}/")
-                continue
-            if not (is_suggested or any_name):
-                continue
-            if (rows := as_rows(name, value)).shape not in ((steps,), (steps, 1)):
-                continue
-        except (ValueError, TypeError, KeyError, AttributeError):  # no array, or a broken link
+        values = step_values(table, key, steps, only_groups=not (is_suggested or any_name))
+        if isinstance(values, Mapping):
+            if not prefix:  # no deeper, because an HDF5 group can hold itself
+                yield from unknown_flags(values, used, rename, steps, any_name, f"{name}/")
             continue
-        values = np.asarray(rows).ravel()
-        if values.dtype.kind not in "biuf" or not ((values == 0) | (values == 1)).all():
+        if values is None or not ((values == 0) | (values == 1)).all():
             continue
         marked = values == (2 * values.sum() <= steps)  # the rarer value: `masks` marks with 0
         is_rare = marked.mean() <= _RARE and not (marked[1:] & marked[:-1]).any()

@@ -7,42 +7,55 @@ import numpy as np
 
 from fastdt._util.memory import check_fits_in_memory
 from fastdt.data.arrays import Array, Parts, as_column, holds_objects, part_name, take_rows
+from fastdt.data.environment import Environment
 from fastdt.data.episodes import EpisodeBlock
 from fastdt.data.readers.columns import FlatTable
-from fastdt.data.readers.names import END_FLAGS, IDS, find_names
+from fastdt.data.readers.names import END_FLAGS, IDS
 from fastdt.data.readers.ordering import differing_rows
+from fastdt.data.readers.rewards import rewards_from_success
 from fastdt.data.readers.rows import reordered, reordered_parts
 from fastdt.data.readers.splitting import Split, split_table
-from fastdt.data.readers.tables import Dataset, ReadOptions, StartOver, read_episode_list
+from fastdt.data.readers.tables import (
+    Dataset,
+    ReadOptions,
+    StartOver,
+    find_array,
+    find_roles,
+    has_rewards,
+    read_episode_list,
+)
 from fastdt.data.store import block_ranges
 
 
 def read_table(source: Mapping[str, Any], options: ReadOptions) -> Dataset:
-    names = find_names(source, options.rename)
-    columns = {role: source[name] for role, name in names.items()}
-    if _has_episode_rows(columns):
+    names = find_roles(source, options)
+    columns = {role: find_array(source, name) for role, name in names.items()}
+    if count := _count_episode_rows(names, columns):
+        # Unknown arrays are not passed on, so they must be seen here not to be rewards.
+        has_rewards(source, names, options.rename, count)
         named = {names[role]: column for role, column in columns.items() if role not in IDS}
-        count = len(columns["rewards"])
         tables = [
             {name: _entry(name, named[name], i, count) for name in named} for i in range(count)
         ]
-        return read_episode_list(tables, options.rename)
+        return read_episode_list(tables, options)
 
     table = FlatTable(source, names, columns)
+    environment = Environment(has_rewards=has_rewards(source, names, options.rename, table.steps))
     split, steps = split_table(table, options), table.steps
     if table.n_finals not in (0, 1, len(split.ends)):
         raise ValueError(
             f"{names['observations']} has {steps + table.n_finals} rows, but {steps} steps in "
             f"{len(split.ends)} episodes need {steps}, or one more for the last episode or for each"
         )
-    return Dataset(steps, _read_blocks(table, split, options))
+    return Dataset(steps, _read_blocks(table, split, options), None, environment, split.by)
 
 
 def _read_blocks(table: FlatTable, split: Split, options: ReadOptions) -> Iterator[EpisodeBlock]:
     all_lengths = np.diff(split.ends, prepend=0)
     all_observations = reordered_parts(table.observations, split.order)
     following = reordered_parts(table.next_observations or {}, split.order)
-    actions, rewards = reordered(table.actions, split.order), reordered(table.rewards, split.order)
+    actions = reordered(table.actions, split.order)
+    outcomes = reordered_parts(table.outcomes, split.order)
     n_bytes = sum(part.nbytes for part in table.observations.values())
     for first, stop in block_ranges(all_lengths, n_bytes // (table.steps + table.n_finals)):
         ends, lengths = split.ends[first:stop], all_lengths[first:stop]
@@ -62,7 +75,7 @@ def _read_blocks(table: FlatTable, split: Split, options: ReadOptions) -> Iterat
                 )
                 if finals is None:
                     split = split_table(table, options, trust_flags=False)
-                    raise StartOver(_read_blocks(table, split, options))
+                    raise StartOver(_read_blocks(table, split, options), split.by)
             elif following:
                 finals = take_rows(following, ends - 1)
             else:  # at most the last episode has a final observation
@@ -73,11 +86,19 @@ def _read_blocks(table: FlatTable, split: Split, options: ReadOptions) -> Iterat
             final_observations=finals,
             has_final=has_final,
             actions=actions[rows],
-            rewards=as_column(table.names["rewards"], rewards[rows]),
+            rewards=_rewards(table.names, take_rows(outcomes, rows), lengths),
             lengths=lengths,
             terminated=split.terminated[first:stop],
             first_number=first,
         )
+
+
+def _rewards(names: dict[str, str], outcomes: Parts, lengths: Array) -> Array:
+    if "rewards" in outcomes:
+        return as_column(names["rewards"], outcomes["rewards"])
+    if "success" in outcomes:
+        return rewards_from_success(names["success"], outcomes["success"], lengths)
+    return np.zeros(lengths.sum(), np.float32)
 
 
 def _finals_unless_jumps(observations: Parts, following: Parts, ends: Array) -> Parts | None:
@@ -88,24 +109,28 @@ def _finals_unless_jumps(observations: Parts, following: Parts, ends: Array) -> 
     return take_rows(following, ends - 1)
 
 
-def _has_episode_rows(columns: dict[str, Any]) -> bool:
-    """Whether each column holds a row for each episode rather than for each step."""
-    rewards = columns["rewards"]
-    if holds_objects(rewards):
-        return any(np.size(row) > 1 for row in rewards if holds_objects(row) or np.ndim(row))
-    shape: tuple[int, ...] = getattr(rewards, "shape", None) or ()
-    if len(shape) < 2 or shape[1] == 1:
-        return False
-    check_fits_in_memory("rewards", 16 * shape[0] * shape[1])
+def _count_episode_rows(names: dict[str, str], columns: dict[str, Any]) -> int:
+    """The number of episodes if each column has a row for each, or 0 if its rows are steps."""
+    # An array with one number a step shows which it is. Actions do only if they are ragged.
+    guide = next(role for role in ("rewards", *END_FLAGS, "success", "actions") if role in columns)
+    column = columns[guide]
+    if holds_objects(column):
+        sizes = (np.size(row) for row in column if holds_objects(row) or np.ndim(row))
+        are_episodes = len(set(sizes)) > 1 if guide == "actions" else any(n > 1 for n in sizes)
+        return len(column) * are_episodes
+    shape: tuple[int, ...] = getattr(column, "shape", None) or ()
+    if guide == "actions" or len(shape) < 2 or shape[1] == 1:
+        return 0
+    check_fits_in_memory(names[guide], 16 * shape[0] * shape[1])
     ends = np.zeros(shape[:2], bool)
     for role in END_FLAGS:
         if getattr(columns.get(role), "shape", ())[:2] == shape[:2]:
             ends |= np.asarray(columns[role]).reshape(ends.shape) != 0
     has_finals = getattr(columns["observations"], "shape", ())[:2] == (shape[0], shape[1] + 1)
     if has_finals or (ends[:, -1].all() and not ends[:, :-1].any()):
-        return True
+        return shape[0]
     raise ValueError(
-        f"rewards has shape {shape}, so its rows could be episodes or the steps of several "
+        f"{names[guide]} has shape {shape}, so its rows could be episodes or the steps of several "
         "environments. Save one row a step, or flag the end of each episode's row"
     )
 
@@ -114,5 +139,5 @@ def _entry(name: str, column: Any, index: int, episodes: int) -> Any:
     if isinstance(column, Mapping):
         return {key: _entry(part_name(name, key), column[key], index, episodes) for key in column}
     if len(column) != episodes:
-        raise ValueError(f"{name} has {len(column)} episodes, but rewards has {episodes}")
+        raise ValueError(f"{name} has {len(column)} episodes, but other arrays have {episodes}")
     return column[index]

@@ -7,17 +7,26 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
 
 from fastdt._util.memory import check_fits_in_memory
 from fastdt.data.arrays import Array
+from fastdt.data.environment import Environment
 from fastdt.data.readers.flat import read_table
-from fastdt.data.readers.names import Rename, find_names, role_of, suggests_flag
+from fastdt.data.readers.names import Rename, role_of, suggests_flag
 from fastdt.data.readers.rows import LazyRows
-from fastdt.data.readers.tables import Dataset, ReadOptions, read_episodes
+from fastdt.data.readers.tables import (
+    Dataset,
+    ReadOptions,
+    all_have_rewards,
+    counted_role,
+    find_roles,
+    has_rewards,
+    read_episodes,
+)
 from fastdt.data.store import BLOCK_BYTES
 
 
@@ -26,15 +35,14 @@ def open_dataset(path: Path, options: ReadOptions) -> Iterator[Dataset]:
     rename = options.rename
     with h5py.File(path, "r") as file:
         if "num_episodes" in file and "columns" in file:
-            yield _read_d3rlpy_episodes(file)
+            yield _read_d3rlpy_episodes(file, options)
         elif isinstance(demos := file.get("data"), h5py.Group) and "demo_0" in demos:
             # robomimic's `states` are the simulator's, and its `dones` may mean success.
             rename = {"states": None, **rename} if "obs" in demos["demo_0"] else rename
-            steps, tables = episode_groups(demos, rename)
-            yield Dataset(steps, read_episodes(tables, rename, is_one_episode=True))
-        elif not _has_steps(file, rename) and (groups := episode_groups(file, rename))[0]:
-            is_minari = "episode_0/terminations" in file
-            yield Dataset(groups[0], read_episodes(groups[1], rename, is_one_episode=is_minari))
+            options = options._replace(rename=rename)
+            yield episode_groups(demos, options).dataset(options, is_one_episode=True)
+        elif not _has_steps(file, rename) and (groups := episode_groups(file, options)).steps:
+            yield groups.dataset(options, is_one_episode="episode_0/terminations" in file)  # Minari
         else:
             discrete = bool(file["discrete_action"][()]) if "discrete_action" in file else None
             yield read_table(_Group(file), options)._replace(discrete=discrete)
@@ -127,11 +135,23 @@ def _lazy(parent: h5py.Group, name: str) -> Any:
     return _MappedRows(node) if is_plain else _ChunkedRows(node)
 
 
-def episode_groups(
-    file: h5py.Group, rename: Rename
-) -> tuple[int, Iterator[tuple[int, dict[str, Any]]]]:
-    """The number of steps in groups such as `episode_N`, and each group's number and arrays."""
-    steps, used = 0, {}
+class EpisodeGroups(NamedTuple):
+    steps: int
+    tables: Iterator[tuple[int, dict[str, Any]]]  # each group's number and arrays
+    has_rewards: bool
+
+    def dataset(self, options: ReadOptions, is_one_episode: bool) -> Dataset:
+        return Dataset(
+            self.steps,
+            read_episodes(self.tables, options, is_one_episode),
+            environment=Environment(has_rewards=self.has_rewards),
+            split_by="one group an episode",
+        )
+
+
+def episode_groups(file: h5py.Group, options: ReadOptions) -> EpisodeGroups:
+    """The groups such as `episode_N`."""
+    steps, used, rewarded, rename = 0, {}, {}, options.rename
     for name in sorted(file, key=_natural_order):
         node = h5py.h5o.open(file.id, name.encode())
         members = set(map(bytes.decode, node)) if isinstance(node, h5py.h5g.GroupID) else set()
@@ -141,20 +161,20 @@ def episode_groups(
                     f"its group {name!r} has no number, so it may be no episode. "
                     f"To read it as a dataset, load h5py.File(path)[{name!r}]"
                 )
-            rewards = find_names(members, rename, f" of {name}")["rewards"]
-            steps += _count_rows(file, f"{name}/{rewards}")
-            used[name] = [
-                m
-                for m in members
-                if role_of(rename.get(m, m)) or (m not in rename and suggests_flag(m))
-            ]
+            names = find_roles(members, options, where := f" of {name}")
+            steps += (length := _count_rows(file, f"{name}/{names[counted_role(names)]}"))
+            group = _Group(h5py.Group(node))
+            rewarded[name] = has_rewards(group, names, rename, length, where)
+            flags = (m for m in members if m not in rename and suggests_flag(m))
+            used[name] = {*names.values(), *flags}
 
     def read_group(index: int, name: str) -> tuple[int, dict[str, Any]]:
         group, numbers = h5py.h5g.open(file.id, name.encode()), re.findall(r"\d+", name)
         number = int(numbers[0]) if len(numbers) == 1 else index
         return number, {array: _read(group, array) for array in used[name]}
 
-    return steps, itertools.starmap(read_group, enumerate(used))
+    tables = itertools.starmap(read_group, enumerate(used))
+    return EpisodeGroups(steps, tables, all_have_rewards(rewarded))
 
 
 def _natural_order(name: str) -> list[int | str]:
@@ -162,15 +182,19 @@ def _natural_order(name: str) -> list[int | str]:
 
 
 def _count_rows(file: h5py.Group, name: str) -> int:
+    return _open(file.id, name).shape[0]
+
+
+def _open(parent: h5py.h5g.GroupID, name: str) -> Any:
     try:
-        return h5py.h5d.open(file.id, name.encode()).shape[0]
+        return h5py.h5o.open(parent, name.encode())
     except KeyError:
         raise ValueError(f"{name} is missing") from None
 
 
 def _read(parent: h5py.h5g.GroupID, name: str) -> Array | dict[str, Any]:
     """Uses h5py's low-level interface, because its objects cost more than a short array."""
-    node = h5py.h5o.open(parent, name.encode())
+    node = _open(parent, name)
     if isinstance(node, h5py.h5g.GroupID):  # Minari names a tuple's entries _index_N
         return {key.removeprefix("_index_"): _read(node, key) for key in map(bytes.decode, node)}
     shape, dtype = node.shape, node.dtype
@@ -180,7 +204,7 @@ def _read(parent: h5py.h5g.GroupID, name: str) -> Array | dict[str, Any]:
     return array
 
 
-def _read_d3rlpy_episodes(file: h5py.File) -> Dataset:
+def _read_d3rlpy_episodes(file: h5py.File, options: ReadOptions) -> Dataset:
     names = set(file)
 
     def read_column(name: str) -> Any:
@@ -194,6 +218,5 @@ def _read_d3rlpy_episodes(file: h5py.File) -> Dataset:
     numbers = range(int(file["num_episodes"][()]))
     columns = ("observations", "actions", "rewards", "terminated")
     tables = ((n, {name: read_column(f"{name}_{n}") for name in columns}) for n in numbers)
-    return Dataset(
-        sum(_count_rows(file, f"rewards_{n}") for n in numbers), read_episodes(tables, {})
-    )
+    steps = sum(_count_rows(file, f"rewards_{n}") for n in numbers)
+    return Dataset(steps, read_episodes(tables, options), split_by="one entry an episode")

@@ -17,7 +17,7 @@ import numpy as np
 
 from fastdt._util.extras import require
 from fastdt.data.environment import Environment
-from fastdt.data.readers.tables import Dataset, read_episodes
+from fastdt.data.readers.tables import Dataset, ReadOptions, read_episodes
 
 _MAIN_FILE = "main_data.hdf5"
 Space = dict[str, Any]  # a Gymnasium space, as Minari describes it
@@ -39,7 +39,7 @@ def data_folder(path: Path) -> Path | None:
 
 
 @contextmanager
-def open_dataset(folder: Path) -> Iterator[Dataset]:
+def open_dataset(folder: Path, options: ReadOptions) -> Iterator[Dataset]:
     file = folder / "metadata.json"
     try:
         metadata = json.loads(file.read_bytes()) if file.exists() else {}
@@ -55,7 +55,7 @@ def open_dataset(folder: Path) -> Iterator[Dataset]:
 
             main_file = stack.enter_context(h5py.File(folder / _MAIN_FILE, "r"))
             metadata = dict(main_file.attrs) | metadata  # where old datasets keep it
-            steps, tables = episode_groups(main_file, {})
+            steps, tables, _ = episode_groups(main_file, options)
         elif data_format in ("arrow", "parquet"):
             steps, tables = _arrow_episodes(folder, data_format)
         else:
@@ -71,9 +71,10 @@ def open_dataset(folder: Path) -> Iterator[Dataset]:
         action_type = spaces["actions"].get("type")
         yield Dataset(
             steps,
-            read_episodes(decoded, {}, is_one_episode=True),
+            read_episodes(decoded, options, is_one_episode=True),
             discrete=action_type and action_type == "Discrete",
             environment=Environment(**_stated_env(metadata), **_stated_actions(spaces["actions"])),
+            split_by="Minari's episodes",
         )
 
 

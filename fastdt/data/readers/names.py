@@ -2,7 +2,8 @@
 
 import functools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
 
 Rename = Mapping[str, str | None]  # what an array is read as, or None to leave it out
 
@@ -23,7 +24,7 @@ NAMES = {
 END_FLAGS = ("terminals", "timeouts", "dones")
 MARKERS = ("episode_ends", "episode_starts")
 IDS = ("episode_ids", "env_ids")
-_REQUIRED = ("observations", "actions", "rewards")
+_REQUIRED = ("observations", "actions")
 _END_WORDS = re.compile(
     r"done|termin|trunc|timed?.?(out|limit|up)|reset|finish|absorb|game.?over|boundar"
     r"|(?<![a-z])(end(s|ed)?|last|first|starts?|final|over|new|news|term|eoe)(?![a-z])"
@@ -44,10 +45,15 @@ def role_of(name: object) -> str | None:
     return _ROLES.get(_simplified(name)) if isinstance(name, str) else None
 
 
+def words_of(name: str) -> str:
+    """In lower case, with the words of camel case kept apart."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+
+
 @functools.lru_cache(maxsize=1024)
 def suggests_flag(name: str) -> bool:
     """Whether the name could be that of an end flag, or of its opposite."""
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    words = words_of(name)
     if re.search(r"(?<![a-z])actions?(?![a-z])", words):  # as in `last_action` or `action_mask`
         return False
     return bool(_END_WORDS.search(words) or _CONTINUE_WORDS.search(words))
@@ -82,3 +88,15 @@ def find_names(table: Iterable[str], rename: Rename, where: str = "") -> dict[st
                 f"Name one with rename={{NAME: {role!r}}}"
             )
     return found
+
+
+def choose(option: str, patterns: Iterable[str], names: Sequence[str]) -> list[str]:
+    """The names that an option gives, whole or by patterns such as `joint_*`, in its order."""
+    chosen = []
+    for pattern in patterns:
+        matches = [pattern] if pattern in names else [n for n in names if fnmatchcase(n, pattern)]
+        if not matches:
+            listed = ", ".join(names[:40]) or "none"
+            raise ValueError(f"{option}={pattern!r} matches nothing. There are: {listed}")
+        chosen += matches
+    return list(dict.fromkeys(chosen))

@@ -37,6 +37,7 @@ class Split(NamedTuple):
     order: Array | None  # [steps]: the rows to read in turn, or None if they are in order
     ends: Array  # [episodes]: the place in that order after each episode's last row
     terminated: Array  # [episodes]
+    by: str  # see `Dataset.split_by`
     jumps_unchecked: bool = False  # if so, the reader must look for jumps inside episodes
 
 
@@ -61,7 +62,8 @@ def split_table(table: FlatTable, options: ReadOptions, trust_flags: bool = True
     ):
         ends = episode_ends(flagged)
         terminated = is_terminated({role: flag[ends - 1] for role, flag in flags.items()})
-        split = Split(None, ends, terminated, jumps_unchecked=True)
+        by = _describe(_flag_causes(table, flags), ends)
+        split = Split(None, ends, terminated, by, jumps_unchecked=True)
     else:
         split = _split_by_evidence(table, options, flags, flagged, ids)
 
@@ -106,11 +108,38 @@ def _split_by_evidence(
     lengths = np.diff(ends, prepend=0)
     last_flags = {role: flag[ends - 1] for role, flag in flags.items()}
     terminated = np.broadcast_to(is_terminated(last_flags, lengths == limit), ends.shape)
+    causes = {" and ".join(table.names[role] for role in ids): id_changes}
+    causes |= _flag_causes(table, flags)
+    if jumps is not None:
+        causes[f"jumps in {table.names['next_observations']}"] = jumps
+    by = _describe(causes, ends, limit)
     if order is None:
-        return Split(None, ends, terminated)
+        return Split(None, ends, terminated, by)
     ranks = np.argsort(order[ends - lengths])  # episodes go in the order in which they began
     order = order[concatenated_ranges((ends - lengths)[ranks], lengths[ranks])]
-    return Split(order, lengths[ranks].cumsum(), terminated[ranks])
+    by += ", with interleaved rows put in order"
+    return Split(order, lengths[ranks].cumsum(), terminated[ranks], by)
+
+
+def _flag_causes(table: FlatTable, flags: dict[str, Array]) -> dict[str, Array]:
+    """The rows that each flag marks as last, by the table's name for it. Markers come first."""
+    return {
+        table.names.get(role) or table.names["not_dones"]: flagged_rows(flags, (role,), table.steps)
+        for role in (*MARKERS, *END_FLAGS)
+        if role in flags
+    }
+
+
+def _describe(causes: dict[str, Array], ends: Array, limit: int | None = None) -> str:
+    """Names each of the masks that explains an end which those before it do not."""
+    rows, used = ends[:-1] - 1, []
+    for name, is_last in causes.items():
+        if is_last[rows].any():
+            rows = rows[~is_last[rows]]
+            used.append(name)
+    if len(rows):
+        used.append(f"a time limit of {limit:,} steps" if limit else "resets in the observations")
+    return " and ".join(used) or "nothing: it is one episode"
 
 
 def _find_order(

@@ -1,6 +1,7 @@
 """The types that all readers share, and the reader for a table that holds one episode."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from fastdt.data.arrays import (
     as_parts,
     check_rows,
     count_rows,
+    holds_objects,
 )
 from fastdt.data.environment import Environment
 from fastdt.data.episodes import EpisodeBlock, one_episode
@@ -24,17 +26,18 @@ from fastdt.data.readers.flags import (
     unknown_flags,
     with_dones,
 )
-from fastdt.data.readers.names import END_FLAGS, MARKERS, Rename, find_names
+from fastdt.data.readers.names import END_FLAGS, MARKERS, Rename, find_names, role_of
 from fastdt.data.readers.ordering import find_jumps
+from fastdt.data.readers.rewards import check_no_rewards, rewards_from_success
 from fastdt.data.readers.rows import as_rows
 
 
 class ReadOptions(NamedTuple):
     """The arguments of `TrajectoryBuffer.load` that say how to read a table."""
 
-    max_episode_steps: int | None  # always applies
-    env_time_limit: int | None  # applies unless the data contradict it
-    rename: Rename
+    max_episode_steps: int | None = None  # always applies
+    env_time_limit: int | None = None  # applies unless the data contradict it
+    rename: Rename = MappingProxyType({})
     # For tables and robot logs: the columns, features or topics of each role, by name or pattern.
     observations: tuple[str, ...] = ()
     actions: tuple[str, ...] = ()
@@ -60,18 +63,69 @@ class Dataset(NamedTuple):
 class StartOver(Exception):
     """Raised by `Dataset.blocks` when the blocks so far were split wrongly."""
 
-    def __init__(self, blocks: Iterator[EpisodeBlock]) -> None:
+    def __init__(self, blocks: Iterator[EpisodeBlock], split_by: str) -> None:
         self.blocks = blocks  # all of them, split correctly
+        self.split_by = split_by
+
+
+def find_roles(table: Iterable[str], options: ReadOptions, where: str = "") -> dict[str, str]:
+    """`find_names`, with the array that the options choose as "rewards" or as "success"."""
+    rename = options.rename
+    if options.rewards and options.success:
+        raise ValueError("pass rewards or success, not both")
+    if not (chosen := options.rewards or options.success):
+        return find_names(table, rename, where)
+    others = (name for name in table if role_of(rename.get(name, name)) != "rewards")
+    return find_names(others, rename, where) | {"rewards" if options.rewards else "success": chosen}
+
+
+def find_array(table: Any, name: str, where: str = "") -> Any:
+    """The array of this name, which may reach into groups or dicts, as `infos/success` does."""
+    if holds_objects(table) and len(table) and isinstance(table[0], Mapping):  # a dict a step
+        return [find_array(step, name, where) for step in table]
+    keys = list(table) if isinstance(table, Mapping) else []
+    if name in keys:
+        return table[name]
+    group, _, rest = name.partition("/")
+    if rest and group in keys:
+        return find_array(table[group], rest, f" in {group}{where}")
+    listed = ", ".join(sorted(map(str, keys))[:20]) or "none"
+    raise ValueError(f"there is no array {name!r}{where}. There are: {listed}")
+
+
+def counted_role(names: Mapping[str, str]) -> str:
+    """The role whose array says how many steps there are."""
+    return "rewards" if "rewards" in names else "actions"
+
+
+def has_rewards(
+    table: Mapping[str, Any], names: dict[str, str], rename: Rename, steps: int, where: str = ""
+) -> bool:
+    """Raises a ValueError if the rewards could be there under an unknown name."""
+    if names.keys() & {"rewards", "success"}:
+        return True
+    check_no_rewards(table, {*names.values(), *rename}, steps, where)
+    return False
+
+
+def all_have_rewards(episodes: Mapping[str, bool]) -> bool:
+    """Takes whether each episode, by its name, has rewards. All or none must."""
+    examples = {has: name for name, has in reversed(list(episodes.items()))}
+    if len(examples) > 1:
+        raise ValueError(
+            f"the rewards of {examples[False]} are missing, but {examples[True]} has them"
+        )
+    return False not in examples
 
 
 def read_episode(
-    number: int, table: Mapping[str, Any], rename: Rename, is_one_episode: bool
+    number: int, table: Mapping[str, Any], options: ReadOptions, is_one_episode: bool
 ) -> EpisodeBlock:
     """With `is_one_episode`, the format guarantees it, so flags inside the table are ignored."""
     where = f" of episode {number}"
-    names = find_names(table, rename, where)
-    columns = {role: table[name] for role, name in names.items()}
-    rewards = as_column(names["rewards"] + where, columns["rewards"])
+    names = find_roles(table, options, where)
+    columns = {role: find_array(table, name, where) for role, name in names.items()}
+    rewards = _episode_rewards(names, columns, where)
     steps, flags = len(rewards), {}
     for role in (role for role in FLAG_ROLES if role in names):
         name, value = names[role] + where, as_array(names[role] + where, columns[role])
@@ -92,9 +146,26 @@ def read_episode(
     if not is_one_episode:
         _check_is_one_episode(episode, names, flags, columns.get("next_observations"))
         if len(table) > len(names):
-            others = unknown_flags(table, names, rename, steps)
+            others = unknown_flags(table, names, options.rename, steps)
             check_unknown_flags(others, np.arange(steps) == steps - 1, f"step {{}}{where}".format)
     return episode
+
+
+def _episode_rewards(names: dict[str, str], columns: dict[str, Any], where: str) -> Array:
+    if "rewards" in names:
+        return as_column(names["rewards"] + where, columns["rewards"])
+    actions = names["actions"] + where
+    steps = count_rows(actions, as_array(actions, columns["actions"]))
+    if "success" not in names:
+        return np.zeros(steps, np.float32)
+    name = names["success"] + where
+    success = as_array(name, columns["success"])
+    if not success.shape:  # the outcome of the whole episode, which its last step earns
+        success = np.where(np.arange(steps) == steps - 1, success, 0)
+    elif len(success) == steps + 1:  # one for each observation, and no action led to the first
+        success = success[1:]
+    check_rows(name, success, steps, names["actions"])
+    return rewards_from_success(name, success, np.array([steps]))
 
 
 def _check_is_one_episode(
@@ -129,20 +200,26 @@ def _check_is_one_episode(
         raise refuse("next_observations", "is not the next observation", jumps.argmax())
 
 
-def _count_steps(number: int, table: Any, rename: Rename) -> int:
-    where = f" of episode {number}"
-    if not isinstance(table, Mapping):
-        raise ValueError(f"episode {number} must be a dict of arrays, not {type(table).__name__}")
-    name = find_names(table, rename, where)["rewards"]
-    return count_rows(name + where, as_rows(name + where, table[name]))
-
-
-def read_episode_list(tables: Sequence[Any], rename: Rename) -> Dataset:
-    steps = sum(_count_steps(number, table, rename) for number, table in enumerate(tables))
-    return Dataset(steps, read_episodes(enumerate(tables), rename))
+def read_episode_list(tables: Sequence[Any], options: ReadOptions) -> Dataset:
+    steps, rewarded = 0, {}
+    for number, table in enumerate(tables):
+        episode, where = f"episode {number}", f" of episode {number}"
+        if not isinstance(table, Mapping):
+            raise ValueError(f"{episode} must be a dict of arrays, not {type(table).__name__}")
+        names = find_roles(table, options, where)
+        name = names[counted_role(names)]
+        length = count_rows(name + where, as_rows(name + where, find_array(table, name, where)))
+        rewarded[episode] = has_rewards(table, names, options.rename, length, where)
+        steps += length
+    return Dataset(
+        steps,
+        read_episodes(enumerate(tables), options),
+        environment=Environment(has_rewards=all_have_rewards(rewarded)),
+        split_by="one entry an episode",
+    )
 
 
 def read_episodes(
-    tables: Iterable[tuple[int, Any]], rename: Rename, is_one_episode: bool = False
+    tables: Iterable[tuple[int, Any]], options: ReadOptions, is_one_episode: bool = False
 ) -> Iterator[EpisodeBlock]:
-    return (read_episode(number, table, rename, is_one_episode) for number, table in tables)
+    return (read_episode(number, table, options, is_one_episode) for number, table in tables)
