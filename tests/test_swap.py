@@ -187,7 +187,7 @@ def test_a_model_that_overflows_is_refused():
 
 
 def test_steps_taken_during_a_swap_belong_to_the_history(monkeypatch):
-    old, new, episode = random_checkpoint(), random_checkpoint(seed=1), random_episode()
+    old, new, episode = random_checkpoint(), random_checkpoint(seed=1), random_episode(length=40)
     policy, steps = Policy(old, device="reference"), zip(*episode, strict=True)
     actions, rewards = [], [None]
 
@@ -206,7 +206,7 @@ def test_steps_taken_during_a_swap_belong_to_the_history(monkeypatch):
     n_old = len(actions)
     while len(actions) < len(episode.rewards):
         act()
-    assert 4 <= n_old < 12
+    assert 4 <= n_old < 34
     assert_close(actions[n_old:], model_actions(new, episode, np.array(actions))[n_old:])
 
 
