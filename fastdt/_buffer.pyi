@@ -14,7 +14,12 @@ HAS_FINAL: int
 class Layout:
     @staticmethod
     def create(
-        frame_size: int, frame_stack: int, images: bool, action_size: int, discrete: bool
+        frame_size: int,
+        frame_stack: int,
+        images: bool,
+        action_size: int,
+        choices: Sequence[tuple[int, int]],
+        pixels: Sequence[tuple[int, int]],
     ) -> Layout: ...
 
 class Hindsight:

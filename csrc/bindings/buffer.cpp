@@ -135,7 +135,7 @@ Batch batch_in(const py::tuple& arrays, const Layout& layout, const Request& req
   const size_t value_bytes = layout.images && !request.normalize ? 1 : 4;
   Batch batch;
   batch.observations = memory<std::byte>(arrays[0], value_bytes);
-  batch.actions = memory<std::byte>(arrays[1], layout.discrete ? 8 : 4);
+  batch.actions = memory<std::byte>(arrays[1], layout.discrete() ? 8 : 4);
   batch.rewards = memory<float>(arrays[2]);
   batch.horizons = memory<int64_t>(arrays[6]);
   if (request.transitions) {
@@ -260,8 +260,12 @@ Request make_request(int64_t batch_size, int64_t context, bool transitions, bool
 }
 
 Layout make_layout(int64_t frame_size, int64_t frame_stack, bool images, int64_t action_size,
-                   bool discrete) {
-  return {frame_size, frame_stack, images, action_size, discrete};
+                   const std::vector<std::pair<int32_t, int32_t>>& choices,
+                   const std::vector<std::pair<int64_t, int64_t>>& pixels) {
+  Layout layout{frame_size, frame_stack, images, action_size};
+  for (const auto& [lowest, highest] : choices) layout.choices.push_back({lowest, highest});
+  for (const auto& [first, count] : pixels) layout.pixels.push_back({first, count});
+  return layout;
 }
 
 void translate_system_errors(std::exception_ptr thrown) {
@@ -283,7 +287,7 @@ PYBIND11_MODULE(_buffer, module) {
 
   sealed<Layout>(module, "Layout")
       .def_static("create", &make_layout, "frame_size"_a, "frame_stack"_a, "images"_a,
-                  "action_size"_a, "discrete"_a);
+                  "action_size"_a, "choices"_a, "pixels"_a);
   sealed<Hindsight>(module, "Hindsight")
       .def_static("create", &make_hindsight, "strategy"_a, "probability"_a, "achieved_column"_a,
                   "desired_column"_a, "goal_size"_a, "reward"_a, "tolerance"_a, "ends_episode"_a);

@@ -23,11 +23,13 @@ float relative_change(const std::vector<float>& a, const std::vector<float>& b,
 }  // namespace
 
 std::vector<float> SameStepDetector::values(const std::byte* frame) const {
-  const auto read = [&](auto* first) {
-    return std::vector<float>(first, first + layout_.frame_size);
-  };
-  return layout_.images ? read(reinterpret_cast<const uint8_t*>(frame))
-                        : read(reinterpret_cast<const float*>(frame));
+  const auto* floats = reinterpret_cast<const float*>(frame);
+  const int64_t n_floats = layout_.floats();
+  std::vector<float> all(layout_.frame_size);
+  if (n_floats > 0) std::copy_n(floats, n_floats, all.begin());
+  std::copy_n(reinterpret_cast<const uint8_t*>(frame) + 4 * n_floats, layout_.frame_size - n_floats,
+              all.begin() + n_floats);
+  return all;
 }
 
 void SameStepDetector::episode_ended(int64_t env_id, std::span<const std::byte> frames) {

@@ -22,11 +22,14 @@ int64_t find_failure(std::span<const T> values, Test passes) {
   return found == values.end() ? -1 : found - values.begin();
 }
 
-BadValue find_beyond(std::span<const float> values, int64_t columns, float limit) {
+// `layout` is given if the values are the floats of its frames.
+BadValue find_beyond(std::span<const float> values, int64_t columns, float limit,
+                     const Layout* layout = nullptr) {
   const int64_t index = find_failure(values, [=](float x) { return std::abs(x) <= limit; });
   if (index < 0) return {};
   std::string what = std::isnan(values[index]) ? "a NaN" : "an infinite or too large value";
-  if (columns > 1) what += " in column " + std::to_string(index % columns);
+  const int64_t column = layout ? layout->column_of_float(index % columns) : index % columns;
+  if (columns > 1) what += " in column " + std::to_string(column);
   return {index / columns, what};
 }
 
@@ -37,22 +40,47 @@ constexpr float kMaxFloat = std::numeric_limits<float>::max();
 void Layout::check() const {
   check_range("a frame's size", frame_size, 1, kMaxValues);
   check_range("frame_stack", frame_stack, 1, images ? kMaxValues / frame_size : 1);
-  check_range("an action's size", action_size, 1, discrete ? 1 : kMaxValues);
+  check_range("an action's size", action_size, 1, kMaxValues);
+  if (discrete()) check_size("choices", choices.size(), action_size);
+  int64_t end = 0;
+  for (const Columns& run : pixels) {
+    check_range("an image's first column", run.first, end, images ? -1 : frame_size);
+    check_range("an image's size", run.count, 1, frame_size - run.first);
+    end = run.first + run.count;
+  }
+}
+
+std::span<const float> floats_of(const Layout& layout, std::span<const std::byte> frames,
+                                 std::vector<float>& spare) {
+  if (layout.images) return {};
+  const std::span<const float> all = view_as<float>(frames);
+  if (layout.pixels.empty()) return all;
+  const int64_t count = layout.floats(), stride = layout.frame_bytes() / 4;
+  for (int64_t i = 0; i < std::ssize(all); i += stride) append(spare, &all[i], count);
+  return spare;
 }
 
 BadValue find_bad_frame(const Layout& layout, std::span<const std::byte> frames) {
-  if (layout.images) return {};
-  return find_beyond(view_as<float>(frames), layout.frame_size, kMaxFloat);
+  std::vector<float> spare;
+  return find_beyond(floats_of(layout, frames, spare), layout.floats(), kMaxFloat, &layout);
 }
 
 BadValue find_bad_action(const Layout& layout, std::span<const std::byte> actions) {
-  if (!layout.discrete) return find_beyond(view_as<float>(actions), layout.action_size, kMaxFloat);
-  const auto is_choice = [](int32_t action) { return action >= 0 && action < kMaxValues; };
-  const int64_t index = find_failure(view_as<int32_t>(actions), is_choice);
-  if (index < 0) return {};
-  return {index, "a discrete action that is not a whole number from 0 to " +
-                     std::to_string(kMaxValues - 1) +
-                     ". For continuous actions, pass discrete=False"};
+  const int64_t columns = layout.action_size;
+  if (!layout.discrete()) return find_beyond(view_as<float>(actions), columns, kMaxFloat);
+  const std::span<const int32_t> values = view_as<int32_t>(actions);
+  for (int64_t row = 0, rows = std::ssize(values) / columns; row < rows; ++row) {
+    for (int64_t column = 0; column < columns; ++column) {
+      const auto [lowest, highest] = layout.choices[column];
+      const int32_t value = values[row * columns + column];
+      if (value >= lowest && value <= highest) continue;
+      const std::string place = columns > 1 ? " in column " + std::to_string(column) : "";
+      return {row, "a discrete action" + place + " that is not a whole number from " +
+                       std::to_string(lowest) + " to " + std::to_string(highest) +
+                       ". For continuous actions, pass discrete=False"};
+    }
+  }
+  return {};
 }
 
 BadValue find_bad_reward(std::span<const float> rewards) {

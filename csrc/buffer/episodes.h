@@ -1,6 +1,7 @@
 // The shape of a buffer's steps, and the packed form in which episodes enter and leave it.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -39,19 +40,47 @@ inline void check_size(const char* name, size_t size, int64_t expected) {
   if (size != static_cast<size_t>(expected)) refuse(name, " has size ", size, ", not ", expected);
 }
 
+struct Columns {
+  int64_t first, count;
+};
+
+struct Choices {
+  int32_t lowest, highest;
+};
+
 // An observation is its `frame_stack` newest frames, oldest first. A vector is a single frame.
 struct Layout {
   int64_t frame_size;
   int64_t frame_stack;
   bool images;  // uint8 rather than float32
   int64_t action_size;
-  bool discrete;  // one int32 rather than float32s
+  // [action] if actions are discrete, and so int32 rather than float32.
+  std::vector<Choices> choices = {};
+  // The columns of a float32 observation that are stored as uint8, in order. Such a frame holds
+  // its floats, then its pixels, then zeros up to a multiple of 4 bytes.
+  std::vector<Columns> pixels = {};
 
+  bool discrete() const { return !choices.empty(); }
   int64_t observation_size() const { return frame_size * frame_stack; }
-  int64_t frame_bytes() const { return frame_size * (images ? 1 : 4); }
+  int64_t floats() const { return images ? 0 : floats_before(frame_size); }  // in a frame
+  int64_t frame_bytes() const {
+    return images ? frame_size : (3 * floats() + frame_size + 3) / 4 * 4;
+  }
   int64_t observation_bytes() const { return frame_bytes() * frame_stack; }
   int64_t action_bytes() const { return action_size * 4; }
   void check() const;
+
+  // These convert between an observation's columns and the floats of its frame.
+  int64_t floats_before(int64_t column) const {
+    int64_t count = column;
+    for (const Columns& run : pixels)
+      count -= std::clamp<int64_t>(column - run.first, 0, run.count);
+    return count;
+  }
+  int64_t column_of_float(int64_t index) const {
+    for (const Columns& run : pixels) index += run.first <= index ? run.count : 0;
+    return index;
+  }
 };
 
 enum Flag : uint8_t {
@@ -89,6 +118,10 @@ template <typename T>
 std::span<const T> view_as(std::span<const std::byte> bytes) {
   return {reinterpret_cast<const T*>(bytes.data()), bytes.size() / sizeof(T)};
 }
+
+// The floats of these frames, side by side. If pixels lie between them, they are copied to `spare`.
+std::span<const float> floats_of(const Layout& layout, std::span<const std::byte> frames,
+                                 std::vector<float>& spare);
 
 // Checks `lengths`, `flags` and the size of `edges`, and returns the number of steps.
 // Messages count episodes from `first_number`.

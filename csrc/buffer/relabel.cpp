@@ -42,6 +42,15 @@ Relabeller::Relabeller(const Ring& ring, const Request& request, double return_f
   check_range("a goal's size", size, 1, columns);
   check_range("the achieved goal's column", hindsight_.achieved_column, 0, columns - size);
   check_range("the desired goal's column", hindsight_.desired_column, 0, columns - size);
+  const auto offset_of = [&](int64_t column) {
+    const int64_t offset = ring.layout().floats_before(column);
+    if (ring.layout().floats_before(column + size) != offset + size) {
+      refuse("goals cannot be relabelled in image observations");
+    }
+    return offset;
+  };
+  achieved_offset_ = offset_of(hindsight_.achieved_column);
+  desired_offset_ = offset_of(hindsight_.desired_column);
   pending_.slots = request.slots();
   pending_.discount = ring.return_rule().discount;
   pending_.return_factor = return_factor;
@@ -65,14 +74,14 @@ void Relabeller::for_each_outcome(const Window& window, Visit visit) const {
   const Episode& episode = *window.episode;
   const int64_t last = transitions_ ? window.first + 1 : window.end;
   const int64_t in_ring = std::min(last, episode.length - 1) - window.first;
-  const int64_t columns = ring_.layout().frame_size;
+  const int64_t stride = ring_.layout().frame_bytes() / 4;
   bool more = true;
-  ring_.frames().for_each_run<const float>(
-      episode.start + window.first + 1, in_ring, [&](const float* rows, int64_t n, int64_t) {
-        for (int64_t i = 0; i < n && more; ++i) {
-          more = visit(rows + i * columns + hindsight_.achieved_column);
-        }
-      });
+  ring_.frames().for_each_run<const float>(episode.start + window.first + 1, in_ring,
+                                           [&](const float* rows, int64_t n, int64_t) {
+                                             for (int64_t i = 0; i < n && more; ++i) {
+                                               more = visit(rows + i * stride + achieved_offset_);
+                                             }
+                                           });
   if (more && last == episode.length) visit(achieved(episode, last));
 }
 
@@ -92,8 +101,7 @@ void Relabeller::end_at_goal(Window& window) const {
     window.terminated = true;
   } else if (window.terminated) {
     // If the episode ended by reaching its original goal, it would have gone on under the new goal.
-    const float* original =
-        observation(*window.episode, window.end - 1) + hindsight_.desired_column;
+    const float* original = observation(*window.episode, window.end - 1) + desired_offset_;
     window.terminated = !reached(achieved(*window.episode, window.end), original);
   }
 }

@@ -37,7 +37,7 @@ class Relabeller {
     return reinterpret_cast<const float*>(ring_.frame(episode, step));
   }
   const float* achieved(const Episode& episode, int64_t step) const {
-    return observation(episode, step) + hindsight_.achieved_column;
+    return observation(episode, step) + achieved_offset_;
   }
   // Calls `visit(achieved goal after the step)` from the window's first step until it says stop.
   template <typename Visit>
@@ -48,6 +48,7 @@ class Relabeller {
   const Ring& ring_;
   const Hindsight hindsight_;
   const bool transitions_;
+  int64_t achieved_offset_, desired_offset_;  // among a frame's floats
   PendingRewards pending_;
   std::vector<float> rewards_;
 };

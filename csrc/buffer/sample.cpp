@@ -16,7 +16,7 @@ class BatchWriter {
         batch_(batch),
         value_bytes_(layout_.images && !request.normalize ? 1 : 4),
         observation_bytes_(layout_.observation_size() * value_bytes_),
-        action_bytes_(layout_.discrete ? 8 : layout_.action_bytes()),
+        action_bytes_(layout_.action_size * (layout_.discrete() ? 8 : 4)),
         return_factor_(request.normalize ? 1 / normalizer.normalization().return_scale : 1) {
     check();
     if (request.hindsight) relabeller_.emplace(ring, request, return_factor_);
@@ -122,10 +122,33 @@ class BatchWriter {
     }
   }
 
+  // Puts a frame's floats and pixels back in their columns, as floats.
+  void convert_mixed(const std::byte* frame, std::byte* target) const {
+    const auto* floats = reinterpret_cast<const float*>(frame);
+    const auto* pixels = reinterpret_cast<const uint8_t*>(floats + layout_.floats());
+    int64_t column = 0;
+    const auto convert_floats_until = [&](int64_t end) {
+      convert(floats, end - column, column, target + 4 * column);
+      floats += end - column;
+    };
+    for (const Columns& run : layout_.pixels) {
+      convert_floats_until(run.first);
+      float* converted = reinterpret_cast<float*>(target) + run.first;
+      if (request_.normalize) {
+        normalizer_.apply(pixels, run.count, run.first, converted);
+      } else {
+        std::copy_n(pixels, run.count, converted);
+      }
+      pixels += run.count, column = run.first + run.count;
+    }
+    convert_floats_until(layout_.frame_size);
+  }
+
   void write_observations(const Window& window, int64_t first, std::byte* target) const {
     const Episode& episode = *window.episode;
     const int64_t stack = layout_.frame_stack, size = layout_.frame_size;
-    if (stack == 1 && first + window.steps <= episode.length) {
+    const bool mixed = !layout_.pixels.empty();
+    if (stack == 1 && !mixed && first + window.steps <= episode.length) {
       ring_.frames().for_each_run(episode.start + first, window.steps,
                                   [&](const std::byte* rows, int64_t n, int64_t before) {
                                     convert(rows, n * size, 0,
@@ -135,6 +158,10 @@ class BatchWriter {
       for (int64_t i = 0; i < window.steps; ++i) {
         // An unknown final observation is a repeat of the last known one.
         const int64_t step = std::min(first + i, episode.length - !(episode.flags & kHasFinal));
+        if (mixed) {
+          convert_mixed(ring_.frame(episode, step), target + i * observation_bytes_);
+          continue;
+        }
         for (int64_t k = 0; k < stack; ++k) {
           convert(ring_.frame(episode, step + k + 1 - stack), size, k * size,
                   target + (i * stack + k) * size * value_bytes_);
@@ -152,8 +179,9 @@ class BatchWriter {
   void write_actions(int64_t position, int64_t steps, std::byte* target) const {
     ring_.actions().for_each_run(position, steps, [&](std::byte* rows, int64_t n, int64_t before) {
       std::byte* first = target + before * action_bytes_;
-      if (layout_.discrete) {
-        std::copy_n(reinterpret_cast<int32_t*>(rows), n, reinterpret_cast<int64_t*>(first));
+      if (layout_.discrete()) {
+        std::copy_n(reinterpret_cast<int32_t*>(rows), n * layout_.action_size,
+                    reinterpret_cast<int64_t*>(first));
       } else {
         std::memcpy(first, rows, n * action_bytes_);
       }

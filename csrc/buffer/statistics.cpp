@@ -68,7 +68,7 @@ void measure_range(std::span<const T> values, Statistics& statistics) {
 }  // namespace
 
 Statistics::Statistics(const Layout& layout)
-    : mean(layout.images ? 0 : layout.frame_size),
+    : mean(layout.floats()),
       squared_deviations(mean),
       action_low(layout.action_size, kInfinity),
       action_high(layout.action_size, -kInfinity) {}
@@ -76,9 +76,11 @@ Statistics::Statistics(const Layout& layout)
 Statistics::Statistics(const Layout& layout, const PackedEpisodes& episodes) : Statistics(layout) {
   steps = std::ssize(episodes.rewards);
   if (steps == 0) return;
+  std::vector<float> spare;
+  const std::span<const float> floats = floats_of(layout, episodes.frames, spare);
   vectorized([&] {
-    if (!layout.images) measure_moments(view_as<float>(episodes.frames), *this);
-    if (layout.discrete) {
+    if (!floats.empty()) measure_moments(floats, *this);
+    if (layout.discrete()) {
       measure_range(view_as<int32_t>(episodes.actions), *this);
     } else {
       measure_range(view_as<float>(episodes.actions), *this);
@@ -103,7 +105,7 @@ void Statistics::merge(const Statistics& other) {
 }
 
 void Statistics::check(const Layout& layout) const {
-  const int64_t columns = layout.images ? 0 : layout.frame_size;
+  const int64_t columns = layout.floats();
   check_range("the number of steps seen", steps, 0, int64_t{1} << 62);
   check_size("mean", mean.size(), columns);
   check_size("squared_deviations", squared_deviations.size(), columns);
@@ -117,10 +119,12 @@ void Statistics::check(const Layout& layout) const {
 Normalization Normalization::from(const Layout& layout, const Statistics& statistics) {
   Normalization result{std::vector<float>(layout.observation_size(), 0),
                        std::vector<float>(layout.observation_size(), layout.images ? 255 : 1)};
+  for (const Columns& run : layout.pixels) std::fill_n(&result.std[run.first], run.count, 255);
   for (size_t i = 0; i < statistics.mean.size() && statistics.steps > 0; ++i) {
+    const int64_t column = layout.column_of_float(i);
     const double deviation = std::sqrt(statistics.squared_deviations[i] / statistics.steps);
-    result.mean[i] = static_cast<float>(statistics.mean[i]);
-    if (deviation >= kConstantBelow) result.std[i] = static_cast<float>(deviation);
+    result.mean[column] = static_cast<float>(statistics.mean[i]);
+    if (deviation >= kConstantBelow) result.std[column] = static_cast<float>(deviation);
   }
   return result;
 }

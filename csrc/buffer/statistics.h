@@ -10,7 +10,7 @@ namespace fastdt::buffer {
 
 struct Statistics {
   int64_t steps = 0;
-  std::vector<double> mean, squared_deviations;  // [observation]; empty for images
+  std::vector<double> mean, squared_deviations;  // [the floats of a frame]
   std::vector<float> action_low, action_high;    // [action]
 
   explicit Statistics(const Layout& layout);

@@ -10,11 +10,11 @@ from fastdt.compiler.summary import summarize_program
 from fastdt.interop import is_checkpoint
 
 BAR_WIDTH = 40
+MOST_CHANNELS = 24  # with a line each
 
 _DATASET_TOTALS = """\
 episodes     {episodes:,} ({terminated:,} terminated, {truncated:,} truncated)
-steps        {steps:,} ({min_length:,} to {max_length:,} an episode, mean {mean_length:,.1f})
-return       mean {mean_return:,.6g}, std {std_return:,.6g}"""
+steps        {steps:,} ({min_length:,} to {max_length:,} an episode, mean {mean_length:,.1f})"""
 
 
 def run(
@@ -28,16 +28,34 @@ def run(
             metavar="NAME=VALUE", help="For TrajectoryBuffer.load, such as max_steps=500000."
         ),
     ] = None,
+    observations: options.Observations = None,
+    actions: options.Actions = None,
+    rewards: options.Rewards = None,
+    success: options.Success = None,
+    episode: options.Episode = None,
+    rate: options.Rate = None,
+    image_size: options.ImageSize = None,
     fact: options.Fact = None,
     facts: options.FactsFile = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Show a dataset's size, shapes and returns, or the program that a checkpoint compiles to."""
+    """Show a dataset's size, spaces and returns, or the program that a checkpoint compiles to."""
     if fact or facts or is_checkpoint(source):
         checkpoint = options.open_checkpoint(source, facts, fact)
         report, show = summarize_program(checkpoint), print_program
     else:
-        report, show = _summarize_dataset(source, data_option), print_dataset
+        reading = {
+            "observations": observations,
+            "actions": actions,
+            "rewards": rewards,
+            "success": success,
+            "episode": episode,
+            "rate": rate,
+            "image_size": None if image_size is None else options.parse_image_size(image_size),
+        }
+        given = {name: value for name, value in reading.items() if value is not None}
+        report = _summarize_dataset(source, options.parse_assignments(data_option) | given)
+        show = print_dataset
     if as_json:
         print_json(report)
     else:
@@ -51,12 +69,12 @@ def print_program(report: dict[str, Any]) -> None:
         print(f"\n{name}: {totals.format_map(stage)}", *stage["ops"], sep="\n  ")
 
 
-def _summarize_dataset(source: str, assignments: list[str] | None) -> dict[str, Any]:
+def _summarize_dataset(source: str, keywords: dict[str, Any]) -> dict[str, Any]:
     from fastdt.data import TrajectoryBuffer
     from fastdt.data.summary import summarize_dataset
 
     try:
-        buffer = TrajectoryBuffer.load(source, **options.parse_assignments(assignments))
+        buffer = TrajectoryBuffer.load(source, **keywords)
     except TypeError as error:  # an option of that name does not exist
         raise ValueError(error) from error
     if buffer.n_episodes == 0:
@@ -65,17 +83,42 @@ def _summarize_dataset(source: str, assignments: list[str] | None) -> dict[str, 
 
 
 def print_dataset(report: dict[str, Any]) -> None:
-    observations = "{observation_shape} {observation_dtype}".format_map(report)
-    if keys := report["observation_keys"]:
-        observations += ": " + ", ".join(f"{name} {shape}" for name, shape in keys.items())
-    if report["frame_stack"] > 1:
-        observations += f", stacks of {report['frame_stack']} frames"
-    kind = "discrete" if report["discrete"] else f"{report['action_shape']} float32"
-    low, high = min(report["action_low"]), max(report["action_high"])
     print(_DATASET_TOTALS.format_map(report))
-    print(f"observations {observations}")
-    print(f"actions      {kind}, from {low:g} to {high:g}")
+    if report["split_by"]:
+        print(f"split by     {report['split_by']}")
+    if report["has_rewards"]:
+        print("return       mean {mean_return:,.6g}, std {std_return:,.6g}".format_map(report))
+    else:
+        print("rewards      none: enough for behaviour cloning. For more, see --success")
+    stacks = f", stacks of {report['frame_stack']} frames" * (report["frame_stack"] > 1)
+    print(f"observations {report['observation_space']}{stacks}")
+    are_choices = report["action_names"] and not report["action_shape"]
+    choices = f": {', '.join(report['action_names'])}" if are_choices else ""
+    print(f"actions      {report['action_space']}{choices}")
+    _print_channels([report["observation_channels"], report["action_channels"]])
+    if report["has_rewards"]:
+        _print_histogram(report)
 
+
+def _print_channels(groups: list[list[dict[str, Any]]]) -> None:
+    rows = []
+    for channels in groups:
+        shown = channels if len(channels) <= MOST_CHANNELS else channels[: MOST_CHANNELS // 2]
+        for each in shown:
+            note = "constant" * (each["low"] == each["high"])
+            rows.append((each["name"], each["low"], each["high"], note))
+        if rest := channels[len(shown) :]:
+            low, high = min(x["low"] for x in rest), max(x["high"] for x in rest)
+            constant = sum(x["low"] == x["high"] for x in rest)
+            note = f"{constant:,} constant; " * bool(constant) + "--json lists each"
+            rows.append((f"{len(rest):,} more, to {rest[-1]['name']}", low, high, note))
+    width = max(len("channel"), *(len(row[0]) for row in rows))
+    print(f"\n{'channel':<{width}}{'from':>12}{'to':>12}")
+    for name, low, high, note in rows:
+        print(f"{name:<{width}}{low:>12.5g}{high:>12.5g}  {note}".rstrip())
+
+
+def _print_histogram(report: dict[str, Any]) -> None:
     edges, counts = report["histogram"]["edges"], report["histogram"]["counts"]
     print(f"\n{'return from':>12}{'to':>12}{'episodes':>11}")
     for low, high, count in zip(edges, edges[1:], counts, strict=False):

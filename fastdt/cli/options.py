@@ -72,6 +72,33 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the file."
 Seed = Annotated[int, whole(0)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
 
+# The keywords of `TrajectoryBuffer.load` that have options of their own.
+_COLUMNS_HELP = "A column, feature or topic, or a pattern such as 'joint_*'. It may be repeated."
+Observations = Annotated[list[str] | None, typer.Option(metavar="NAME", help=_COLUMNS_HELP)]
+Actions = Annotated[list[str] | None, typer.Option(metavar="NAME", help=_COLUMNS_HELP)]
+Rewards = Annotated[str | None, typer.Option(metavar="NAME", help="The column of the rewards.")]
+Success = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="A flag in place of rewards: its first true step earns 1."),
+]
+Episode = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The column that tells episodes apart.")
+]
+Rate = Annotated[
+    float | None, typer.Option(metavar="HZ", help="The control rate to resample a robot log to.")
+]
+ImageSize = Annotated[
+    str | None, typer.Option(metavar="HxW", help="Resize every image, such as to 96x96.")
+]
+
+
+def parse_image_size(text: str) -> tuple[int, int]:
+    """From HEIGHTxWIDTH."""
+    height, _, width = text.lower().partition("x")
+    if not (height.isdecimal() and width.isdecimal()):
+        raise ValueError(f"--image-size must be a height and a width, such as 96x96, not {text!r}")
+    return int(height), int(width)
+
 
 def parse_assignments(assignments: list[str] | None) -> dict[str, Any]:
     """NAME=VALUE pairs. A value is JSON or a Python literal; anything else is text."""

@@ -1,7 +1,7 @@
 """Turning what users hold (lists, dicts, tensors, any number type) into the core's arrays."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,15 @@ def as_array(name: str, value: Any) -> Array:
 
 
 def as_parts(name: str, value: Any, convert: Callable[[str, Any], Any] = as_array) -> Parts:
-    """Takes an array, a dict of arrays or a list of dicts. Nested keys are joined by '/'."""
+    """Takes an array, a dict of arrays or a list of dicts. Nested keys are joined by '/'.
+
+    A tuple is read as a dict keyed "0", "1" if its entries are too unlike to be an array's rows.
+    """
+    if _has_unlike_entries(value):
+        if len({len(x) for x in value if isinstance(x, list | np.ndarray) and np.ndim(x)}) <= 1:
+            value = dict(enumerate(value))
+    elif holds_objects(value) and len(value) and _has_unlike_entries(value[0]):
+        value = [dict(enumerate(step)) if isinstance(step, tuple) else step for step in value]
     if holds_objects(value) and len(value) and isinstance(value[0], Mapping):
         if any(not isinstance(step, Mapping) or step.keys() != value[0].keys() for step in value):
             raise ValueError(f"{name} does not have the same keys at every step")
@@ -36,6 +44,27 @@ def as_parts(name: str, value: Any, convert: Callable[[str, Any], Any] = as_arra
         for key in value
         for inner, array in as_parts(part_name(name, key), value[key], convert).items()
     }
+
+
+def _has_unlike_entries(value: Any) -> bool:
+    def form(entry: Any) -> object:
+        if isinstance(entry, Mapping | str) or _has_unlike_entries(entry):
+            return isinstance(entry, Mapping)
+        return np.shape(entry)
+
+    return isinstance(value, tuple) and len(set(map(form, value))) > 1
+
+
+def split_tuples(value: Any, names: Collection[str]) -> Any:
+    """Turns the tuples that these keys, such as "arm/0", lead through into dicts."""
+    inner: dict[str, list[str]] = {}
+    for key, _, rest in (name.partition("/") for name in names if name):
+        inner.setdefault(key, []).append(rest)
+    if isinstance(value, tuple) and inner and all(map(str.isdecimal, inner)):
+        value = dict(enumerate(value))
+    if not isinstance(value, Mapping):
+        return value
+    return {key: split_tuples(part, inner.get(str(key), ())) for key, part in value.items()}
 
 
 def holds_objects(value: Any) -> bool:

@@ -26,7 +26,7 @@ class Windows(NamedTuple):
     """B windows of K consecutive steps. Where `mask` is false, everything is zero."""
 
     observations: Array  # [B, K, ...] float32, or uint8 images if not normalised
-    actions: Array  # [B, K, A] float32, or [B, K] int64 if discrete
+    actions: Array  # [B, K, A] float32, or int64 if discrete; [B, K] for Discrete
     rewards: Array  # [B, K] float32, in raw units
     returns_to_go: Array  # [B, K] float32, the step's own reward included
     timesteps: Array  # [B, K] int64, from 0 at the episode's start
@@ -38,7 +38,7 @@ class Transitions(NamedTuple):
     """B single steps, with the types of `Windows`."""
 
     observations: Array  # [B, ...]
-    actions: Array  # [B, A], or [B] if discrete
+    actions: Array  # [B, A], or [B] for Discrete
     rewards: Array  # [B]
     next_observations: Array  # [B, ...]
     terminated: Array  # [B] bool: nothing follows, so do not bootstrap

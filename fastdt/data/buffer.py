@@ -19,8 +19,8 @@ from fastdt import _buffer
 from fastdt._util.files import atomic_write
 from fastdt._util.memory import check_fits_in_memory
 from fastdt._util.plain_data import check_range, convert
-from fastdt.data import storage
-from fastdt.data.arrays import Array, as_array, as_flags, cast
+from fastdt.data import channel_names, storage
+from fastdt.data.arrays import Array, Parts, as_array, as_flags, cast, split_tuples
 from fastdt.data.batches import (
     Anchor,
     BatchRequest,
@@ -30,12 +30,12 @@ from fastdt.data.batches import (
     Weighting,
     Windows,
 )
-from fastdt.data.environment import Environment
+from fastdt.data.environment import Environment, stated_spaces
 from fastdt.data.episodes import Episode, EpisodeTable, PackedEpisodes, one_episode
 from fastdt.data.layout import Layout
 from fastdt.data.loading import Source, load_store
 from fastdt.data.processes import Snapshot, open_snapshot
-from fastdt.data.readers.tables import ReadOptions
+from fastdt.data.read_options import RewardFunction, check_options
 from fastdt.data.steps import Autoreset, VectorReset, parse_reset, parse_step
 from fastdt.data.store import MAX_SEED, BufferSettings, Store
 
@@ -62,8 +62,9 @@ class TrajectoryBuffer:
         seed: of the batches that are sampled without one. By default, they never repeat.
             A worker process gets a stream of its own, which the seed also fixes.
         frame_stack: the frames along an image's first axis. By default, stacks of 4 are detected.
-        discrete: whether actions are choices. By default, one integer a step is.
+        discrete: whether actions are choices. By default, small integers and booleans are.
         observation_keys: the keys to keep of a dict, in order. By default, all of them, sorted.
+        observation_space, action_space: Gymnasium's. By default, they follow from the arrays.
     """
 
     def __init__(
@@ -77,6 +78,8 @@ class TrajectoryBuffer:
         frame_stack: int | None = None,
         discrete: bool | None = None,
         observation_keys: Sequence[str] = (),
+        observation_space: Any = None,
+        action_space: Any = None,
     ) -> None:
         # This lock makes each change or copy atomic. Sampling takes only the C++ core's lock.
         self._lock = threading.Lock()
@@ -84,6 +87,7 @@ class TrajectoryBuffer:
         self._settings = BufferSettings(
             capacity, max_episodes, discount, delayed_rewards, seed, frame_stack, discrete, keys
         )
+        self._stated = Environment(**stated_spaces(observation_space, action_space))
         self._store: Store | None = None  # None until the first action completes the layout
         self._pending_resets: list[VectorReset] = []  # those that came before the store existed
         self._snapshot: Snapshot | None = None
@@ -99,12 +103,20 @@ class TrajectoryBuffer:
         env_time_limit: int | None = None,
         rename: Mapping[str, str | None] | None = None,
         memory_map: bool | None = None,
+        observations: str | Sequence[str] = (),
+        actions: str | Sequence[str] = (),
+        rewards: str | RewardFunction | None = None,
+        success: str | None = None,
+        episode: str | None = None,
+        rate: float | None = None,
+        image_size: tuple[int, int] | None = None,
         **options: Any,
     ) -> Self:
         """Reads a saved buffer, or a dataset in any format that docs/datasets.md lists.
 
         Args:
-            source: a file, a folder, a Minari id, a dict of arrays, or a list of episodes' dicts.
+            source: a file, a folder, a Minari id or dataset, a data frame, a dict of arrays, or
+                a list of episodes' dicts.
             max_steps: read only the first episodes, as many as fit in this many steps.
             max_episode_steps: the time limit, for flat arrays that do not mark time-outs.
             env_time_limit: the environment's time limit. Unlike `max_episode_steps`, it gives way
@@ -112,11 +124,31 @@ class TrajectoryBuffer:
             rename: what to read an array as, such as {"fell": "terminals"}. None leaves it out.
             memory_map: leave a saved buffer's steps in its file until they are sampled.
                 By default, if the file is over a quarter of the memory.
+            observations, actions: a table's columns or a robot log's features or topics, by name
+                or by a pattern such as "joint_*".
+            rewards: their column, or a function from an episode's T observations and T actions to
+                its T rewards.
+            success: a flag to read in place of rewards. Its first true step in an episode earns 1.
+            episode: the column that tells a table's episodes apart.
+            rate: the steps a second to which a robot log's messages are resampled.
+            image_size: the height and width to resize every image to. `act` then needs that size.
             options: the constructor's. They default to the saved ones, or to just enough room.
         """
         given = {name: value for name, value in options.items() if value is not None}
-        reading = ReadOptions(max_episode_steps, env_time_limit, {} if rename is None else rename)
-        return cls._from_store(load_store(source, given, max_steps, reading, memory_map))
+        function = rewards if callable(rewards) else None
+        reading = check_options(
+            max_episode_steps,
+            env_time_limit,
+            rename,
+            observations,
+            actions,
+            rewards,
+            success,
+            episode,
+            rate,
+            image_size,
+        )
+        return cls._from_store(load_store(source, given, max_steps, reading, function, memory_map))
 
     def save(self, path: str | os.PathLike[str], *, trim: bool = False) -> None:
         """Writes the finished episodes, settings, statistics and random state, atomically.
@@ -129,19 +161,27 @@ class TrajectoryBuffer:
                 storage.write(store, file, trim)
 
     def add_episode(
-        self, observations: Any, actions: ArrayLike, rewards: ArrayLike, terminated: bool = False
+        self,
+        observations: Any,
+        actions: ArrayLike,
+        rewards: ArrayLike | None = None,
+        terminated: bool = False,
     ) -> None:
         """Adds T steps, with T + 1 observations, or T if the final one is not known."""
-        terminated = _as_flag("terminated", terminated)
+        terminated, observations = _as_flag("terminated", terminated), self._as_dicts(observations)
         with self._lock:
             episode = one_episode(self.n_episodes, observations, actions, rewards, terminated)
-            store = self._store or self._new_store(self._settings.layout_of(episode))
-            store.core.add(store.pack(episode), episode.first_number)
+            if (store := self._store) is None:
+                stated = dataclasses.replace(self._stated, has_rewards=rewards is not None)
+                store = self._new_store(self._settings.layout_of(episode, stated), stated)
+            elif rewards is None and self.has_rewards:
+                raise ValueError("the buffer's episodes have rewards, so this one needs them too")
+            store.add(episode)
             self._adopt(store)
 
     def start_episodes(self, observations: Any, env_ids: ArrayLike | None = None) -> None:
         """Takes what `reset` returned. Episodes that were still open are kept, as truncated."""
-        resets = parse_reset(observations, env_ids)
+        resets = parse_reset(self._as_dicts(observations), env_ids)
         if len(resets.env_ids) == 0:
             return
         with self._lock:
@@ -149,8 +189,8 @@ class TrajectoryBuffer:
                 resets.add_to(self._store)
                 return
             first = self._pending_resets[0] if self._pending_resets else resets
-            layout = self._settings.infer_layout(first.observations, np.zeros(1), consecutive=False)
-            resets.add_to(Store(self._settings, layout))  # a throwaway store, to check them
+            layout = self._layout_of_rows(first.observations, np.zeros(1))
+            resets.add_to(Store(self._settings, layout, self._stated))  # only to check them
             self._pending_resets.append(copy.deepcopy(resets))
 
     def add_steps(
@@ -175,13 +215,14 @@ class TrajectoryBuffer:
         """
         if autoreset not in (None, "next_step", "same_step"):
             convert("autoreset", autoreset, Autoreset)
+        observations = self._as_dicts(observations)
         steps = parse_step(observations, actions, rewards, terminated, truncated, env_ids)
         if len(steps.env_ids) == 0:
             return
         with self._lock:
             first = self._pending_resets[0] if self._pending_resets else steps
             store = self._store or self._new_store(
-                self._settings.infer_layout(first.observations, steps.actions, consecutive=False)
+                self._layout_of_rows(first.observations, steps.actions), self._stated
             )
             steps.add_to(store, autoreset)
             self._adopt(store)
@@ -284,11 +325,7 @@ class TrajectoryBuffer:
             store, count = self._require_store(), self.n_episodes
             if not -count <= operator.index(index) < count:
                 raise IndexError(f"there is no episode {index} among {count}")
-            packed = PackedEpisodes(*store.core.copy(np.array([index % count], np.int64)))
-        layout = store.layout
-        actions = packed.actions.view(layout.action_dtype).reshape(-1, *layout.action_shape)
-        terminated = bool(packed.flags[0] & _buffer.TERMINATED)
-        return Episode(layout.unpack_observations(packed), actions, packed.rewards, terminated)
+            return store.episode(index % count)
 
     @property
     def capacity(self) -> int:
@@ -319,12 +356,28 @@ class TrajectoryBuffer:
 
     @property
     def layout(self) -> Layout:
-        return self._require_store().layout
+        """The spaces of the observations and actions, and how they are stored."""
+        return self._require_store().current_layout()
 
     @property
     def environment(self) -> Environment:
-        """What the dataset stated: the environment's id and options, and its action space."""
-        return Environment() if self._store is None else self._store.environment
+        """What the dataset or the caller stated: the environment's id, options and spaces."""
+        return self._stated if self._store is None else self._store.environment
+
+    @property
+    def observation_names(self) -> tuple[str, ...]:
+        """One for each value outside the images, or none if the dataset names no channel."""
+        return channel_names.observation_names(self.layout, self.environment)
+
+    @property
+    def action_names(self) -> tuple[str, ...]:
+        """One for each value or, for Discrete, each choice. None if the dataset names none."""
+        return channel_names.action_names(self.layout, self.environment)
+
+    @property
+    def has_rewards(self) -> bool:
+        """False if episodes came without rewards. Theirs are then sampled as zeros."""
+        return self.environment.has_rewards
 
     @property
     def normalization(self) -> Normalization:
@@ -347,7 +400,7 @@ class TrajectoryBuffer:
         """Takes a block of episodes at a time, where a pickle holds them all."""
         with self._lock:
             if (store := self._store) is None:
-                return self._unused(self._settings, self._pending_resets)
+                return self._unused(self._settings, self._stated, self._pending_resets)
             return self._rebuilt(Store.from_blocks, _whole(store), copy.deepcopy(store.state()))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -367,7 +420,7 @@ class TrajectoryBuffer:
         """`describe` gives a function that makes the store again, and then its arguments."""
         with self._lock:
             if self._store is None:
-                return self._unused, (self._settings, list(self._pending_resets))
+                return self._unused, (self._settings, self._stated, list(self._pending_resets))
             return self._rebuilt, describe(self._store)
 
     @classmethod
@@ -375,19 +428,28 @@ class TrajectoryBuffer:
         return cls._from_store(make_store(*arguments))
 
     @classmethod
-    def _unused(cls, settings: BufferSettings, resets: list[VectorReset]) -> Self:
+    def _unused(
+        cls, settings: BufferSettings, stated: Environment, resets: list[VectorReset]
+    ) -> Self:
         buffer = cls(settings.capacity)
-        buffer._settings, buffer._pending_resets = settings, list(resets)
+        buffer._settings, buffer._stated, buffer._pending_resets = settings, stated, list(resets)
         return buffer
 
     @classmethod
     def _from_store(cls, store: Store) -> Self:
-        buffer = cls._unused(store.settings, [])
+        buffer = cls._unused(store.settings, store.environment, [])
         buffer._adopt(store)
         return buffer
 
-    def _new_store(self, layout: Layout) -> Store:
-        store = Store(self._settings, layout)
+    def _as_dicts(self, observations: Any) -> Any:
+        spaces = self._stated.observation_spaces
+        return split_tuples(observations, [x.name for x in spaces]) if spaces else observations
+
+    def _layout_of_rows(self, observations: Parts, actions: Array) -> Layout:
+        return self._settings.infer_layout(observations, actions, self._stated, consecutive=False)
+
+    def _new_store(self, layout: Layout, stated: Environment) -> Store:
+        store = Store(self._settings, layout, stated)
         for resets in self._pending_resets:
             resets.add_to(store)
         return store

@@ -1,10 +1,15 @@
 """What a dataset states about the environment that it came from."""
 
+import math
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from fastdt._util.plain_data import PlainData
 from fastdt.spec import Space
+from fastdt.spec.spaces import action_space_of, spaces_of
 
 
 @dataclass(frozen=True)
@@ -22,3 +27,51 @@ class Environment(PlainData):
     observation_names: dict[str, Any] = field(default_factory=dict)
     action_names: tuple[str, ...] = ()
     has_rewards: bool = True  # otherwise they are stored as zeros
+
+
+def stated_spaces(observation_space: Any = None, action_space: Any = None) -> dict[str, Any]:
+    """The fields of `Environment` that Gymnasium's spaces, or a `Layout`'s, fill."""
+    stated: dict[str, Any] = {}
+    if observation_space is not None:
+        is_own = isinstance(observation_space, tuple) and set(map(type, observation_space)) == {
+            Space
+        }
+        spaces = observation_space if is_own else spaces_of(observation_space)
+        if not spaces:
+            raise ValueError(
+                f"observation_space must be a Gymnasium space of numbers, not {observation_space!r}"
+            )
+        stated["observation_spaces"] = spaces
+    if isinstance(action_space, Space):
+        stated["action_space"] = action_space
+    elif action_space is not None:
+        if not hasattr(action_space, "shape"):
+            raise ValueError(f"action_space must be a Gymnasium space, not {action_space!r}")
+        stated |= _stated_actions(action_space)
+    return stated
+
+
+def can_state(**spaces: Any) -> dict[str, Any]:
+    """Those arguments of `stated_spaces` that it takes. A huge space is left to its arrays."""
+    usable = {}
+    for name, space in spaces.items():
+        with suppress(ValueError):
+            stated_spaces(**{name: space})
+            usable[name] = space
+    return usable
+
+
+def _stated_actions(space: Any) -> dict[str, Any]:
+    stated: dict[str, Any] = dict.fromkeys(("action_low", "action_high"), ())
+    is_box = hasattr(space, "low")
+    for side in ("low", "high") if is_box else ():
+        bounds = np.ravel(getattr(space, side)).astype(float).tolist()
+        stated[f"action_{side}"] = [x if math.isfinite(x) else None for x in bounds]
+    try:
+        own = action_space_of(space)
+    except ValueError:
+        if not is_box:
+            raise
+        own = Space("", space.shape)  # of integers, but too many to be choices
+    n_choices = own.start[0] + own.choices[0] if own.choices and not own.shape else None
+    return stated | {"action_space": own, "n_choices": n_choices}

@@ -48,6 +48,19 @@ class EpisodeBlock:
     terminated: Array  # [episodes]
     first_number: int  # of the first episode, for messages
 
+    def head(self, episodes: int) -> "EpisodeBlock":
+        first, steps = slice(episodes), slice(int(self.lengths[:episodes].sum()))
+        return EpisodeBlock(
+            take_rows(self.observations, steps),
+            self.final_observations and take_rows(self.final_observations, first),
+            self.has_final[first],
+            self.actions[steps],
+            self.rewards[steps],
+            self.lengths[first],
+            self.terminated[first],
+            self.first_number,
+        )
+
 
 class PackedEpisodes(NamedTuple):
     """The arrays of the C++ struct of this name, in csrc/buffer/episodes.h."""
@@ -59,10 +72,6 @@ class PackedEpisodes(NamedTuple):
     actions: Array
     rewards: Array
 
-    def head(self, episodes: int) -> "PackedEpisodes":
-        steps = self.lengths[:episodes].sum()
-        return PackedEpisodes(*(a[:episodes] for a in self[:3]), *(a[:steps] for a in self[3:]))
-
 
 def one_episode(
     number: int,
@@ -72,13 +81,16 @@ def one_episode(
     terminated: bool,
     next_observations: Any = None,
 ) -> EpisodeBlock:
-    """An episode of T steps, from T or T + 1 observations."""
+    """An episode of T steps, from T or T + 1 observations. Rewards of None are zeros."""
     where = f" of episode {number}"
+    actions = as_array("actions" + where, actions)
+    counted = "actions" if rewards is None else "rewards"
+    if rewards is None:
+        rewards = np.zeros(count_rows("actions" + where, actions), np.float32)
     rewards = as_column("rewards" + where, rewards)
     steps = len(rewards)
     if steps == 0:
         raise ValueError(f"episode {number} has no steps")
-    actions = as_array("actions" + where, actions)
     check_rows("actions" + where, actions, steps)
 
     parts = as_parts("observations", observations, lambda name, part: as_array(name + where, part))
@@ -88,7 +100,7 @@ def one_episode(
     for key, count in counts.items():
         if count not in (steps, steps + 1) or count != max(counts.values()):
             raise ValueError(
-                f"{part_name('observations', key)}{where} has {count} rows, but {steps} rewards "
+                f"{part_name('observations', key)}{where} has {count} rows, but {steps} {counted} "
                 f"need {steps} or {steps + 1} observations" + (", alike for all keys" * bool(key))
             )
     last = parts if max(counts.values()) > steps else None

@@ -1,6 +1,7 @@
-"""The shapes and types that a buffer stores: taken from its first data, then enforced."""
+"""The spaces and types that a buffer stores, and how arrays are packed to fit them."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,33 +9,34 @@ import numpy as np
 
 from fastdt import _buffer
 from fastdt._util.plain_data import PlainData, check_range
-from fastdt.data.arrays import Array, Parts, cast, check_numeric, count_rows, part_name
+from fastdt.data.arrays import Array, Parts, cast, count_rows, part_name
 from fastdt.data.episodes import EpisodeBlock, PackedEpisodes
+from fastdt.data.stacks import check_stacks
 from fastdt.spec import MAX_VALUES, Shape, Space
+from fastdt.spec.spaces import describe, is_composite, with_columns
 
 ATARI_STACK = 4
-_COMPARED_BYTES = 2**20  # at a time, to keep temporary arrays in the cache
+_NO_CHOICE = np.iinfo(np.int32).min
 
 
 @dataclass(frozen=True)
 class Layout(PlainData):
-    observation_shape: Shape  # (size,) for a dict, which is flattened
-    observation_keys: tuple[Space, ...]
-    images: bool  # uint8 rather than float32
-    frame_stack: int  # frames along an observation's first axis, each stored once
-    action_size: int
-    discrete: bool
+    """The spaces of a buffer's steps. Choices that nothing states are those seen so far."""
+
+    observation_spaces: tuple[Space, ...]  # in the order in which they are flattened
+    action_space: Space
+    uint8_keys: tuple[str, ...] = ()  # the names of the arrays that are not stored as float32
+    frame_stack: int = 1  # frames along an observation's first axis, each stored once
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        shape, keys = self.observation_shape, self.observation_keys
-        if min(shape, default=0) < 1 or math.prod(shape) > MAX_VALUES:
+        spaces, shape = self.observation_spaces, self.observation_shape
+        if min(shape) < 1 or math.prod(shape) > MAX_VALUES:
             raise ValueError(f"an observation must hold 1 to {MAX_VALUES:,} values, not {shape}")
-        if keys and shape != (sum(math.prod(key.shape) for key in keys),):
-            raise ValueError(f"the observation's keys do not add up to its shape {shape}")
+        names = {space.name for space in spaces}
+        if len(names) < len(spaces) or ("" in names and len(names) > 1):
+            raise ValueError(f"the observation's keys must be distinct, not {describe(spaces)}")
         check_range("an action's size", self.action_size, 1, MAX_VALUES)
-        if self.discrete and self.action_size != 1:
-            raise ValueError(f"a discrete action is one number, not {self.action_size}")
         stack = self.frame_stack
         if stack != 1 and (stack < 1 or not self.images or shape[0] % stack):
             raise ValueError(
@@ -42,13 +44,64 @@ class Layout(PlainData):
                 f"but the observations are {self.frame_dtype} with shape {shape}"
             )
 
+    @cached_property
+    def observation_shape(self) -> Shape:
+        """As sampled: (size,) for a dict or a tuple, and (1,) for a lone number."""
+        spaces = self.observation_spaces
+        if len(spaces) == 1 and not spaces[0].name:
+            return spaces[0].shape or (1,)
+        return (sum(space.size for space in spaces),)
+
+    @property
+    def observation_keys(self) -> tuple[Space, ...]:
+        """For `ActingSpec`. Empty for a vector or a channels-first image, which a model implies."""
+        shape = self.observation_shape
+        implied = Space("", shape, "image" if len(shape) == 3 else "box")
+        is_implied = len(shape) in (1, 3) and self.observation_spaces == (implied,)
+        return () if is_implied else self.observation_spaces
+
+    @cached_property
+    def columns(self) -> dict[str, slice]:
+        """Where each key of a dict or a tuple lies in a flattened observation."""
+        return {space.name: at for space, at in with_columns(self.observation_spaces) if space.name}
+
+    @cached_property
+    def images(self) -> bool:
+        """Whether the observation is one uint8 array."""
+        return bool(self.uint8_keys) and not is_composite(self.observation_spaces)
+
     @property
     def frame_dtype(self) -> np.dtype:
+        """Of observations that are sampled raw."""
         return np.dtype(np.uint8 if self.images else np.float32)
 
     @cached_property
     def frame_size(self) -> int:
         return math.prod(self.observation_shape) // self.frame_stack
+
+    @cached_property
+    def pixels(self) -> list[tuple[int, int]]:
+        """The first column and the size of each uint8 image in a dict or a tuple."""
+        images = (at for name, at in self.columns.items() if name in self.uint8_keys)
+        return [(at.start, at.stop - at.start) for at in images]
+
+    @cached_property
+    def n_floats(self) -> int:
+        return 0 if self.images else self.frame_size - sum(size for _, size in self.pixels)
+
+    @cached_property
+    def frame_bytes(self) -> int:
+        """A frame holds its floats, then its pixels. A dict's is padded to align the next one."""
+        size = 3 * self.n_floats + self.frame_size
+        return size if self.images else size + -size % 4
+
+    @cached_property
+    def discrete(self) -> bool:
+        return bool(self.action_space.all_choices)
+
+    @cached_property
+    def action_size(self) -> int:
+        return self.action_space.size
 
     @property
     def action_dtype(self) -> np.dtype:
@@ -56,48 +109,41 @@ class Layout(PlainData):
 
     @property
     def action_shape(self) -> Shape:
-        return () if self.discrete else (self.action_size,)
+        """As sampled: () for a Discrete action, and otherwise flat."""
+        return () if self.discrete and not self.action_space.shape else (self.action_size,)
 
     @property
     def step_bytes(self) -> int:
         """The bytes of one stored step, with its reward and return-to-go."""
-        return self.frame_size * self.frame_dtype.itemsize + 4 * self.action_size + 8
-
-    @cached_property
-    def columns(self) -> dict[str, slice]:
-        """Where each key lies in a flattened observation."""
-        columns, start = {}, 0
-        for key in self.observation_keys:
-            columns[key.name] = slice(start, start + math.prod(key.shape))
-            start = columns[key.name].stop
-        return columns
-
-    def to_core(self) -> _buffer.Layout:
-        return _buffer.Layout.create(
-            self.frame_size, self.frame_stack, self.images, self.action_size, self.discrete
-        )
+        return self.frame_bytes + 4 * self.action_size + 8
 
     def encode_observations(self, parts: Parts, name: str = "observations", at: str = "") -> Array:
         """Returns [rows, *observation_shape]. In messages, `at` follows the array's name."""
-        if parts.keys() != (self.columns.keys() or {""}):
-            given = "is an array" if "" in parts else f"has the keys {sorted(parts)}"
-            raise ValueError(
-                f"{name}{at} {given}, but the buffer holds {list(self.columns) or 'arrays'}"
-            )
-        if not self.observation_keys:
-            array = _with_row_shape(name + at, parts[""], self.observation_shape)
-            if self.images and array.dtype != np.uint8:
-                raise ValueError(f"{name}{at} is {array.dtype}, but the buffer holds uint8 images")
-            return cast(name + at, array, self.frame_dtype)
-        flat: list[Array] = []
-        for key in self.observation_keys:
-            label = part_name(name, key.name) + at
-            check_numeric(label, parts[key.name], ". Leave it out with observation_keys")
-            part = cast(label, _with_row_shape(label, parts[key.name], key.shape), np.float32)
-            if flat and len(part) != len(flat[0]):
-                raise ValueError(f"{label} has {len(part)} rows, but other keys {len(flat[0])}")
-            flat.append(part.reshape(len(part), math.prod(key.shape)))
-        return np.concatenate(flat, axis=1)
+        arrays = list(self._checked(parts, name, at).values())
+        if not self.columns:
+            return arrays[0]
+        return np.concatenate(arrays, axis=1, dtype=np.float32)
+
+    def encode_frames(self, parts: Parts, name: str = "observations", at: str = "") -> Array:
+        """Observations as the core stores them: [rows, frame_stack * frame_bytes] uint8."""
+        if not self.pixels:
+            flat = self.encode_observations(parts, name, at)
+            return flat.reshape(len(flat), self.frame_size * self.frame_stack).view(np.uint8)
+        arrays = self._checked(parts, name, at)
+        frames = np.zeros((len(next(iter(arrays.values()))), self.frame_bytes), np.uint8)
+        for key, stored in self.arrays_in(frames).items():
+            stored[:] = arrays[key]
+        return frames
+
+    def check_choices(self, frames: Array, locate: Callable[[int], str]) -> None:
+        """Refuses a value outside a discrete space. `locate` names the place of a row."""
+        for space, low, high in self._observed_choices:
+            values = self.arrays_in(frames)[space.name]
+            if not (valid := (values >= low) & (values <= high) & (values == values.round())).all():
+                raise ValueError(
+                    f"{part_name('observations', space.name)}{locate(int(valid.all(1).argmin()))} "
+                    f"has {values[~valid][0]:g}, which is not in {space}"
+                )
 
     def encode_actions(self, actions: Array, at: str = "") -> Array:
         name = "actions" + at
@@ -109,26 +155,30 @@ class Layout(PlainData):
             )
         encoded = cast(name, actions, self.action_dtype)
         if self.discrete and encoded is not actions:
-            encoded[encoded != actions] = -1  # not an int32, so make the core report its place
+            encoded[encoded != actions] = _NO_CHOICE  # not an int32, so the core reports its place
         return encoded
 
     def pack(self, episodes: EpisodeBlock) -> PackedEpisodes:
-        at = f" of episode {episodes.first_number}"
-        stack, lengths = self.frame_stack, episodes.lengths
-        observations = self.encode_observations(episodes.observations, at=at)
-        stacks = observations.reshape(-1, stack, self.frame_size)
-        ends = lengths.cumsum()
+        number, at = episodes.first_number, f" of episode {episodes.first_number}"
+        stack, lengths, ends = self.frame_stack, episodes.lengths, episodes.lengths.cumsum()
+        frames = self.encode_frames(episodes.observations, at=at)
         if episodes.final_observations is None:
-            finals = stacks[ends - 1]
+            finals = frames[ends - 1]
         else:
-            finals = self.encode_observations(episodes.final_observations, "next_observations", at)
-            finals = finals.reshape(-1, stack, self.frame_size)
+            finals = self.encode_frames(episodes.final_observations, "next_observations", at)
             if not episodes.has_final.all():
-                finals = np.where(episodes.has_final[:, None, None], finals, stacks[ends - 1])
-        edges = finals
+                finals = np.where(episodes.has_final[:, None], finals, frames[ends - 1])
+
+        def locate(row: int) -> str:
+            i = ends.searchsorted(row, side="right")
+            return f" of episode {number + i}: step {row - ends[i] + lengths[i]}"
+
+        self.check_choices(frames, locate)
+        self.check_choices(finals, lambda i: f" of episode {number + i}: the final one")
+        stacks, edges = (x.reshape(-1, stack, self.frame_bytes) for x in (frames, finals))
         if stack > 1:
-            _check_stacks(stacks, finals, episodes)
-            edges = np.concatenate([stacks[ends - lengths, :-1], finals[:, -1:]], axis=1)
+            check_stacks(stacks, edges, episodes)
+            edges = np.concatenate([stacks[ends - lengths, :-1], edges[:, -1:]], axis=1)
         flags = episodes.terminated * _buffer.TERMINATED + episodes.has_final * _buffer.HAS_FINAL
         return PackedEpisodes(
             lengths.astype(np.int64),
@@ -141,75 +191,54 @@ class Layout(PlainData):
 
     def unpack_observations(self, episode: PackedEpisodes) -> Array | Parts:
         """One episode's observations as they were added, the final one included if known."""
-        edges = episode.edges.view(self.frame_dtype).reshape(self.frame_stack, -1)
-        frames = episode.frames.view(self.frame_dtype).reshape(-1, self.frame_size)
+        edges = episode.edges.reshape(self.frame_stack, -1)
+        frames = episode.frames.reshape(-1, self.frame_bytes)
         frames = np.concatenate([edges[:-1], frames, edges[-1:]])
         count = episode.lengths[0] + bool(episode.flags[0] & _buffer.HAS_FINAL)
         stacks = frames[np.arange(count)[:, None] + np.arange(self.frame_stack)]
-        observations = stacks.reshape(count, *self.observation_shape)
-        return {
-            key.name: observations[:, self.columns[key.name]].reshape(count, *key.shape)
-            for key in self.observation_keys
-        } or observations
+        arrays = self.arrays_in(stacks.reshape(count, -1))
+        if not self.columns:
+            return arrays[""].reshape(count, *self.observation_shape)
+        return {x.name: arrays[x.name].reshape(count, *x.shape) for x in self.observation_spaces}
 
+    @cached_property
+    def _observed_choices(self) -> list[tuple[Space, Array, Array]]:
+        """Each discrete array, with its lowest and highest values."""
+        return [
+            (space, np.array(space.all_starts), np.add(space.all_starts, space.all_choices) - 1)
+            for space in self.observation_spaces
+            if space.all_choices
+        ]
 
-def infer_layout(
-    observations: Parts,
-    actions: Array,
-    frame_stack: int | None,
-    discrete: bool | None,
-    consecutive: bool,
-) -> Layout:
-    """The rows are one episode's steps if `consecutive`, and otherwise episodes' first ones."""
-    for key, part in observations.items():
-        count_rows(part_name("observations", key), part)
-    count_rows("actions", actions)
-    check_numeric("actions", actions)
-    action_size = math.prod(actions.shape[1:])
-    if discrete is None:
-        discrete = actions.dtype.kind != "f" and action_size == 1
-    if "" not in observations:
-        keys = tuple(Space(key, part.shape[1:]) for key, part in observations.items())
-        size = sum(math.prod(key.shape) for key in keys)
-        return Layout((size,), keys, False, frame_stack or 1, action_size, discrete)
-    array = observations[""]
-    if array.ndim == 3 and array.shape[1] == 1:  # from a vector environment that holds one
-        array = array[:, 0]
-    images = array.dtype == np.uint8 and array.ndim > 2
-    if frame_stack is None:
-        frame_stack = ATARI_STACK if images and _look_stacked(array, consecutive) else 1
-    return Layout(array.shape[1:] or (1,), (), images, frame_stack, action_size, discrete)
+    def arrays_in(self, frames: Array) -> Parts:
+        """Views [rows, size] of each array in what `encode_frames` returns."""
+        arrays, end = {}, 0
+        for space in sorted(self.observation_spaces, key=lambda x: x.name in self.uint8_keys):
+            dtype = np.dtype(np.uint8 if space.name in self.uint8_keys else np.float32)
+            start, end = end, end + space.size * dtype.itemsize
+            arrays[space.name] = frames[:, start:end].view(dtype)
+        return arrays
 
-
-def _look_stacked(images: Array, consecutive: bool) -> bool:
-    if images.ndim < 4 or images.shape[1] not in (ATARI_STACK, 3 * ATARI_STACK) or not images.size:
-        return False
-    stacks = images.reshape(len(images), ATARI_STACK, -1)
-    if consecutive and len(stacks) > 1:
-        return _first_break(stacks) is None
-    return bool((stacks[:, 1:-1] == stacks[:, :1]).all())  # a reset pads with one repeated frame
-
-
-def _first_break(stacks: Array) -> int | None:
-    """The first step of [steps, stack, frame] that is not the one before, shifted by a frame."""
-    rows = max(1, _COMPARED_BYTES // stacks[0].size)
-    for start in range(0, len(stacks) - 1, rows):
-        run = stacks[start : start + rows + 1]
-        if (broken := (run[1:, :-1] != run[:-1, 1:]).any(axis=(1, 2))).any():
-            return start + 1 + int(broken.argmax())
-    return None
-
-
-def _check_stacks(stacks: Array, finals: Array, episodes: EpisodeBlock) -> None:
-    for i, steps in enumerate(np.split(stacks, episodes.lengths.cumsum()[:-1])):
-        step = _first_break(steps)
-        if step is None and episodes.has_final[i] and (finals[i, :-1] != steps[-1, 1:]).any():
-            step = len(steps)
-        if step is not None:
+    def _checked(self, parts: Parts, name: str, at: str) -> Parts:
+        """The arrays in their order and stored types. A dict's are flattened to [rows, size]."""
+        if parts.keys() != (self.columns.keys() or {""}):
+            given = "is an array" if "" in parts else f"has the keys {sorted(parts)}"
             raise ValueError(
-                f"observations of episode {episodes.first_number + i}: step {step} does not "
-                "continue the stack of frames. Pass frame_stack=1 to store images whole"
+                f"{name}{at} {given}, but the buffer holds {list(self.columns) or 'arrays'}"
             )
+        arrays: Parts = {}
+        for space in self.observation_spaces:
+            key, label = space.name, part_name(name, space.name) + at
+            array = _with_row_shape(
+                label, parts[key], space.shape if key else self.observation_shape
+            )
+            if key in self.uint8_keys and array.dtype != np.uint8:
+                raise ValueError(f"{label} is {array.dtype}, but the buffer holds uint8 images")
+            array = cast(label, array, np.uint8 if key in self.uint8_keys else np.float32)
+            if arrays and len(array) != (rows := len(next(iter(arrays.values())))):
+                raise ValueError(f"{label} has {len(array)} rows, but other keys {rows}")
+            arrays[key] = array.reshape(len(array), space.size) if key else array
+        return arrays
 
 
 def _with_row_shape(name: str, array: Array, shape: Shape) -> Array:

@@ -2,21 +2,28 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fastdt import _buffer
 from fastdt._util.memory import TooLargeError, check_fits_in_memory
-from fastdt._util.plain_data import convert, whole_number
-from fastdt.data import readers, storage
-from fastdt.data.readers.names import check_rename
+from fastdt._util.plain_data import convert
+from fastdt.data import images, inference, readers, storage
+from fastdt.data.arrays import as_column, check_rows, take_rows
+from fastdt.data.environment import Environment, stated_spaces
+from fastdt.data.episodes import EpisodeBlock, one_episode
+from fastdt.data.read_options import RewardFunction, count_of_steps, refuse_options
+from fastdt.data.readers import minari
 from fastdt.data.readers.tables import Dataset, ReadOptions, StartOver
 from fastdt.data.store import BufferSettings, Store, count_within
 
-Source = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Mapping[str, Any]]
+# Also a data frame or a `MinariDataset`, whose libraries are optional.
+Source = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Mapping[str, Any]] | Any
+_OF_TABLES = "observations", "actions", "episode", "rate"
+_SPACES = "observation_space", "action_space"
 
 
 def load_store(
@@ -24,39 +31,38 @@ def load_store(
     options: dict[str, Any],
     max_steps: int | None,
     reading: ReadOptions,
+    reward_function: RewardFunction | None,
     memory_map: bool | None,
 ) -> Store:
-    """`options` are the fields of `BufferSettings` that the caller gave."""
-    max_steps, max_episode_steps, env_time_limit = (
-        None if value is None else whole_number(name, value, 1, _buffer.MAX_STEPS)
-        for name, value in (
-            ("max_steps", max_steps),
-            ("max_episode_steps", reading.max_episode_steps),
-            ("env_time_limit", reading.env_time_limit),
-        )
-    )
-    check_rename(rename := convert("rename", reading.rename, dict[str, Any]))
-    reading = ReadOptions(max_episode_steps, env_time_limit, rename)
-    known = [field.name for field in dataclasses.fields(BufferSettings)]
+    """`options` are the arguments of the buffer's constructor that the caller gave."""
+    known = [*(field.name for field in dataclasses.fields(BufferSettings)), *_SPACES]
     if unknown := options.keys() - known:
-        raise TypeError(
-            f"there is no option {min(unknown)!r}, only max_steps, max_episode_steps, "
-            f"env_time_limit, rename, memory_map, {', '.join(known)}"
-        )
+        listed = ", ".join(["max_steps", *ReadOptions._fields, "memory_map", *known])
+        raise TypeError(f"there is no option {min(unknown)!r}, only {listed}")
     convert("memory_map", memory_map, bool | None)
-    dataclasses.replace(
-        BufferSettings(1), **options
-    )  # check now, or the error would blame the file
+    settings = {name: value for name, value in options.items() if name not in _SPACES}
+    dataclasses.replace(BufferSettings(1), **settings)  # now, or the error would blame the file
+    loader = _Loader(
+        settings,
+        stated_spaces(*map(options.get, _SPACES)),
+        count_of_steps("max_steps", max_steps),
+        reading.image_size,
+        reward_function,
+    )
+    if minari.is_dataset(source):
+        refuse_options(reading, "a Minari dataset", *_OF_TABLES)
+        return loader.fill(lambda: minari.open_object(source, reading))
     if not isinstance(source, str | os.PathLike):
-        return _fill(readers.read_object(source, reading), options, max_steps)
+        return loader.fill(lambda: nullcontext(readers.read_object(source, reading)))
 
     path = readers.locate(source)
     try:
         if path.is_file() and storage.is_buffer_file(path):
-            with path.open("rb") as file:
-                return _with_episodes(storage.read(file, options, max_steps, memory_map), max_steps)
-        with readers.open_dataset(path, reading) as dataset:
-            return _fill(dataset, options, max_steps)
+            refuse_options(reading, "a saved buffer", "rewards", "success", *_OF_TABLES)
+            return loader.read_saved(path, memory_map)
+        if minari.data_folder(path):
+            refuse_options(reading, "a Minari dataset", *_OF_TABLES)
+        return loader.fill(lambda: readers.open_dataset(path, reading))
     except (FileNotFoundError, PermissionError, ImportError):
         raise
     except Exception as error:  # each format's library has its own ways to report damage
@@ -69,50 +75,156 @@ def _cause(error: Exception) -> str:
     return f"it may be damaged or cut short ({type(error).__name__}: {error})"
 
 
-def _with_episodes(store: Store, max_steps: int | None) -> Store:
-    if max_steps is not None and store.core.steps() == 0:
-        raise ValueError(f"its first episode is longer than max_steps={max_steps}")
-    return store
+class _NotChoices(Exception):
+    """The first integer actions looked like choices, but later ones do not."""
 
 
-def _fill(dataset: Dataset, options: dict[str, Any], max_steps: int | None) -> Store:
-    try:
-        return _add_blocks(dataset, options, max_steps)
-    except StartOver as again:
-        dataset = dataset._replace(blocks=again.blocks)
-    return _add_blocks(dataset, options, max_steps)  # outside `except`, so the old store is freed
+@dataclasses.dataclass(frozen=True)
+class _Loader:
+    options: dict[str, Any]  # fields of `BufferSettings`
+    stated: dict[str, Any]  # fields of `Environment`, which replace the dataset's
+    max_steps: int | None
+    image_size: images.Size | None
+    reward_function: RewardFunction | None
 
+    def read_saved(self, path: Path, memory_map: bool | None) -> Store:
+        with path.open("rb") as file:
+            if self.stated or self.image_size or self.reward_function:
+                saved = storage.read(file, {}, self.max_steps, memory_map=True)
+                if saved.core.steps() and self._changes(saved):
+                    return self._convert(saved)
+            store = storage.read(file, self.options, self.max_steps, memory_map, self.stated)
+        if self.max_steps and store.core.steps() == 0:
+            raise self._too_long()
+        return store
 
-def _add_blocks(dataset: Dataset, options: dict[str, Any], max_steps: int | None) -> Store:
-    room = min(dataset.steps, max_steps or dataset.steps)
-    settings = dataclasses.replace(
-        BufferSettings(max(room, 1), discrete=dataset.discrete), **options
-    )
-    store, episodes, steps = None, 0, 0
-    # True while the actions could be discrete ones that were saved as floats.
-    whole_actions = settings.discrete is None
-    for block in dataset.blocks:
-        if store is None:
-            layout = settings.layout_of(block)
-            advice = ". Pass max_steps to read only its first episodes"
-            check_fits_in_memory("it", room * layout.step_bytes, advice)
-            store = Store(settings, layout, dataset.environment)
-            whole_actions &= layout.action_size == 1 and not layout.discrete
-        kept = count_within(block.lengths, room - steps)
-        packed = store.pack(block).head(kept)
-        episodes, steps = episodes + kept, steps + len(packed.rewards)
-        storage.check_room(settings, episodes, steps)
-        store.core.add(packed, block.first_number)
-        if whole_actions:
-            whole_actions = bool((packed.actions == np.abs(packed.actions).round()).all())
-        if kept < len(block.lengths):
-            break
-    if store is None:
-        raise ValueError("it holds no steps")
-    _with_episodes(store, max_steps)
-    if whole_actions:
-        raise ValueError(
-            "actions are floats, but in every episode whole numbers, so they could be discrete "
-            "or continuous. Pass discrete=True or discrete=False"
+    def fill(self, open_dataset: Callable[[], AbstractContextManager[Dataset]]) -> Store:
+        try:
+            with open_dataset() as dataset:
+                try:
+                    return self._add_blocks(dataset)
+                except StartOver as again:
+                    dataset = dataset._replace(blocks=again.blocks, split_by=again.split_by)
+                return self._add_blocks(dataset)  # outside `except`, so the old store is freed
+        except _NotChoices:
+            continuous = dataclasses.replace(self, options=self.options | {"discrete": False})
+        return continuous.fill(open_dataset)
+
+    def _changes(self, saved: Store) -> bool:
+        """Whether a saved buffer's steps must be checked or changed, and so added anew."""
+        layout, given = saved.current_layout(), Environment(**self.stated)
+        return bool(
+            self.image_size
+            or self.reward_function
+            or set(given.observation_spaces) - set(layout.observation_spaces)
+            or given.action_space not in (None, layout.action_space)
         )
-    return store
+
+    def _convert(self, saved: Store) -> Store:
+        layout = saved.layout
+        dataset = Dataset(saved.core.steps(), iter(()), layout.discrete, saved.environment)
+        kept = dataclasses.asdict(saved.settings) | {"observation_keys": tuple(layout.columns)}
+        if "action_space" in self.stated:
+            kept["discrete"] = None
+        loader = dataclasses.replace(self, options=kept | self.options)
+        store = loader.fill(lambda: nullcontext(dataset._replace(blocks=_episodes_of(saved))))
+        if saved.frozen and store.layout.observation_shape == layout.observation_shape:
+            store.freeze(*saved.core.normalization())
+        return store
+
+    def _add_blocks(self, dataset: Dataset) -> Store:
+        room = min(dataset.steps, self.max_steps or dataset.steps)
+        store, episodes, steps = None, 0, 0
+        for block in dataset.blocks:
+            kept, all_episodes = count_within(block.lengths, room - steps), len(block.lengths)
+            if kept == 0:
+                if store is None:
+                    raise self._too_long()
+                break
+            block = block if kept == all_episodes else block.head(kept)
+            if self.reward_function:
+                block = _with_rewards(block, self.reward_function)
+            if store is None:
+                store = self._new_store(dataset, block, room)
+                is_guess = store.settings.discrete is None and not store.environment.action_space
+                # True while the actions could be discrete ones that were saved as floats.
+                whole = is_guess and store.layout.action_size == 1 and not store.layout.discrete
+            if self.image_size:
+                block = images.resized_block(block, store.layout.observation_spaces)
+            if is_guess and store.layout.discrete and store.layout.action_shape:
+                is_binary = store.layout.action_space.kind == "binary"
+                if not inference.look_like_choices(block.actions) or (
+                    is_binary and block.actions.dtype != bool
+                ):
+                    raise _NotChoices
+            episodes, steps = episodes + kept, steps + len(block.rewards)
+            storage.check_room(store.settings, episodes, steps)
+            store.add(block)
+            whole = whole and bool((block.actions == np.abs(block.actions).round()).all())
+            if kept < all_episodes:
+                break
+        if store is None:
+            raise ValueError("it holds no steps")
+        if whole:
+            raise ValueError(
+                "actions are floats, but in every episode whole numbers, so they could be discrete "
+                "or continuous. Pass discrete=True or discrete=False"
+            )
+        return store
+
+    def _new_store(self, dataset: Dataset, block: EpisodeBlock, room: int) -> Store:
+        present = (
+            x for x in dataset.environment.observation_spaces if x.name in block.observations
+        )
+        fields = {"observation_spaces": tuple(present)} | self.stated
+        if self.reward_function:
+            fields["has_rewards"] = True
+        stated = dataclasses.replace(dataset.environment, **fields)
+        defaults = BufferSettings(room, discrete=None if stated.action_space else dataset.discrete)
+        settings = dataclasses.replace(defaults, **self.options)
+        if self.image_size:
+            found = inference.observation_spaces(
+                settings.select(block.observations, stated), stated
+            )
+            if not any(space.kind == "image" for space in found):
+                raise ValueError("image_size is given, but the observations hold no image")
+            spaces = tuple(images.resized_space(space, self.image_size) for space in found)
+            stated = dataclasses.replace(stated, observation_spaces=spaces)
+        layout = settings.layout_of(block, stated)
+        advice = ". Pass max_steps to read only its first episodes"
+        check_fits_in_memory("it", room * layout.step_bytes, advice)
+        store = Store(settings, layout, stated)
+        store.split_by = dataset.split_by
+        return store
+
+    def _too_long(self) -> ValueError:
+        return ValueError(f"its first episode is longer than max_steps={self.max_steps}")
+
+
+def _episodes_of(store: Store) -> Iterator[EpisodeBlock]:
+    """With the shapes and types from which the same spaces are inferred."""
+    observed, acted = store.layout.observation_spaces[0], store.layout.action_space
+    for index in range(store.core.episode_count()):
+        observations, actions, rewards, terminated = store.episode(index)
+        if isinstance(observations, np.ndarray) and observed.choices:
+            observations = observations.reshape(-1, *observed.shape).astype(int)
+        actions = actions.reshape(-1, *acted.shape)
+        actions = actions.astype(bool) if acted.kind == "binary" else actions
+        yield one_episode(index, observations, actions, rewards, terminated)
+
+
+def _with_rewards(block: EpisodeBlock, function: RewardFunction) -> EpisodeBlock:
+    rewards = []
+    for index, (end, length) in enumerate(zip(block.lengths.cumsum(), block.lengths, strict=True)):
+        where = f"the reward function's result for episode {block.first_number + index}"
+        rows = np.arange(end - length, end)  # copies, which the function may change
+        observations = take_rows(block.observations, rows)
+        try:
+            result = function(observations.get("", observations), block.actions[rows])
+        except Exception as error:
+            raise ValueError(
+                f"the reward function failed on episode {block.first_number + index}: {error!r}"
+            ) from error
+        rewards.append(as_column(where, result))
+        check_rows(where, rewards[-1], length, "the episode")
+    return dataclasses.replace(block, rewards=np.concatenate(rewards))

@@ -25,7 +25,8 @@ class VectorReset(NamedTuple):
     observations: Parts
 
     def add_to(self, store: Store) -> None:
-        store.core.start_episodes(self.env_ids, store.encode_observations(self.observations))
+        ids = self.env_ids
+        store.add_rows(ids, self.observations, lambda x: store.core.start_episodes(ids, x))
 
 
 class VectorStep(NamedTuple):
@@ -37,15 +38,12 @@ class VectorStep(NamedTuple):
     truncated: Array
 
     def add_to(self, store: Store, autoreset: Autoreset | None) -> None:
-        store.core.add_steps(
-            self.env_ids,
-            store.encode_observations(self.observations),
-            store.layout.encode_actions(self.actions),
-            self.rewards,
-            self.terminated,
-            self.truncated,
-            autoreset,
-        )
+        def add(frames: Array) -> None:
+            actions = store.layout.encode_actions(self.actions)
+            outcome = self.rewards, self.terminated, self.truncated
+            store.core.add_steps(self.env_ids, frames, actions, *outcome, autoreset)
+
+        store.add_rows(self.env_ids, self.observations, add)
 
 
 def parse_reset(observations: Any, env_ids: Any) -> VectorReset:

@@ -19,9 +19,11 @@ from fastdt.data.arrays import Array
 from fastdt.data.environment import Environment
 from fastdt.data.layout import Layout
 from fastdt.data.store import BufferSettings, Store, count_within
+from fastdt.spec import Space
+from fastdt.spec.spaces import MAX_CHOICES
 
 FORMAT = "fastdt.buffer"
-VERSION = 2
+VERSION = 3
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 _MAP_ABOVE_BYTES = PHYSICAL_MEMORY // 4  # a smaller file is read whole, so it may change later
 _DTYPES = {"F64": "<f8", "I64": "<i8", "F32": "<f4", "I32": "<i4", "U8": "u1"}
@@ -45,7 +47,7 @@ def write(store: Store, file: BinaryIO, trim: bool) -> None:
     settings = dataclasses.replace(store.settings, capacity=capacity, seed=seed)
     description = {
         "settings": dataclasses.asdict(settings),
-        "layout": dataclasses.asdict(store.layout),
+        "layout": dataclasses.asdict(store.current_layout()),
         "steps_seen": steps_seen,
         "frozen": store.frozen,
         "return_scale": return_scale,
@@ -70,9 +72,13 @@ def write(store: Store, file: BinaryIO, trim: bool) -> None:
 
 
 def read(
-    file: BinaryIO, options: dict[str, Any], max_steps: int | None, memory_map: bool | None
+    file: BinaryIO,
+    options: dict[str, Any],
+    max_steps: int | None,
+    memory_map: bool | None,
+    stated: dict[str, Any] | None = None,
 ) -> Store:
-    """`options` replace the saved settings."""
+    """`options` replace the saved settings, and `stated` fields of the saved environment."""
     opened = os.fstat(file.fileno())
     entries, description, start = _read_header(file)
     layout = Layout(**description["layout"])
@@ -103,7 +109,7 @@ def read(
     kept_steps = int(lengths[:kept].sum())
     check_room(settings, kept, kept_steps)
     check_fits_in_memory("it", kept_steps * (4 if memory_map else layout.step_bytes))
-    store = Store(settings, layout, Environment(**description["environment"]))
+    store = Store(settings, layout, Environment(**description["environment"] | (stated or {})))
     store.core.load(
         lengths[:kept],
         array("flags")[:kept],
@@ -153,7 +159,7 @@ def _read_header(file: BinaryIO) -> tuple[dict[str, Any], dict[str, Any], int]:
     check_range("its header's length", length, 2, _MAX_HEADER_BYTES)
     entries = json.loads(_read_at(file, 8, length))
     metadata = entries.pop("__metadata__")
-    if metadata["version"] not in ("1", str(VERSION)):
+    if metadata["version"] not in map(str, range(1, VERSION + 1)):
         raise ValueError(
             f"it has format version {metadata['version']}, but this fastdt reads up to version "
             f"{VERSION}. Upgrade fastdt"
@@ -161,15 +167,31 @@ def _read_header(file: BinaryIO) -> tuple[dict[str, Any], dict[str, Any], int]:
     description = json.loads(metadata["description"])
     if metadata["version"] == "1":  # version 1 stored no environment
         description["environment"] = {}
+    if metadata["version"] in ("1", "2"):
+        n_choices = description["environment"].get("n_choices")
+        description["layout"] = _with_spaces(description["layout"], n_choices)
     return entries, description, 8 + length
+
+
+def _with_spaces(old: dict[str, Any], n_choices: int | None) -> dict[str, Any]:
+    """The fields of a `Layout`, from the shapes that versions 1 and 2 have in place of spaces."""
+    dtype = np.uint8 if old["images"] else np.float32
+    lone = Space.of_array("", tuple(old["observation_shape"]), dtype)
+    choices = Space.discrete(min(n_choices or 1, MAX_CHOICES))  # the store adds those of the steps
+    return {
+        "observation_spaces": old["observation_keys"] or (lone,),
+        "action_space": choices if old["discrete"] else Space("", (old["action_size"],)),
+        "uint8_keys": ("",) if old["images"] else (),
+        "frame_stack": old["frame_stack"],
+    }
 
 
 def _entries(layout: Layout, episodes: int, steps: int) -> dict[str, Any]:
     """Where each array lies. Wider types come first, which aligns them all."""
     shape, stack = layout.observation_shape, layout.frame_stack
-    frame = [shape[0] // stack, *shape[1:]]
-    frame_type = "U8" if layout.images else "F32"
-    moments = [0 if layout.images else layout.frame_size]
+    frame = [layout.frame_bytes] if layout.pixels else [shape[0] // stack, *shape[1:]]
+    frame_type = "U8" if layout.images or layout.pixels else "F32"
+    moments = [layout.n_floats]
     arrays = {
         "lengths": ("I64", [episodes]),
         "mean": ("F64", moments),

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,10 +11,12 @@ import numpy as np
 from fastdt import _buffer
 from fastdt._util.memory import check_fits_in_memory
 from fastdt._util.plain_data import PlainData, check_range
+from fastdt.data import inference
 from fastdt.data.arrays import Array, Parts, take_rows
 from fastdt.data.environment import Environment
-from fastdt.data.episodes import EpisodeBlock, PackedEpisodes
-from fastdt.data.layout import Layout, infer_layout
+from fastdt.data.episodes import Episode, EpisodeBlock, PackedEpisodes
+from fastdt.data.layout import Layout
+from fastdt.spec.spaces import describe
 
 MAX_SEED = 2**64 - 1
 BLOCK_BYTES = 2**21  # a block of this size outweighs Python's overhead, and stays in the cache
@@ -42,21 +44,48 @@ class BufferSettings(PlainData):
         if not 0 <= self.discount <= 1:
             raise ValueError(f"discount must be between 0 and 1, not {self.discount}")
 
-    def select(self, parts: Parts) -> Parts:
-        """The chosen keys in their order or, if none were chosen, all keys sorted."""
+    def select(self, parts: Parts, stated: Environment) -> Parts:
+        """The chosen keys in their order or, if none were chosen, all but the text, sorted."""
+        if stated.observation_spaces:
+            parts = _with_tuples_split(parts, [x.name for x in stated.observation_spaces])
         if missing := [key for key in self.observation_keys if key not in parts]:
-            found = "they are no dict" if "" in parts else f"their keys are {sorted(parts)}"
-            raise ValueError(f"the observations have no key {missing[0]!r}: {found}")
-        return {key: parts[key] for key in self.observation_keys or sorted(parts)}
+            raise ValueError(f"the observations have no key {missing[0]!r}: {_found(parts)}")
+        keys = self.observation_keys or sorted(k for k in parts if parts[k].dtype.kind not in "SUT")
+        return {key: parts[key] for key in keys} or parts
 
-    def infer_layout(self, observations: Parts, actions: Array, consecutive: bool) -> Layout:
-        return infer_layout(
-            self.select(observations), actions, self.frame_stack, self.discrete, consecutive
+    def infer_layout(
+        self, observations: Parts, actions: Array, stated: Environment, consecutive: bool
+    ) -> Layout:
+        parts = self.select(observations, stated)
+        if not self.observation_keys and {x.name for x in stated.observation_spaces} - set(parts):
+            raise ValueError(
+                f"observation_space is {describe(stated.observation_spaces)}, which the "
+                f"observations do not fill: {_found(parts)}"
+            )
+        return inference.infer_layout(
+            parts, actions, stated, self.frame_stack, self.discrete, consecutive
         )
 
-    def layout_of(self, episodes: EpisodeBlock) -> Layout:
+    def layout_of(self, episodes: EpisodeBlock, stated: Environment) -> Layout:
         first = take_rows(episodes.observations, slice(episodes.lengths[0]))
-        return self.infer_layout(first, episodes.actions, consecutive=True)
+        return self.infer_layout(first, episodes.actions, stated, consecutive=True)
+
+
+def _found(parts: Parts) -> str:
+    return "they are no dict" if "" in parts else f"their keys are {sorted(parts)}"
+
+
+def _with_tuples_split(parts: Parts, names: list[str]) -> Parts:
+    """A Tuple whose entries are alike may have come as one array [rows, entries, ...]."""
+    split = {}
+    for key, part in parts.items():
+        prefix = f"{key}/" * bool(key)
+        if part.ndim > 1 and any(f"{name}/".startswith(f"{prefix}0/") for name in names):
+            entries = {f"{prefix}{i}": part[:, i] for i in range(part.shape[1])}
+            split |= _with_tuples_split(entries, names)
+        else:
+            split[key] = part
+    return split
 
 
 class StoreState(NamedTuple):
@@ -71,14 +100,20 @@ class StoreState(NamedTuple):
 
 
 class Store:
-    def __init__(
-        self, settings: BufferSettings, layout: Layout, environment: Environment | None = None
-    ) -> None:
-        self.settings, self.layout = settings, layout
-        self.environment = environment or Environment()
+    def __init__(self, settings: BufferSettings, layout: Layout, environment: Environment) -> None:
+        self.settings, self.layout, self.environment = settings, layout, environment
         self.frozen = False
+        self.split_by = ""  # see `Dataset`
+        is_stated = layout.action_space == environment.action_space
+        choices = inference.allowed_choices(layout.action_space, is_stated)
+        form = layout.frame_size, layout.frame_stack, layout.images, layout.action_size
         max_episodes, seed = settings.max_episodes or settings.capacity, settings.seed or 0
-        self.core = _buffer.Buffer.create(layout.to_core(), settings.capacity, max_episodes, seed)
+        self.core = _buffer.Buffer.create(
+            _buffer.Layout.create(*form, choices, layout.pixels),
+            settings.capacity,
+            max_episodes,
+            seed,
+        )
         self.core.set_return_rule(settings.discount, settings.delayed_rewards)
 
     @classmethod
@@ -95,7 +130,7 @@ class Store:
         if own_stream:
             seed, spawned = self.core.spawn_seed(), 0
         frozen = self.core.normalization() if self.frozen else None
-        described = self.settings, self.layout, self.environment
+        described = self.settings, self.current_layout(), self.environment
         return StoreState(*described, frozen, tuple(core), (seed, spawned))
 
     def restore(self, state: StoreState) -> None:
@@ -104,18 +139,49 @@ class Store:
         if state.frozen:
             self.freeze(*state.frozen)
 
-    def encode_observations(self, parts: Parts) -> Array:
-        return self.layout.encode_observations(self.settings.select(parts))
+    def current_layout(self) -> Layout:
+        """With the choices of the actions so far, if none are stated. The core has their range."""
+        layout, space = self.layout, self.layout.action_space
+        if space.kind != "discrete" or space == self.environment.action_space:
+            return layout
+        wider = inference.widened(space, *self.core.statistics()[3:])
+        return layout if wider is space else dataclasses.replace(layout, action_space=wider)
 
-    def pack(self, episodes: EpisodeBlock) -> PackedEpisodes:
-        if self.settings.observation_keys:
-            finals = episodes.final_observations
-            episodes = dataclasses.replace(
-                episodes,
-                observations=self.settings.select(episodes.observations),
-                final_observations=finals and self.settings.select(finals),
-            )
-        return self.layout.pack(episodes)
+    def layout_for(self, *observations: Parts) -> Layout:
+        """The layout once these are added: the unstated choices of a lone integer grow."""
+        layout, space = self.layout, self.layout.observation_spaces[0]
+        if space.name or not space.choices or space in self.environment.observation_spaces:
+            return layout
+        for parts in observations:
+            if "" in parts and space.choices:
+                space = inference.with_states(space, parts[""])
+        if space is layout.observation_spaces[0]:
+            return layout
+        return dataclasses.replace(layout, observation_spaces=(space,))
+
+    def add_rows(self, env_ids: Array, parts: Parts, add: Callable[[Array], None]) -> None:
+        """Calls `add` with a vector environment's observations, as the core stores them."""
+        parts = self.settings.select(parts, self.environment)
+        layout = self.layout_for(parts)
+        frames = layout.encode_frames(parts)
+        layout.check_choices(frames, lambda row: f" of environment {env_ids[row]}")
+        add(frames)
+        self.layout = layout
+
+    def add(self, episodes: EpisodeBlock) -> None:
+        parts = self.settings.select(episodes.observations, self.environment)
+        finals = episodes.final_observations
+        finals = finals and self.settings.select(finals, self.environment)
+        layout = self.layout_for(parts, finals or {})
+        selected = dataclasses.replace(episodes, observations=parts, final_observations=finals)
+        self.core.add(layout.pack(selected), episodes.first_number)
+        self.layout = layout
+
+    def episode(self, index: int) -> Episode:
+        packed, layout = PackedEpisodes(*self.core.copy(np.array([index], np.int64))), self.layout
+        actions = packed.actions.view(layout.action_dtype).reshape(-1, *layout.action_shape)
+        terminated = bool(packed.flags[0] & _buffer.TERMINATED)
+        return Episode(layout.unpack_observations(packed), actions, packed.rewards, terminated)
 
     def freeze(self, mean: Array, std: Array, return_scale: float) -> None:
         self.core.freeze(mean, std, return_scale)
@@ -139,7 +205,7 @@ class Store:
         count = max(1, count_within(lengths[ranked], min(share, settings.capacity)))
         chosen = ranked[:count][::-1]
         check_fits_in_memory("those episodes", int(lengths[chosen].sum()) * self.layout.step_bytes)
-        best = Store(settings, self.layout, self.environment)
+        best = Store(settings, self.current_layout(), self.environment)
         for block in self.blocks(chosen, lengths[chosen]):
             best.core.add(block, best.core.episode_count())
         if self.frozen:

@@ -1,10 +1,15 @@
 """What `fastdt inspect` and `fastdt collect` report about a dataset."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from fastdt.data.arrays import Array
 from fastdt.data.buffer import TrajectoryBuffer
+from fastdt.data.channel_names import indexed_names
+from fastdt.data.store import Store
+from fastdt.spec.spaces import Space, describe
 
 HISTOGRAM_BINS = 10
 
@@ -12,6 +17,11 @@ HISTOGRAM_BINS = 10
 def summarize_dataset(buffer: TrajectoryBuffer) -> dict[str, Any]:
     lengths, returns, terminated = buffer.episodes
     layout, (action_low, action_high) = buffer.layout, buffer.action_range
+    store, action = buffer._require_store(), layout.action_space
+    sensors = [space for space in layout.observation_spaces if space.kind != "image"]
+    observed = buffer.observation_names or [x for s in sensors for x in indexed_names(s, "obs")]
+    # A Discrete action's names are those of its choices.
+    acted = buffer.action_names if layout.action_shape else ()
     edges = np.unique(np.linspace(returns.min(), returns.max(), HISTOGRAM_BINS + 1))
     counts, edges = np.histogram(returns, edges if len(edges) > 1 else edges.repeat(2))
     return {
@@ -29,10 +39,38 @@ def summarize_dataset(buffer: TrajectoryBuffer) -> dict[str, Any]:
         "histogram": {"edges": edges.tolist(), "counts": counts.tolist()},
         "observation_shape": layout.observation_shape,
         "observation_dtype": layout.frame_dtype.name,
-        "observation_keys": {key.name: key.shape for key in layout.observation_keys},
+        "observation_keys": {x.name: x.shape for x in layout.observation_spaces if x.name},
         "frame_stack": layout.frame_stack,
         "action_shape": layout.action_shape,
         "discrete": layout.discrete,
         "action_low": action_low.tolist(),
         "action_high": action_high.tolist(),
+        "observation_space": describe(layout.observation_spaces),
+        "action_space": str(action),
+        "observation_channels": _channels(observed, *_observed_range(store, sensors)),
+        "action_channels": _channels(
+            acted or indexed_names(action, "action"), action_low, action_high
+        ),
+        "action_names": buffer.action_names,
+        "has_rewards": buffer.has_rewards,
+        "split_by": store.split_by,
     }
+
+
+def _channels(names: Sequence[str], low: Array, high: Array) -> list[dict[str, Any]]:
+    rows = zip(names, low.tolist(), high.tolist(), strict=True)
+    return [{"name": name, "low": lowest, "high": highest} for name, lowest, highest in rows]
+
+
+def _observed_range(store: Store, spaces: Sequence[Space]) -> tuple[Array, Array]:
+    """The lowest and the highest value of each channel in these arrays."""
+    layout, size = store.layout, sum(space.size for space in spaces)
+    low, high = np.full(size, np.inf), np.full(size, -np.inf)
+    for block in store.all_blocks() if size else ():
+        frames = np.concatenate([block.frames, block.edges]).reshape(-1, layout.frame_bytes)
+        arrays = layout.arrays_in(frames)
+        values = np.concatenate([arrays[space.name] for space in spaces], axis=1)
+        # The frames of a stack share their range.
+        low = np.minimum(low, np.tile(values.min(0), layout.frame_stack))
+        high = np.maximum(high, np.tile(values.max(0), layout.frame_stack))
+    return low, high

@@ -64,9 +64,18 @@ class _CheckedAgent:
                 f"not {actions.shape}"
             )
         valid = np.isfinite(actions)
-        if isinstance(space, spaces.Discrete):
-            valid &= (actions >= space.start) & (actions < space.start + space.n)
-            valid &= actions == actions.round()
+        if choices := _choices_of(space):
+            start, count = choices
+            valid &= (actions >= start) & (actions < start + count) & (actions % 1 == 0)
         if not valid.all():
             raise ValueError(f"{name} holds {actions[~valid][0]}, which is not in {space}")
         return actions.astype(space.dtype)
+
+
+def _choices_of(space: spaces.Space[Any]) -> tuple[Any, Any] | None:
+    """The first choice and the number of choices, if the space is discrete."""
+    if isinstance(space, spaces.Discrete):
+        return space.start, space.n
+    if isinstance(space, spaces.MultiDiscrete):
+        return space.start, space.nvec
+    return (0, 2) if isinstance(space, spaces.MultiBinary) else None

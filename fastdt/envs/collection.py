@@ -17,6 +17,7 @@ from fastdt._util.memory import PHYSICAL_MEMORY, free_address_space
 from fastdt._util.progress import progress_bar
 from fastdt._util.signals import StopSignals
 from fastdt.data import TrajectoryBuffer, record
+from fastdt.data.environment import can_state
 from fastdt.data.layout import ATARI_STACK
 from fastdt.envs.adapters import Envs, map_observations
 from fastdt.envs.rollout import Agent, RolloutStep, rollout
@@ -95,24 +96,27 @@ def buffer_for(envs: Envs, steps: int | None) -> TrajectoryBuffer:
         raise ValueError(
             f"{steps:,} steps do not fit in this process's memory, which holds {capacity:,}"
         )
-    discrete = bool(isinstance(allowed, spaces.Discrete) and allowed.start >= 0)
-    return TrajectoryBuffer(capacity, discrete=discrete)
+    return TrajectoryBuffer(capacity, **can_state(observation_space=observed, action_space=allowed))
+
+
+def _arrays(space: spaces.Space[Any]) -> list[tuple[int, spaces.Space[Any]]]:
+    """Each array in dicts and tuples of any depth, after its number of values."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        inner = space.values() if isinstance(space, spaces.Dict) else space
+        return [array for each in inner for array in _arrays(each)]
+    return [(math.prod(space.shape or ()), space)]
 
 
 def _most_bytes(space: spaces.Space[Any]) -> int:
     """An upper bound for one stored value: everything but an image takes 32-bit numbers."""
-    is_image = space.dtype == np.uint8 and len(space.shape or ()) == 3
-    return _n_values(space) * (1 if is_image else 4)
-
-
-def _n_values(space: spaces.Space[Any]) -> int:
-    if isinstance(space, spaces.Dict):
-        return sum(map(_n_values, space.values()))
-    return math.prod(space.shape or ())
+    return sum(
+        size * (1 if each.dtype == np.uint8 and len(each.shape or ()) == 3 else 4)
+        for size, each in _arrays(space)
+    )
 
 
 def _fewest_bytes(space: spaces.Space[Any]) -> int:
     """A lower bound for one stored observation: a stack of frames adds only its newest one."""
-    if isinstance(space, spaces.Dict):
-        return sum(map(_fewest_bytes, space.values()))
-    return _n_values(space) // ATARI_STACK if space.dtype == np.uint8 else 4 * _n_values(space)
+    return sum(
+        size // ATARI_STACK if each.dtype == np.uint8 else 4 * size for size, each in _arrays(space)
+    )

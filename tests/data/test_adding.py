@@ -174,7 +174,7 @@ REFUSED = [
     ({"observations": np.zeros((4, 2), complex)}, "must hold real numbers"),
     ({"actions": [0, 1]}, "actions of episode 1 has 2 rows, but rewards has 3"),
     ({"actions": [0, 0.5, 1]}, "actions of episode 1: step 1 has a discrete action"),
-    ({"actions": [0, 1, -1]}, "actions of episode 1: step 2 has a discrete action"),
+    ({"actions": [0, 1, -(10**6)]}, "actions of episode 1: step 2 has a discrete action"),
     ({"actions": [2**32, 0, 0]}, "actions of episode 1: step 0 has a discrete action"),
     ({"actions": np.zeros((3, 2))}, r"actions of episode 1 has rows of shape \(2,\)"),
     ({"rewards": [1, np.nan, 3]}, "rewards of episode 1: step 1 has a NaN"),

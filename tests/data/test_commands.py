@@ -71,7 +71,7 @@ def test_inspect_reports_counts_shapes_and_returns(fastdt):
     assert report["mean_return"] == pytest.approx(100 / 3)
     assert report["histogram"]["counts"] == [2] + [0] * 8 + [1]
     text = fastdt("inspect data.npz")
-    assert "3 (2 terminated, 1 truncated)" in text and "discrete, from 0 to 2" in text
+    assert "3 (2 terminated, 1 truncated)" in text and "actions      Discrete(3)" in text
     one_return = fastdt("inspect data.npz --data-option max_steps=3 --json")
     assert one_return["histogram"] == {"edges": [3, 3], "counts": [2]}
 

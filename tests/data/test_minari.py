@@ -11,6 +11,7 @@ from minari.data_collector import EpisodeBuffer
 from numpy.testing import assert_equal
 
 from fastdt.data import Environment, TrajectoryBuffer
+from fastdt.spec.spaces import action_space_of, spaces_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:minari")
 
@@ -20,6 +21,8 @@ SPACES = {
     "vector": (VECTOR, spaces.Box(-1, 1, (1,))),
     "dict": (spaces.Dict(goal=VECTOR, room=spaces.Discrete(5)), spaces.Discrete(3)),
     "tuple": (spaces.Tuple([VECTOR, spaces.Discrete(5)]), spaces.MultiDiscrete([2, 3])),
+    "binary": (spaces.MultiBinary(3), spaces.MultiBinary(2)),
+    "offset": (spaces.MultiDiscrete([2, 9], start=[5, -5]), spaces.Discrete(3, start=-1)),
     "jpeg": (spaces.Box(0, 255, (32, 32, 3), np.uint8), spaces.Discrete(3)),
 }
 
@@ -66,6 +69,8 @@ def test_episodes_equal_minaris_own(create, kind, data_format):
     dataset = create(*SPACES[kind], data_format)
     buffer = TrajectoryBuffer.load(ID)
     assert buffer.n_episodes == dataset.total_episodes
+    assert buffer.layout.observation_spaces == spaces_of(dataset.observation_space)
+    assert buffer.layout.action_space == action_space_of(dataset.action_space)
     for index, expected in enumerate(dataset):
         observations, actions, rewards, terminated = buffer.episode(index)
         if kind == "tuple":
@@ -92,7 +97,14 @@ def test_the_environment_in_the_metadata_is_never_built(create, tmp_path):
 def test_the_stated_environment_and_bounds_are_kept(create, tmp_path):
     bounds = spaces.Box(np.float32([-2, -np.inf]), np.float32([2, 5]))
     create(VECTOR, bounds, env=gymnasium.make("Pendulum-v1", g=5.0, render_mode="rgb_array"))
-    stated = Environment("Pendulum-v1", {"g": 5.0, "max_episode_steps": 200}, (-2, None), (2, 5))
+    stated = Environment(
+        "Pendulum-v1",
+        {"g": 5.0, "max_episode_steps": 200},
+        (-2, None),
+        (2, 5),
+        observation_spaces=spaces_of(VECTOR),
+        action_space=action_space_of(bounds),
+    )
     buffer = TrajectoryBuffer.load(ID)
     buffer.best(0.5).save(tmp_path / "saved")
     assert buffer.environment == TrajectoryBuffer.load(tmp_path / "saved").environment == stated
@@ -101,7 +113,13 @@ def test_the_stated_environment_and_bounds_are_kept(create, tmp_path):
 def test_a_wrapped_environment_is_not_taken_for_the_plain_one(create):
     env = gymnasium.wrappers.FlattenObservation(gymnasium.make("CartPole-v1"))
     create(VECTOR, spaces.Discrete(7), env=env)
-    assert TrajectoryBuffer.load(ID).environment == Environment(n_choices=7)
+    stated = TrajectoryBuffer.load(ID).environment
+    assert (stated.env_id, stated.n_choices) == (None, 7)
+
+
+def test_a_dataset_object_gives_only_its_own_episodes(create):
+    dataset = create(*SPACES["dict"]).filter_episodes(lambda episode: len(episode) % 5 == 0)
+    assert TrajectoryBuffer.load(dataset).episodes.lengths.tolist() == [5, 10]
 
 
 def test_damaged_metadata_is_named(tmp_path):

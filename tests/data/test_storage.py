@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_equal
 from fastdt._util.memory import PHYSICAL_MEMORY
 from fastdt.data import TrajectoryBuffer, storage
 from fastdt.data.environment import Environment
+from fastdt.spec.spaces import describe
 
 VERSION_1 = Path(__file__).parents[1] / "stored/buffer_v1.safetensors"
 
@@ -22,12 +23,28 @@ VERSION_1 = Path(__file__).parents[1] / "stored/buffer_v1.safetensors"
 def test_each_version_still_opens(version, environment):
     buffer = TrajectoryBuffer.load(VERSION_1.with_stem(f"buffer_v{version}"))
     assert buffer.environment == environment
+    assert describe(buffer.layout.observation_spaces) == "{goal: Box(2), speed: Box()}"
+    assert str(buffer.layout.action_space) == "Discrete(3)"
     assert (buffer.capacity, buffer.normalization.return_scale) == (8, 10)
     observations = {"goal": [[0, 1], [2, 3], [4, 5]], "speed": [6, 7, 8]}
     assert_equal(tuple(buffer.episode(0)), (observations, [1, 0], [1, 2], True))
     assert_equal(tuple(buffer.episode(1)), ({"goal": [[9, 9]], "speed": [9]}, [2], [-4], False))
     batch = buffer.sample(50, 2, anchor="full")
     assert_allclose(np.unique(batch.returns_to_go, axis=0), [[0, -0.4], [0.2, 0.2]])  # discount 0.5
+
+
+def test_version_3_still_opens():
+    buffer = TrajectoryBuffer.load(VERSION_1.with_stem("buffer_v3"))
+    assert describe(buffer.layout.observation_spaces) == (
+        "{eye: Image(1, 1, 3), mode: Discrete(3, start=1), speed: Box(2)}"
+    )
+    assert str(buffer.layout.action_space) == "MultiDiscrete([3, 2], start=[-1, 0])"
+    eye = np.arange(9, dtype=np.uint8).reshape(3, 1, 1, 3)
+    observations = {"eye": eye, "mode": [1, 2, 3], "speed": [[0, 1], [2, 3], [4, 5]]}
+    assert_equal(tuple(buffer.episode(0)), (observations, [[-1, 0], [1, 1]], [0, 0], True))
+    assert buffer.episode(0).observations["eye"].dtype == np.uint8 and not buffer.has_rewards
+    assert buffer.observation_names == ("mode", "left", "right")
+    assert buffer.action_names == ("steer", "horn")
 
 
 def test_safetensors_reads_the_file():
@@ -85,9 +102,9 @@ def test_options_that_cannot_apply_are_refused(options):
 
 def test_a_newer_version_asks_for_an_upgrade(tmp_path):
     (tmp_path / "new").write_bytes(
-        VERSION_1.read_bytes().replace(b'"version": "1"', b'"version": "3"')
+        VERSION_1.read_bytes().replace(b'"version": "1"', b'"version": "4"')
     )
-    with pytest.raises(ValueError, match=r"format version 3.*Upgrade"):
+    with pytest.raises(ValueError, match=r"format version 4.*Upgrade"):
         TrajectoryBuffer.load(tmp_path / "new")
 
 

@@ -211,8 +211,7 @@ def test_shuffled_rows_are_refused_despite_their_flags(load):
 def test_text_in_an_observation_can_be_left_out(load):
     observations = {"arm": FLAT["observations"], "mission": np.full(STEPS, "go")}
     table = changed(FLAT, observations=observations, next_observations=None)
-    with pytest.raises(ValueError, match=r"'mission'.*observation_keys"):
-        load(write_pickle, table)
+    assert list(load(write_pickle, table).layout.columns) == ["arm"]
     assert load(write_pickle, table, observation_keys=["arm"]).layout.observation_shape == (3,)
 
 

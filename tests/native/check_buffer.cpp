@@ -29,13 +29,10 @@ void require_refusal(Call call, const char* what) {
 void append_frames(const Layout& layout, int64_t first, int64_t count, std::vector<std::byte>& to) {
   for (int64_t step = first; step < first + count; ++step) {
     const float value = std::max<int64_t>(step, 0);
-    for (int64_t i = 0; i < layout.frame_size; ++i) {
-      if (layout.images) {
-        to.push_back(static_cast<std::byte>(value));
-      } else {
-        append(to, reinterpret_cast<const std::byte*>(&value), sizeof value);
-      }
+    for (int64_t i = 0; i < layout.floats(); ++i) {
+      append(to, reinterpret_cast<const std::byte*>(&value), sizeof value);
     }
+    to.insert(to.end(), layout.frame_bytes() - 4 * layout.floats(), static_cast<std::byte>(value));
   }
 }
 
@@ -106,7 +103,7 @@ void sample_and_check(Buffer& buffer, Random& random) {
   const bool raw_images = layout.images && !request.normalize;
   const int64_t width = layout.observation_size() * (raw_images ? 1 : 4);
   std::vector<std::byte> observations(slots * width), next(steps * width);
-  std::vector<std::byte> actions(slots * (layout.discrete ? 8 : layout.action_bytes()));
+  std::vector<std::byte> actions(slots * layout.action_bytes() * (layout.discrete() ? 2 : 1));
   std::vector<float> rewards(slots), returns(slots - steps);
   std::vector<int64_t> horizons(slots), timesteps(slots - steps);
   std::vector<uint8_t> mask(slots - steps), terminated(steps), truncated(steps);
@@ -117,7 +114,7 @@ void sample_and_check(Buffer& buffer, Random& random) {
   if (pending.steps > 0) pending.finish(std::vector<float>(pending.steps, -1), batch);
   for (int64_t slot = 0; slot < std::ssize(mask); ++slot) {
     if (!mask[slot] || request.normalize || request.hindsight || request.max_horizon) continue;
-    const std::byte* newest = &observations[(slot + 1) * width - layout.frame_bytes()];
+    const std::byte* newest = &observations[(slot + 1) * width - width / layout.frame_stack];
     const float shown = raw_images ? int(*newest) : *reinterpret_cast<const float*>(newest);
     require(shown == timesteps[slot], "an observation belongs to its timestep");
     require(returns[slot] == horizons[slot], "a return-to-go counts the steps left");
@@ -177,12 +174,17 @@ void stress(const Layout& layout, uint64_t seed) {
 
 void check_buffer() {
   for (uint64_t seed = 0; seed < 4; ++seed) {
+    stress({.frame_size = 5, .frame_stack = 1, .images = false, .action_size = 3}, seed);
     stress(
-        {.frame_size = 5, .frame_stack = 1, .images = false, .action_size = 3, .discrete = false},
+        {.frame_size = 7, .frame_stack = 4, .images = true, .action_size = 1, .choices = {{0, 1}}},
         seed);
-    stress({.frame_size = 7, .frame_stack = 4, .images = true, .action_size = 1, .discrete = true},
-           seed);
-    stress({.frame_size = 3, .frame_stack = 1, .images = true, .action_size = 1, .discrete = false},
+    stress({.frame_size = 3, .frame_stack = 1, .images = true, .action_size = 1}, seed);
+    stress({.frame_size = 17,
+            .frame_stack = 1,
+            .images = false,
+            .action_size = 2,
+            .choices = {{-1, 1}, {0, 4}},
+            .pixels = {{0, 1}, {5, 9}}},
            seed);
   }
   require(rows_checked > 1000, "sampled values were checked");

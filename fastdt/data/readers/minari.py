@@ -6,17 +6,17 @@ imports and runs code of the dataset's choosing.
 
 import io
 import json
-import math
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from fastdt._util.extras import require
-from fastdt.data.environment import Environment
+from fastdt.data.environment import Environment, can_state, stated_spaces
 from fastdt.data.readers.tables import Dataset, ReadOptions, read_episodes
 
 _MAIN_FILE = "main_data.hdf5"
@@ -38,8 +38,19 @@ def data_folder(path: Path) -> Path | None:
     return None
 
 
+def is_dataset(source: object) -> bool:
+    return any(kind.__name__ == "MinariDataset" for kind in type(source).__mro__)
+
+
+def open_object(dataset: Any, options: ReadOptions) -> AbstractContextManager[Dataset]:
+    """A `MinariDataset`, which may hold only some of the episodes in its files."""
+    return open_dataset(Path(dataset.storage.data_path), options, dataset.episode_indices.tolist())
+
+
 @contextmanager
-def open_dataset(folder: Path, options: ReadOptions) -> Iterator[Dataset]:
+def open_dataset(
+    folder: Path, options: ReadOptions, numbers: Sequence[int] | None = None
+) -> Iterator[Dataset]:
     file = folder / "metadata.json"
     try:
         metadata = json.loads(file.read_bytes()) if file.exists() else {}
@@ -64,16 +75,20 @@ def open_dataset(folder: Path, options: ReadOptions) -> Iterator[Dataset]:
             name: json.loads(metadata.get(f"{name[:-1]}_space", "{}"))
             for name in ("observations", "actions")
         }
+        wanted = None if numbers is None else set(numbers)
         decoded = (
             (number, table | {name: _decode(table[name], space) for name, space in spaces.items()})
             for number, table in tables
+            if wanted is None or number in wanted
         )
         action_type = spaces["actions"].get("type")
+        observed, allowed = map(_like_gymnasium, spaces.values())
+        stated = stated_spaces(**can_state(observation_space=observed, action_space=allowed))
         yield Dataset(
             steps,
             read_episodes(decoded, options, is_one_episode=True),
             discrete=action_type and action_type == "Discrete",
-            environment=Environment(**_stated_env(metadata), **_stated_actions(spaces["actions"])),
+            environment=Environment(**_stated_env(metadata), **stated),
             split_by="Minari's episodes",
         )
 
@@ -89,22 +104,29 @@ def _stated_env(metadata: dict[str, Any]) -> dict[str, Any]:
     return {"env_id": spec.get("id"), "env_options": options}
 
 
-def _stated_actions(space: Space) -> dict[str, Any]:
-    if space.get("type") == "Discrete":
-        return {"n_choices": space.get("start", 0) + space["n"]}
-    if space.get("type") != "Box":
-        return {}
-    return {
-        f"action_{side}": [x if math.isfinite(x) else None for x in np.ravel(space[side]).tolist()]
-        for side in ("low", "high")
-    }
+def _like_gymnasium(space: Space) -> Any:
+    """An object with the class name and attributes of that space. Gymnasium need not be there."""
+    if "type" not in space:
+        return None
+    fields = {"start": 0, "shape": ()} | space
+    if "subspaces" in space:
+        fields["spaces"] = {key: _like_gymnasium(x) for key, x in _subspaces(space).items()}
+    elif space["type"] == "Box":
+        fields |= {side: np.array(space[side]) for side in ("low", "high")}
+    elif space["type"] == "MultiBinary":
+        fields["shape"] = np.ravel(space["n"]).tolist()
+    return type(space["type"], (SimpleNamespace,), {})(**fields)
+
+
+def _subspaces(space: Space) -> dict[str, Space]:
+    inner = space.get("subspaces", {})
+    return inner if isinstance(inner, dict) else {str(i): each for i, each in enumerate(inner)}
 
 
 def _decode(value: Any, space: Space) -> Any:
     """Restores what storage changed: Arrow flattens rows, and images may be JPEG files."""
     if isinstance(value, dict):
-        inner = space.get("subspaces", {})
-        by_key = inner if isinstance(inner, dict) else {str(i): s for i, s in enumerate(inner)}
+        by_key = _subspaces(space)
         return {key: _decode(part, by_key.get(key, {})) for key, part in value.items()}
     if space.get("type") != "Box" or value.shape[1:] == tuple(space["shape"]):
         return value
