@@ -35,6 +35,10 @@ def order_by_ids(
     """Returns `RowOrder.rows` and, in that order, where the next row has another id."""
     if not ids:
         return None, np.zeros(len(flagged), bool)
+    if "env_ids" not in ids:  # usually each episode's rows lie together
+        changes = _changes(ids["episode_ids"])
+        if changes.sum() == len(np.unique(ids["episode_ids"][changes])):
+            return None, changes
     rows, breaks = np.arange(len(flagged)), np.zeros(len(flagged), bool)
     if "env_ids" in ids:
         rows = np.argsort(ids["env_ids"], kind="stable")

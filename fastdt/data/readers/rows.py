@@ -26,7 +26,7 @@ class LazyRows(ABC):
 class _ReorderedRows(LazyRows):
     def __init__(self, rows: Any, order: Array) -> None:
         self._rows, self._order = rows, order
-        self.shape, self.nbytes = rows.shape, rows.nbytes
+        self.shape, self.nbytes = (len(order), *rows.shape[1:]), rows.nbytes
 
     def __getitem__(self, rows: Any) -> Array:
         return self._rows[self._order[rows]]
