@@ -25,7 +25,9 @@ def resized_block(block: EpisodeBlock, spaces: Sequence[Space]) -> EpisodeBlock:
     images = {space.name: space for space in spaces if space.kind == "image"}
 
     def resized(parts: Parts) -> Parts:
-        return {key: _resized(x, images[key]) if key in images else x for key, x in parts.items()}
+        return {
+            key: resized_images(x, images[key]) if key in images else x for key, x in parts.items()
+        }
 
     finals = block.final_observations
     return dataclasses.replace(
@@ -39,7 +41,7 @@ def _row_axis(space: Space) -> int:
     return 0 if len(space.shape) == 2 or (len(space.shape) == 3 and space.channels_last) else 1
 
 
-def _resized(images: Array, space: Space) -> Array:
+def resized_images(images: Array, space: Space) -> Array:
     """[rows, ...] of any height and width -> [rows, *space.shape]."""
     axis, (_, height, width, inner) = _row_axis(space), space.image_shape
     shape = images.shape[1:]
