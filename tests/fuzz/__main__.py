@@ -22,13 +22,14 @@ import warnings
 from pathlib import Path
 
 from fastdt._util import memory
-from tests.fuzz import bindings, readers
+from tests.fuzz import bindings, logs, readers
 
 TARGETS = {
     target.__name__: target
     for target in (
         *(readers.checkpoints, readers.foreign_checkpoints, readers.runs, readers.buffers),
         *(readers.datasets, readers.hdf5_datasets, readers.minari_datasets, readers.atari_shards),
+        *(logs.tables, logs.bags),
         *(bindings.actors, bindings.window_engines, bindings.buffer_cores),
         bindings.training_kernels,
     )
