@@ -166,8 +166,8 @@ def test_d4rl_score():
 @pytest.mark.parametrize(
     ("spec", "env", "options", "message"),
     [
-        (SMALL, "Hopper-v4", {}, r"shape \(5,\), but the environment's are \(11,\)"),
-        (replace(HOPPER, n_actions=2), "Hopper-v4", {}, r"actions are continuous, of shape \(2,\)"),
+        (SMALL, "Hopper-v4", {}, r"Box\(5\), but the environment's are Box\(11\)"),
+        (replace(HOPPER, n_actions=2), "Hopper-v4", {}, r"actions are Box\(2\)"),
         (replace(CARTPOLE, n_actions=3), "CartPole-v1", {}, r"actions are Discrete\(3\)"),
         (HOPPER, "Hoper-v4", {}, "neither EnvPool nor Gymnasium"),
         (HOPPER, "Hopper-v4", {"gravity": 1}, "no option 'gravity'"),

@@ -84,7 +84,9 @@ def run(
         raise ValueError("the policy reads no return-to-go, so --targets would change nothing")
     env_options = environment_for(checkpoint, env, env_options)[1]
     if data:
-        best = float(fastdt.TrajectoryBuffer.load(data).episodes.returns.max())
+        if not (dataset := fastdt.TrajectoryBuffer.load(data)).has_rewards:
+            raise ValueError(f"{data} has no rewards, so it has no best return to mark")
+        best = float(dataset.episodes.returns.max())
     policy = Policy(
         checkpoint,
         device=device,

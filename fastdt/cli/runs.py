@@ -13,12 +13,22 @@ from fastdt.checkpoint import FILE_NAME
 from fastdt.cli import options
 from fastdt.cli.output import print_json
 from fastdt.training.methods import read_config
+from fastdt.training.parts.config import DatasetConfig
 from fastdt.training.run.settings import FORMER_NAMES
 
 if TYPE_CHECKING:
     from fastdt.training.run.loop import Result
 
 Out = Annotated[Path, typer.Option(help="The run's folder.")]
+_READING_FLAGS = {
+    "observations": options.Observations,
+    "actions": options.Actions,
+    "rewards": options.Rewards,
+    "success": options.Success,
+    "episode": options.Episode,
+    "rate": options.Rate,
+    "image_size": options.ImageSize,
+}
 
 
 def _command(
@@ -32,6 +42,8 @@ def _command(
     **arguments: Any,
 ) -> None:
     env_options = options.parse_assignments(env_option) or None
+    if (size := arguments.get("image_size")) is not None:
+        arguments["image_size"] = options.parse_image_size(size)
     result = start(
         config=config, env_options=env_options, resume=resume, overwrite=overwrite, **arguments
     )
@@ -77,14 +89,17 @@ def command(
 
 def _flags(method: str, panel: str) -> dict[str, inspect.Parameter]:
     """A flag that is not given is None, so that the file's value or the preset's holds."""
-    config, flags = read_config(method), {}
+    config = read_config(method)
+    flags: dict[str, Any] = dict(_READING_FLAGS) if issubclass(config, DatasetConfig) else {}
     for name, (kind, text, *_) in dict(config.declarations()).items():
         default = getattr(config, name)
         shown = {"help": text, "show_default": default is not None and str(default)}
         names = (name, FORMER_NAMES[name]) if name in FORMER_NAMES else ()
         spellings = (f"--{each.replace('_', '-')}" for each in names)
         make: Any = options.whole if kind | None == int | None else typer.Option
-        annotation = Annotated[kind | None, make(*spellings, **shown, rich_help_panel=panel)]  # type: ignore[valid-type]
-        keyword = inspect.Parameter.KEYWORD_ONLY
-        flags[name] = inspect.Parameter(name, keyword, default=None, annotation=annotation)
-    return flags
+        flags[name] = Annotated[kind | None, make(*spellings, **shown, rich_help_panel=panel)]  # type: ignore[valid-type]
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    return {
+        name: inspect.Parameter(name, keyword, default=None, annotation=annotation)
+        for name, annotation in flags.items()
+    }

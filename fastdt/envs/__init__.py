@@ -17,4 +17,6 @@ gymnasium.register("fastdt/Graph-v0", "fastdt.envs.tasks.graph:Graph")
 gymnasium.register("fastdt/KeyToDoor-v0", "fastdt.envs.tasks.key_to_door:KeyToDoor")
 gymnasium.register("fastdt/PointMass-v0", "fastdt.envs.tasks.point_mass:PointMass")
 gymnasium.register("fastdt/BitFlip-v0", "fastdt.envs.tasks.bit_flip:BitFlip")
+gymnasium.register("fastdt/Dials-v0", "fastdt.envs.tasks.dials:Dials")
+gymnasium.register("fastdt/CameraReach-v0", "fastdt.envs.tasks.camera_reach:CameraReach")
 BATCHED_ENVS["fastdt/Corridor-v0"] = Corridors

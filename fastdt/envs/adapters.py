@@ -6,10 +6,12 @@ from typing import Any, NamedTuple, Protocol
 
 import gymnasium
 import numpy as np
+from gymnasium.spaces import Dict, Tuple
 from numpy.typing import NDArray
 
 from fastdt.envs.assumptions import SAME_STEP_RESET, SEVERAL_AGENTS, VECTOR_REWARD, refusal
 from fastdt.envs.envpool_tasks import checked_options, in_envpool
+from fastdt.spec.spaces import spaces_of
 
 Ids = NDArray[np.int64]
 Observations = NDArray[Any] | dict[str, Any]  # with a leading axis of environments
@@ -24,7 +26,10 @@ class StepResult(NamedTuple):
 
 
 class Envs(Protocol):
-    """Arrays have a row for each of `ids`. A finished environment must be reset before a step."""
+    """Arrays have a row for each of `ids`. A finished environment must be reset before a step.
+
+    A tuple observation comes as a dict with the keys "0", "1" and so on. Text is left out.
+    """
 
     num_envs: int
     observation_space: gymnasium.Space[Any]  # of one environment
@@ -123,13 +128,16 @@ class _GymnasiumEnvs:
         self._unused_seeds = dict(enumerate(seeds))
         self.num_envs = len(envs)
         self.observation_space, self.action_space = envs[0].observation_space, envs[0].action_space
+        self._stack = _stacker(self.observation_space)
 
     def reset(self, ids: Ids) -> Observations:
         results = [self._envs[i].reset(seed=self._unused_seeds.pop(i, None)) for i in ids]
         return self._stack([observation for observation, _ in results])
 
     def step(self, actions: NDArray[Any], ids: Ids) -> StepResult:
-        actions = actions.copy()  # some environments scale theirs in place
+        # A space does not contain integers that are wider than its own.
+        dtype = self.action_space.dtype if actions.dtype.kind == "i" else actions.dtype
+        actions = actions.astype(dtype)  # a copy, since some environments scale theirs in place
         results = [self._envs[i].step(action) for i, action in zip(ids, actions, strict=True)]
         observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
         # Gymnasium does not declare these properties, so only a step can reveal them.
@@ -153,6 +161,13 @@ class _GymnasiumEnvs:
         for env in self._envs:
             env.close()
 
-    @staticmethod
-    def _stack(observations: Sequence[Any]) -> Observations:
-        return map_observations(lambda *rows: np.stack(rows), *observations)
+
+def _stacker(space: gymnasium.Space[Any]) -> Callable[[Sequence[Any]], Observations]:
+    """The function that makes a batch of this space's observations."""
+    if not isinstance(space, Dict | Tuple):
+        return lambda observations: map_observations(lambda *rows: np.stack(rows), *observations)
+    entries = space.items() if isinstance(space, Dict) else enumerate(space)
+    stackers = {key: _stacker(part) for key, part in entries if spaces_of(part)}
+    return lambda observations: {
+        str(key): stack([each[key] for each in observations]) for key, stack in stackers.items()
+    }

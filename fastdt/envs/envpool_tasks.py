@@ -74,7 +74,8 @@ def checked_options(env_id: str, options: Mapping[str, Any]) -> dict[str, Any]:
     if unknown := [name for name in given if name not in known]:
         raise ValueError(
             f"{env_id} has no option {' or '.join(map(repr, unknown))} (NAME=null leaves out one "
-            f"that a policy stored under another EnvPool); it has {', '.join(known)}"
+            f"that a policy stored under another EnvPool); it has {', '.join(known)}. "
+            f"If Gymnasium has this task too, gymnasium:{env_id} names its version"
         )
     changed = {
         name: _checked(name, value, type(defaults[name]))

@@ -12,8 +12,10 @@ from gymnasium import spaces
 from fastdt._util.plain_data import whole_number
 from fastdt.checkpoint import Checkpoint
 from fastdt.envs.adapters import Envs, EnvSource, make_envs, map_observations
-from fastdt.envs.rollout import rollout
+from fastdt.envs.rollout import Agent, rollout
 from fastdt.policy import Policy
+from fastdt.spec import Space
+from fastdt.spec.spaces import action_space_of, describe, is_composite, spaces_of
 
 MAX_EPISODES = 10_000_000
 
@@ -75,7 +77,11 @@ def evaluate(
     returns, lengths, n_steps = np.zeros(num_envs), np.zeros(num_envs, int), 0
     with closing(make_envs(env, num_envs, seed, **options)) as envs:
         check_fits(policy.checkpoint, envs)
-        for step in rollout(policy if policy.num_envs else _BatchOfOne(policy), envs, episodes):
+        agent: Agent = policy if policy.num_envs else _BatchOfOne(policy)
+        (read, *_) = policy.checkpoint.acting.observation_spaces(policy.checkpoint.model)
+        if envs.observation_space.shape == () and read.shape:
+            agent = _ReadingVectors(agent)
+        for step in rollout(agent, envs, episodes):
             returns[step.env_ids] += step.rewards
             lengths[step.env_ids] += 1
             for i in step.env_ids[step.terminated | step.truncated]:
@@ -96,27 +102,34 @@ def evaluate(
 def check_fits(checkpoint: Checkpoint, envs: Envs) -> None:
     """Raises a ValueError unless the checkpoint can act in these environments."""
     model, acting = checkpoint.model, checkpoint.acting
-    keys = acting.observation_keys
-    observed, allowed = envs.observation_space, envs.action_space
-    wanted: Any = {key.name: key.shape for key in keys} or acting.observation_shape(model)
-    offered: Any = observed.shape
-    if isinstance(observed, spaces.Dict):
-        offered = {
-            name: part.shape for name, part in observed.items() if name in wanted or not keys
-        }
-    if offered != wanted:
-        raise ValueError(
-            f"the policy reads observations of shape {wanted}, but the environment's are {offered}"
-        )
-    if model.head == "categorical":
-        taken = f"Discrete({model.n_actions})"
-        choices = (allowed.start, allowed.n) if isinstance(allowed, spaces.Discrete) else None
-        fits = choices == (0, model.n_actions)
+    read, offered = acting.observation_spaces(model), spaces_of(envs.observation_space)
+    by_name = {space.name: space for space in offered}
+    for space in read:
+        if space.name not in by_name or not _can_read(space, by_name[space.name]):
+            which = f", which differ in {space.name!r}" * is_composite(read)
+            found = describe(offered) if offered else envs.observation_space
+            raise ValueError(
+                f"the policy reads observations {describe(read)}, "
+                f"but the environment's are {found}{which}"
+            )
+    taken, allowed = acting.action_space_for(model), envs.action_space
+    if taken.all_choices:
+        fits = _values(taken) == _values(action_space_of(allowed))
     else:
-        taken = f"continuous, of shape ({model.n_actions},)"
-        fits = isinstance(allowed, spaces.Box) and allowed.shape == (model.n_actions,)
+        fits = isinstance(allowed, spaces.Box) and allowed.shape == taken.shape
     if not fits:
         raise ValueError(f"the policy's actions are {taken}, but the environment's are {allowed}")
+
+
+def _can_read(read: Space, offered: Space) -> bool:
+    """Any array can be read as plain numbers, but a one-hot input needs its own choices."""
+    if read.choices:
+        return _values(read) == _values(offered)
+    return read.shape == offered.shape or (read.name, read.shape, offered.shape) == ("", (1,), ())
+
+
+def _values(space: Space) -> tuple[Any, ...]:
+    return space.shape, space.all_choices, space.all_starts
 
 
 def environment_for(
@@ -134,6 +147,16 @@ def environment_for(
             "ask for; give it yourself (--env) if you trust it"
         )
     return env_id, checkpoint.acting.env_options | dict(options)
+
+
+@dataclass(frozen=True)
+class _ReadingVectors:
+    """For a policy that reads a lone number, such as a Discrete's, as a vector of one."""
+
+    agent: Agent
+
+    def act(self, obs: Any, reward: Any, **keywords: Any) -> Any:
+        return self.agent.act(obs[:, None], reward, **keywords)
 
 
 @dataclass(frozen=True)

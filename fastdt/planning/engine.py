@@ -60,6 +60,7 @@ class PlanningEngine:
         model, spec = checkpoint.spec(TrajectorySpec), checkpoint.acting.search
         assert spec is not None  # a checkpoint with bins has one
         self._model, self._spec, self._bins = model, spec, Bins.of(checkpoint.weights)
+        self._first_choice = sum(checkpoint.acting.action_space_for(model).all_starts)
         self._sliding = model.attention == "sliding"
         # The earlier steps of a prefix. A sliding engine lacks only those since the last plan.
         self._n_earlier = (
@@ -151,7 +152,7 @@ class PlanningEngine:
         return Plan(
             timestep,
             values[:, self._state],
-            actions[:, 0].astype(np.int64) if discrete else actions,
+            actions[:, 0].astype(np.int64) + self._first_choice if discrete else actions,
             rewards,
             later,
             score,

@@ -10,6 +10,7 @@ from fastdt.interop import load_checkpoint
 from fastdt.policy import Policy
 from fastdt.training.methods import load
 from fastdt.training.parts.config import Model, field_names
+from fastdt.training.parts.offline import Dataset
 from fastdt.training.run.launch import FilePath, Plan, launch
 from fastdt.training.run.loop import Result
 from fastdt.training.run.settings import gather_settings
@@ -37,15 +38,16 @@ def train(
         overwrite: replace the run in `out`.
         settings: `env`, `steps`, `preset` and the others of docs/training.md. With
             `model="trajectory"` it is a Trajectory Transformer: see docs/planning.md.
+            `rewards` may be a function, as in `TrajectoryBuffer.load`.
     """
-    given = gather_settings(config, settings)
+    data, given = _dataset_and_settings(dataset, config, settings)
     model = convert("model", given.pop("model", None), Model | None)
 
     def plan(resumed: Checkpoint | None) -> Plan:
         # A run that resumes does not open `init`, which may be gone by then.
         start = resumed or (None if init is None else _as_checkpoint(init))
         method = f"{_model_to_train(model, start, given)}_transformer"
-        return Plan(method, given, (dataset, start), has_model=init is not None)
+        return Plan(method, given, (data, start), has_model=init is not None)
 
     return launch(plan, out, config, resume, overwrite)
 
@@ -64,8 +66,8 @@ def finetune(
 
     The arguments are those of `train`, and docs/methods.md has the further settings.
     """
-    given = gather_settings(config, settings)
-    plan = Plan("online_dt", given, (dataset, _as_checkpoint(checkpoint)), has_model=True)
+    data, given = _dataset_and_settings(dataset, config, settings)
+    plan = Plan("online_dt", given, (data, _as_checkpoint(checkpoint)), has_model=True)
     return launch(lambda _: plan, out, config, resume, overwrite)
 
 
@@ -84,6 +86,13 @@ def learn(
     """
     plan = Plan(convert("method", method, Method), gather_settings(config, settings))
     return launch(lambda _: plan, out, config, resume, overwrite)
+
+
+def _dataset_and_settings(
+    source: Source | TrajectoryBuffer, config: FilePath | None, settings: dict[str, Any]
+) -> tuple[Dataset, dict[str, Any]]:
+    given = gather_settings(config, settings)
+    return Dataset(source, given.pop("rewards") if callable(given.get("rewards")) else None), given
 
 
 def _model_to_train(model: Model | None, start: Checkpoint | None, given: dict[str, Any]) -> Model:

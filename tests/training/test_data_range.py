@@ -104,5 +104,6 @@ def test_a_round_widens_the_range_but_for_outliers_and_goals_share_it():
         data.add_episode(parts, ramp, ramp[:, 0])
     span = np.array([[0.0] * 3, [0.5] * 3])
     plain, goals = RunConfig(), HindsightConfig(hindsight="final")
-    assert data_range.widened(span, data, 1, plain).tolist() == [[0, -1, 0], [5, 0.5, 1]]
-    assert data_range.widened(span, data, 1, goals).tolist() == [[-1, -1, 0], [5, 5, 1]]
+    observed = data.layout.observation_spaces
+    assert data_range.widened(span, data, 1, observed, plain).tolist() == [[0, -1, 0], [5, 0.5, 1]]
+    assert data_range.widened(span, data, 1, observed, goals).tolist() == [[-1, -1, 0], [5, 5, 1]]

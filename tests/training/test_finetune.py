@@ -13,7 +13,9 @@ from torch import distributions
 from fastdt import Policy, finetune, train
 from fastdt.envs import Evaluation, make_envs
 from fastdt.interop import load_checkpoint
+from fastdt.models.choices import Choices
 from fastdt.training.methods.online_dt import with_distribution
+from fastdt.training.parts.config import RunConfig
 from fastdt.training.parts.losses import entropy
 from tests.episodes import SMALL, VARIANTS, assert_close, play, random_checkpoint, random_episode
 from tests.training.online import assert_resumes_exactly, buffer_in
@@ -123,14 +125,14 @@ def test_the_temperature_grows_only_while_the_entropy_is_too_low(tmp_path, least
 def test_entropies_are_pytorchs():
     outputs = torch.tensor([0.3, -0.5, 0.2, 0.0])
     choice = distributions.Categorical(logits=outputs)
-    assert entropy("categorical", outputs, 0).item() == pytest.approx(choice.entropy().item())
+    found = entropy("categorical", outputs, Choices([4], [0]), 0)
+    assert found.item() == pytest.approx(choice.entropy().item())
     normal = distributions.Normal(outputs[:2], (-5 + 3.5 * (outputs[2:].tanh() + 1)).exp())
     squashed = distributions.TransformedDistribution(normal, distributions.TanhTransform())
     torch.manual_seed(0)
     expected = -squashed.log_prob(squashed.sample((50_000,))).sum(-1).mean().item()
-    assert entropy("gaussian", outputs.expand(50_000, 4), 0).mean().item() == pytest.approx(
-        expected, abs=0.03
-    )
+    found = entropy("gaussian", outputs.expand(50_000, 4), Choices((), ()), 0)
+    assert found.mean().item() == pytest.approx(expected, abs=0.03)
 
 
 @pytest.mark.parametrize("head", ["tanh", "linear"])
@@ -139,7 +141,7 @@ def test_a_deterministic_head_keeps_its_actions(head):
     start, episode = random_checkpoint(spec, action_offset=0.3), random_episode(spec)
     before = play(Policy(start), episode)
     with closing(make_envs("Pendulum-v1", 1, 0)) as envs:
-        policy = Policy(with_distribution(start, random_data(), envs))
+        policy = Policy(with_distribution(start, random_data(), envs, RunConfig()))
     assert policy.checkpoint.model.head == "gaussian"
     steps = zip(episode.observations, np.roll(episode.rewards, 1), np.roll(before, 1), strict=True)
     after = [policy.act(obs, reward, executed=last) for obs, reward, last in steps]
@@ -150,7 +152,7 @@ def test_a_linear_head_keeps_its_predicted_rewards():
     spec = replace(SPEC, head="linear", reward_head=True)
     start = random_checkpoint(spec, action_offset=0.3, reward_scale=9)
     with closing(make_envs("Pendulum-v1", 1, 0)) as envs:
-        policies = Policy(start), Policy(with_distribution(start, random_data(), envs))
+        policies = Policy(start), Policy(with_distribution(start, random_data(), envs, RunConfig()))
     for obs in random_episode(spec).observations:
         before, after = (policy.act(obs, executed=obs[:1]) for policy in policies)
         assert_close(after, 2 * np.tanh(before / 2))

@@ -6,7 +6,7 @@ from dataclasses import replace
 import gymnasium
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, Dict, Discrete, Text
+from gymnasium.spaces import Box, Dict, Text
 
 from fastdt import Policy, TrajectoryBuffer, finetune, learn
 from fastdt.spec import Space
@@ -106,13 +106,9 @@ def test_what_an_environment_prints_stays_out_of_the_json(fastdt, tmp_path):
 @pytest.mark.parametrize(
     ("name", "space", "message"),
     [
-        ("observation_space", Discrete(4), "vectors or dicts"),
-        ("observation_space", Box(0, 255, (4, 84, 84), np.uint8), "vectors or dicts"),
-        ("observation_space", Dict(arm=Dict(angle=PAIR)), "'arm' must be an array"),
-        ("observation_space", Dict(mission=Text(4)), "'mission' must be an array"),
-        ("action_space", Box(0, 3, (2,), int), "vector of floats"),
-        ("action_space", Box(-3e38, 3e38, (2,)), "bounded vector"),
-        ("action_space", Discrete(3, start=1), "choices from 0"),
+        ("observation_space", Dict(mission=Text(4)), "must hold numbers"),
+        ("action_space", Box(-3e38, 3e38, (2,)), "must be bounded"),
+        ("action_space", Dict(arm=PAIR), "must be one array"),
     ],
 )
 def test_an_unsuitable_space_is_refused_before_a_step(tmp_path, monkeypatch, name, space, message):

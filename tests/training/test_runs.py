@@ -154,12 +154,11 @@ def test_divergence_keeps_the_last_good_policy(tmp_path, rate):
 @pytest.mark.parametrize(
     ("data", "settings", "message"),
     [
-        ({"obs_shape": (4,)}, {"env": "Pendulum-v1"}, r"environment's are \(3,\)"),
-        ({"action_size": 2}, {"env": "Pendulum-v1"}, r"continuous, of shape \(2,\)"),
+        ({"obs_shape": (4,)}, {"env": "Pendulum-v1"}, r"environment's are Box\(3\)"),
+        ({"action_size": 2}, {"env": "Pendulum-v1"}, r"actions are Box\(2\)"),
         ({"obs_shape": (4,), "choices": 3}, {"env": "CartPole-v1"}, "holds action 2"),
         ({"obs_shape": (4,)}, {"env": "CartPole-v1"}, "Discrete"),
-        ({"obs_shape": (8, 8, 3)}, {}, "channels, height, width"),
-        ({"choices": 3}, {"head": "tanh"}, "discrete"),
+        ({"choices": 3}, {"head": "tanh"}, "tanh head cannot"),
         ({}, {"learning_rte": 1}, "did you mean learning_rate"),
         ({}, PENDULUM | {"env_options": {"seed": 3}}, "no option 'seed'"),
         ({}, PENDULUM | {"env_options": {"version": [None]}}, "must be numbers"),

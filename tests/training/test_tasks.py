@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 
+from fastdt.envs import make_envs
+from fastdt.envs.tasks.camera_reach import demonstrator
 from fastdt.envs.tasks.graph import Graph
 from fastdt.envs.tasks.key_to_door import KeyToDoor
 from fastdt.envs.tasks.point_mass import PointMass
@@ -12,10 +14,10 @@ from fastdt.envs.tasks.point_mass import PointMass
 
 @pytest.mark.filterwarnings("ignore:.*infinity")
 @pytest.mark.parametrize(
-    "env_id", ["fastdt/Graph-v0", "fastdt/KeyToDoor-v0", "fastdt/PointMass-v0", "fastdt/BitFlip-v0"]
+    "name", ["Graph", "KeyToDoor", "PointMass", "BitFlip", "Dials", "CameraReach"]
 )
-def test_gymnasium_accepts_them(env_id):
-    check_env(gymnasium.make(env_id).unwrapped)
+def test_gymnasium_accepts_them(name):
+    check_env(gymnasium.make(f"fastdt/{name}-v0").unwrapped)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -43,6 +45,15 @@ def test_the_door_pays_only_with_the_key(takes_key):
             rewards.append(reward)
         assert rewards == [0] * (len(rewards) - 1) + [takes_key]
         assert 16 <= len(rewards) <= 21
+
+
+@pytest.mark.parametrize("size", [12, 16, 96])
+def test_the_demonstrator_reaches_every_spot_from_the_observations(size):
+    envs, ids = make_envs("fastdt/CameraReach-v0", 50, 0, size=size), np.arange(50)
+    obs = envs.reset(ids)
+    for _ in range(10):
+        obs, rewards, *_ = envs.step(demonstrator(obs), ids)
+    assert rewards.all()
 
 
 def test_the_point_mass_has_a_top_speed():

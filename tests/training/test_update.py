@@ -10,6 +10,7 @@ import fastdt
 from fastdt import Policy
 from fastdt.interop import load_checkpoint
 from fastdt.models import DecisionTransformer
+from fastdt.models.choices import Choices
 from fastdt.models.untrained import untrained
 from fastdt.training.methods.decision_transformer import Imitation, TrainConfig
 from fastdt.training.parts import fused
@@ -159,15 +160,16 @@ def test_padding_does_not_change_the_loss(monkeypatch):
 def test_losses_are_negative_log_likelihoods():
     torch.manual_seed(0)
     outputs, actions = torch.randn(50, 6).double(), torch.rand(50, 3).double() * 1.98 - 0.99
+    none = Choices((), ())
     normal = distributions.Normal(outputs[:, :3], (3.5 * outputs[:, 3:].tanh() - 1.5).exp())
     squashed = distributions.TransformedDistribution(normal, distributions.TanhTransform())
     torch.testing.assert_close(
-        action_loss("gaussian", outputs, actions), -squashed.log_prob(actions).sum(1)
+        action_loss("gaussian", outputs, actions, none), -squashed.log_prob(actions).sum(1)
     )
-    assert action_loss("gaussian", outputs.float(), actions.sign().float()).isfinite().all()
+    assert action_loss("gaussian", outputs.float(), actions.sign().float(), none).isfinite().all()
     choices = torch.randint(6, (50,))
     torch.testing.assert_close(
-        action_loss("categorical", outputs, functional.one_hot(choices, 6)),
+        action_loss("categorical", outputs, functional.one_hot(choices, 6), Choices([6], [0])),
         functional.cross_entropy(outputs, choices, reduction="none"),
     )
 

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from fastdt.checkpoint import Checkpoint
 from fastdt.data import TrajectoryBuffer
-from fastdt.data.loading import Source
 from fastdt.models import DecisionTransformer
 from fastdt.spec import ActingSpec, Head, ModelSpec
 from fastdt.training.parts import channels, goals, offline, specs
@@ -38,7 +37,7 @@ class TrainConfig(ImitationConfig, BlockConfig, SizeConfig, GoalConfig, DatasetC
 
 
 def prepare(
-    setup: Setup[TrainConfig], dataset: Source | TrajectoryBuffer, init: Checkpoint | None
+    setup: Setup[TrainConfig], dataset: offline.Dataset, init: Checkpoint | None
 ) -> Learner:
     config = setup.config
 
@@ -50,7 +49,9 @@ def prepare(
 
     if init:
         init.spec(ModelSpec)  # It refuses any other kind of model, before the data are read.
-    start, data = offline.begin(setup, dataset, init, new_policy)
+    reads_returns = init.model.return_token if init else not config.behavior_cloning
+    cloning = "clone the actions with no return-to-go (--behavior-cloning)"
+    start, data = offline.begin(setup, dataset, init, new_policy, cloning * reads_returns)
     setup.cleanup.enter_context(offline.undiscounted(data, start.acting.delayed_rewards))
     if not setup.saved:
         fit_units = channels.with_varying_channels if init else channels.with_channel_units
@@ -97,4 +98,4 @@ class Imitation[Config: ImitationConfig](SupervisedLearner[Config]):
 
     def _action_losses(self, outputs: Tensor, actions: Tensor, seed: int) -> list[Tensor]:
         """The loss and then any other metrics of `_metric_names`, each as [B, T]."""
-        return [action_loss(self._model.spec.head, outputs, actions)]
+        return [action_loss(self._model.spec.head, outputs, actions, self._to_model_units.choices)]

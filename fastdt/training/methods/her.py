@@ -31,15 +31,19 @@ def prepare(setup: Setup[HERConfig]) -> Learner:
 
 
 class DQN(OffPolicy[HERConfig]):
-    """Double DQN. The policy's logits are the values, so its greedy action is the best one."""
+    """Double DQN. The policy's logits are the values, so its greedy action is the best one.
+
+    An action of several discrete values is worth the sum of its choices' values.
+    """
 
     def _prediction(self, batch: TransitionBatch) -> Tensor:
         return (feedforward(self._networks["policy"], batch.states) * batch.actions).sum(-1)
 
     def _td_target(self, batch: TransitionBatch) -> Tensor:
-        choices = feedforward(self._networks["policy"], batch.next_states).argmax(-1, keepdim=True)
-        values = feedforward(self._targets["policy"], batch.next_states).gather(-1, choices)
-        return bellman_target(batch, values[:, 0], self._config)
+        choices, following = self._units.choices, batch.next_states
+        best = choices.one_hot(choices.best(feedforward(self._networks["policy"], following)))
+        values = (feedforward(self._targets["policy"], following) * best).sum(-1)
+        return bellman_target(batch, values, self._config)
 
 
 class DDPG(ActorCritic[HERConfig]):

@@ -13,18 +13,18 @@ from torch import Tensor
 from fastdt.checkpoint import Checkpoint
 from fastdt.data import TrajectoryBuffer
 from fastdt.data.arrays import Array
-from fastdt.data.loading import Source
 from fastdt.envs import Envs
 from fastdt.policy import Policy
-from fastdt.spec import ModelSpec, PolicySpec
+from fastdt.spec import ModelSpec
 from fastdt.training.methods.decision_transformer import Imitation
-from fastdt.training.parts import channels, environment, goals, offline, specs
+from fastdt.training.parts import channels, environment, goals, matching, offline, specs
 from fastdt.training.parts.config import (
     POSITIVE,
     DatasetConfig,
     GoalConfig,
     ImitationConfig,
     ReplayConfig,
+    RunConfig,
 )
 from fastdt.training.parts.losses import entropy
 from fastdt.training.parts.reward_head import with_reward_head
@@ -53,21 +53,20 @@ class FinetuneConfig(ReplayConfig, ImitationConfig, GoalConfig, DatasetConfig):
     evaluates_start = True
 
 
-def prepare(
-    setup: Setup[FinetuneConfig], dataset: Source | TrajectoryBuffer, start: Checkpoint
-) -> Learner:
+def prepare(setup: Setup[FinetuneConfig], dataset: offline.Dataset, start: Checkpoint) -> Learner:
     if not start.spec(ModelSpec).return_token:
         raise ValueError("the checkpoint has no return token, so it cannot be asked for more")
     config = setup.config = environment.with_policy_options(setup.config, start)
     with open_envs(config, 1, np.random.default_rng(0)) as envs:
         environment.check_fits(start, envs, f"the checkpoint does not fit {config.env}")
         data = offline.read(dataset, config)
+        offline.require_rewards(data, "fine-tuning", "collect episodes (fastdt collect)")
         start = setup.resumed(data) or start
         if config.target_return is None:
             config = replace(config, target_return=start.acting.target_return)
         start = specs.adapt(start, data, config)
-        specs.check_data_fits(data, start.model, start.acting)
-        specs.check_actions_fit(data, start, envs)
+        matching.check_data_fits(data, start)
+        specs.check_actions_fit(data, start, envs, config)
         data = data.best(
             config.best_fraction, max_episodes=config.buffer_episodes, capacity=config.buffer_steps
         )
@@ -88,14 +87,14 @@ class OnlineDT(Imitation[FinetuneConfig], OnlineLearner):
         self, start: Checkpoint, envs: Envs, data: TrajectoryBuffer, setup: Setup[FinetuneConfig]
     ) -> None:
         config = setup.config
-        trained = with_distribution(start, data, envs)
+        trained = with_distribution(start, data, envs, config)
         if not (setup.saved and setup.saved.position.step):
             trained = channels.with_varying_channels(trained, data, config)
             trained = with_reward_head(trained, data, config)
         super().__init__(trained, data, config, setup.device, setup.processes)
         # Until the first update, the checkpoint is the given one, with its own head.
         self._given: Checkpoint | None = start
-        self._target_entropy = _target_entropy(start.model, config.target_entropy)
+        self._target_entropy = _target_entropy(start, config.target_entropy)
         self._log_temperature = torch.tensor(math.log(config.temperature), requires_grad=True)
         self._temperature_optimizer = torch.optim.Adam(
             [self._log_temperature], config.temperature_rate
@@ -141,7 +140,7 @@ class OnlineDT(Imitation[FinetuneConfig], OnlineLearner):
 
     def _action_losses(self, outputs: Tensor, actions: Tensor, seed: int) -> list[Tensor]:
         (neg_log_probs,) = super()._action_losses(outputs, actions, seed)
-        entropies = entropy(self._model.spec.head, outputs, seed)
+        entropies = entropy(self._model.spec.head, outputs, self._to_model_units.choices, seed)
         return [neg_log_probs - self._temperature() * entropies, neg_log_probs, entropies]
 
     def _temperature(self) -> float:
@@ -160,9 +159,10 @@ class OnlineDT(Imitation[FinetuneConfig], OnlineLearner):
         return max(self.data.episodes.returns.max(), self._acting.target_return)
 
 
-def _target_entropy(model: PolicySpec, given: float | None) -> float:
-    discrete = model.head == "categorical"
-    uniform = math.log(model.n_actions) if discrete else model.n_actions * math.log(2)
+def _target_entropy(policy: Checkpoint, given: float | None) -> float:
+    model = policy.model
+    discrete = policy.acting.action_space_for(model).all_choices
+    uniform = sum(map(math.log, discrete)) if discrete else model.n_actions * math.log(2)
     if given is None:
         return _DISCRETE_ENTROPY * uniform if discrete else -model.n_actions
     if given >= uniform:  # The temperature would grow without end.
@@ -172,12 +172,14 @@ def _target_entropy(model: PolicySpec, given: float | None) -> float:
     return given
 
 
-def with_distribution(start: Checkpoint, data: TrajectoryBuffer, envs: Envs) -> Checkpoint:
+def with_distribution(
+    start: Checkpoint, data: TrajectoryBuffer, envs: Envs, config: RunConfig
+) -> Checkpoint:
     """A deterministic head becomes the mean of a squashed Gaussian, with a deviation of 0.22."""
     if start.model.head in ("gaussian", "categorical"):
         return start
     if start.model.head == "linear":
-        units = specs.action_units(data, envs, start.acting.action_names)
+        units = specs.action_units(data, envs, config, start.acting.action_names)
         start = _in_units(start, units["action_offset"], units["action_scale"])
     weights = dict(start.weights)
     for name in ("head.weight", "head.bias"):

@@ -100,7 +100,7 @@ class PPOConfig(ScratchConfig, OptimizerConfig, BlockConfig, SizeConfig):
 
 
 def prepare(setup: Setup[PPOConfig]) -> Learner:
-    config, (data, envs, env_steps) = setup.config, random_episodes(setup.config, images=True)
+    config, (data, envs, env_steps) = setup.config, random_episodes(setup.config)
     start = setup.resumed() or _new_agent(data, envs, config)
     return Rounds(PPO(start, data, config, setup.device), setup, env_steps)
 
@@ -117,7 +117,7 @@ def _new_agent(data: TrajectoryBuffer, envs: Envs, config: PPOConfig) -> Checkpo
         head="categorical" if discrete else "gaussian",
         sample=discrete if config.sample is None else config.sample,
     )
-    if not model.convs:
+    if not all(part.convs for part in model.state_parts):
         model = replace(model, dense=(DenseLayer(2 * model.width),))
     agent = specs.initialized(model, replace(acting, dataset_best_return=None), config.seed)
     # With a small last layer, the first policy explores alike in every state.
@@ -186,7 +186,10 @@ class PPO(OnlineLearner):
         """PPO is on-policy, so each round's episodes go into an empty buffer."""
         layout = self.data.layout
         self.data = TrajectoryBuffer(
-            self._config.buffer_steps, frame_stack=layout.frame_stack, discrete=layout.discrete
+            self._config.buffer_steps,
+            frame_stack=layout.frame_stack,
+            observation_space=layout.observation_spaces,
+            action_space=self._acting.action_space_for(self._model.spec),
         )
         return policy
 
@@ -200,7 +203,7 @@ class PPO(OnlineLearner):
     @torch.no_grad()
     def _begin_round(self) -> None:
         """Computes `_targets`, while the weights are still those that played the episodes."""
-        config, head = self._config, self._model.spec.head
+        config, head, choices = self._config, self._model.spec.head, self._units.choices
         rollouts = self._rollouts = RolloutBatch(self.data, self._units, self._device)
         neg_log_probs, values = torch.zeros(2, len(rollouts.rewards), device=self._device)
         has_action = torch.zeros_like(values, dtype=torch.bool)
@@ -209,7 +212,7 @@ class PPO(OnlineLearner):
                 real = segment.has_observation
                 t, features = segment.indices[real], segment.features[real]
                 outputs = self._model.head(features)
-                neg_log_probs[t] = action_loss(head, outputs, segment.actions[real])
+                neg_log_probs[t] = action_loss(head, outputs, segment.actions[real], choices)
                 values[t], has_action[t] = self._value(features), segment.has_action[real]
 
         estimates = gae(rollouts, values.cpu().numpy(), config.discount, config.gae_lambda)
@@ -246,14 +249,14 @@ class PPO(OnlineLearner):
         old_neg_log_probs, advantages, returns = self._targets[:, segment.indices[real]]
         features = segment.features[real]
         outputs = self._model.head(features)
-        neg_log_probs = action_loss(head, outputs, segment.actions[real])
+        neg_log_probs = action_loss(head, outputs, segment.actions[real], self._units.choices)
         log_ratios = (old_neg_log_probs - neg_log_probs).clamp(max=_MAX_LOG_RATIO)
         ratios = log_ratios.exp()
         clipped = ratios.clamp(1 - config.clip, 1 + config.clip)
 
         policy_loss = -torch.minimum(ratios * advantages, clipped * advantages).mean()
         value_loss = ((self._value(features) - returns) / self._value.scale).square().mean()
-        mean_entropy = entropy(head, outputs, int(rng.integers(2**63))).mean()
+        mean_entropy = entropy(head, outputs, self._units.choices, int(rng.integers(2**63))).mean()
         approx_kl = (ratios - 1 - log_ratios).mean()
         loss = policy_loss + config.value_weight * value_loss - config.entropy_weight * mean_entropy
         loss = loss + config.span_penalty * span_cost(self._model)

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.spaces import Discrete
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
@@ -19,6 +18,7 @@ from fastdt.data.arrays import Array, as_column, as_parts, check_rows
 from fastdt.envs import Envs
 from fastdt.models import DecisionTransformer
 from fastdt.spec import MAX_HORIZON, ActingSpec, ModelSpec
+from fastdt.spec.spaces import action_space_of, spaces_of
 from fastdt.training.parts import specs
 from fastdt.training.parts.batches import ToModelUnits
 from fastdt.training.parts.config import OffPolicyConfig, between
@@ -43,8 +43,10 @@ class TDMConfig(OffPolicyConfig):
 
 def prepare(setup: Setup[TDMConfig]) -> Learner:
     def is_continuous(envs: Envs) -> None:
-        if isinstance(envs.action_space, Discrete):
+        if action_space_of(envs.action_space).all_choices:
             raise ValueError(f"TDM needs continuous actions, but {setup.config.env}'s are discrete")
+        if any(x.choices for x in spaces_of(envs.observation_space) if x.name == ACHIEVED):
+            raise ValueError(f"TDM needs continuous goals, but {setup.config.env}'s are discrete")
 
     data, envs, env_steps = random_episodes(setup.config, is_continuous)
     return Rounds(TDM(data, envs, setup), setup, env_steps)

@@ -1,5 +1,6 @@
 """The Trajectory Transformer (Janner et al., 2021): predict each token from those before it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated as Setting
@@ -14,7 +15,6 @@ from fastdt.bins import Bins, Spacing
 from fastdt.checkpoint import Checkpoint
 from fastdt.data import TrajectoryBuffer, Windows
 from fastdt.data.arrays import Array
-from fastdt.data.loading import Source
 from fastdt.models.trajectory_transformer import TrajectoryTransformer
 from fastdt.planning.search import goal_dimensions
 from fastdt.spec import (
@@ -22,9 +22,11 @@ from fastdt.spec import (
     ModelSpec,
     Objective,
     SearchSpec,
+    Space,
     TrajectorySpec,
     TransformerSpec,
 )
+from fastdt.spec.spaces import describe
 from fastdt.training.parts import channels, offline
 from fastdt.training.parts.config import (
     POSITIVE,
@@ -37,6 +39,7 @@ from fastdt.training.parts.config import (
 )
 from fastdt.training.parts.goals import ACHIEVED, DESIRED
 from fastdt.training.parts.specs import check_can_train
+from fastdt.training.parts.steps import sensors
 from fastdt.training.parts.supervised import SupervisedLearner
 from fastdt.training.run.learner import Learner, Setup
 from fastdt.training.run.processes import Processes
@@ -84,11 +87,15 @@ class TrajectoryConfig(SupervisedConfig, SizeConfig, GoalConfig, DatasetConfig):
 
 
 def prepare(
-    setup: Setup[TrajectoryConfig], dataset: Source | TrajectoryBuffer, init: Checkpoint | None
+    setup: Setup[TrajectoryConfig], dataset: offline.Dataset, init: Checkpoint | None
 ) -> Learner:
     config = setup.config
     init = init and _with_search(init, config)
-    start, data = offline.begin(setup, dataset, init, partial(_new_policy, config=config))
+    search = cast(SearchSpec, init.acting.search) if init else config.search(SearchSpec())
+    by_likelihood = "rank plans by likelihood (--objective likelihood)"
+    by_likelihood *= search.objective == "reward"
+    new_policy = partial(_new_policy, config=config)
+    start, data = offline.begin(setup, dataset, init, new_policy, by_likelihood)
     return TokenPrediction(start, data, config, setup.device, setup.processes)
 
 
@@ -96,13 +103,21 @@ def _new_policy(
     decision: ModelSpec, acting: ActingSpec, data: TrajectoryBuffer, config: TrajectoryConfig
 ) -> Checkpoint:
     """New weights and bins, from the specs that a Decision Transformer would get."""
-    discrete = decision.head == "categorical"
+    discrete, observed = decision.head == "categorical", acting.observation_spaces(decision)
+    _check_spaces(observed, acting.action_space_for(decision))
     sizes = {name: config.given().get(name, default) for name, default in PAPER_MODEL.items()}
+    # A choice's number means nothing, so no two may share a bin.
+    most_choices = max((count for space in observed for count in space.choices), default=0)
+    if config.bins is None:
+        sizes["bins"] = max(sizes["bins"], most_choices)
+    elif config.bins < most_choices:
+        raise ValueError(f"bins must be at least {most_choices}, one for each observed choice")
     shared = {name: getattr(decision, name) for name in field_names(TransformerSpec)}
     shared["head"] = "categorical" if discrete else "linear"
     model = TrajectorySpec(**shared | sizes)
     acting = ActingSpec(
         observation_keys=acting.observation_keys,
+        action_space=acting.action_space,
         observation_names=acting.observation_names,
         action_names=acting.action_names,
         action_low=acting.action_low,
@@ -119,6 +134,18 @@ def _new_policy(
     return Checkpoint(
         model, acting, TrajectoryTransformer(model).unchecked_weights() | bins.weights()
     )
+
+
+def _check_spaces(observed: Sequence[Space], action: Space) -> None:
+    if len(sensors(observed)) < len(observed):
+        raise ValueError(
+            "a Trajectory Transformer has a token for each value, so it needs numbers and choices, "
+            f"not images. The observations are {describe(observed)}"
+        )
+    if len(action.all_choices) > 1:
+        raise ValueError(
+            f"a Trajectory Transformer's actions must be continuous or one choice, not {action}"
+        )
 
 
 def _with_search(start: Checkpoint, config: TrajectoryConfig) -> Checkpoint:
@@ -180,13 +207,13 @@ class TokenPrediction(SupervisedLearner[TrajectoryConfig]):
 
 def _token_values(windows: Windows, acting: ActingSpec) -> Array:
     """[B, T, tokens a step]. The last step's value is not known, and means nothing."""
-    actions = windows.actions
-    if actions.ndim == 2:
-        actions = actions[..., None]
+    observations, actions = (x.reshape(*windows.mask.shape, -1) for x in windows[:2])
+    if acting.action_space and acting.action_space.choices:  # The token is the choice's index.
+        actions = actions - acting.action_space.start
     elif acting.action_low and acting.action_high:  # A dataset may hold them unclipped.
         actions = actions.clip(acting.action_low, acting.action_high)
     outcomes = np.stack([windows.rewards, np.roll(windows.returns_to_go, -1, 1)], -1)
-    return np.concatenate([windows.observations, actions, outcomes], -1, dtype=np.float32)
+    return np.concatenate([observations, actions, outcomes], -1, dtype=np.float32)
 
 
 def _fit_bins(
@@ -202,8 +229,9 @@ def _fit_bins(
     )
     steps = _token_values(windows, acting)[:, 0]
     states = steps[:, : model.state_size]  # Clipping keeps outliers from using up bins.
-    found = channels.survey_states(data, config)
-    states.clip(*channels.state_bounds(found, data.layout, acting.observation_names), states)
+    observed = acting.observation_spaces(model)
+    found = channels.survey_states(data, observed, config)
+    states.clip(*channels.state_bounds(found, observed, acting.observation_names), states)
     if config.hindsight:  # One goal replaces the other, so both need the same bins.
         achieved, desired = (data.layout.columns[key] for key in (ACHIEVED, DESIRED))
         steps[::2, achieved] = steps[::2, desired]
@@ -222,8 +250,9 @@ def _with_absorbing_states(
     copy = TrajectoryBuffer(
         data.n_steps + n_absorbing * int(data.episodes.terminated.sum()),
         discount=cast(SearchSpec, acting.search).discount,
-        discrete=layout.discrete,
-        observation_keys=[key.name for key in layout.observation_keys],
+        observation_keys=list(layout.columns),
+        observation_space=layout.observation_spaces,
+        action_space=layout.action_space,
     )
     for index in range(data.n_episodes):
         observations, actions, rewards, terminated = data.episode(index)

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from fastdt.data import Windows
+from fastdt.models.choices import Choices
 from fastdt.spec import UNBOUNDED, ActingSpec, PolicySpec
 
 
@@ -25,6 +25,7 @@ class ToModelUnits:
 
     def __init__(self, model: PolicySpec, acting: ActingSpec, device: torch.device) -> None:
         self._model, self._acting, self._device = model, acting, device
+        self.choices = Choices.of(acting.action_space_for(model))  # empty if actions are continuous
 
         def per_value(values: tuple[float, ...], shape: tuple[int, ...]) -> Tensor:
             return torch.tensor(values, device=device).view(shape if len(values) > 1 else ())
@@ -58,13 +59,16 @@ class ToModelUnits:
         if acting.whole_returns:
             returns = returns.trunc()
         states = self.states(observations, horizons)
-        return Batch(returns, states, self.actions(actions), timesteps, mask)
+        return Batch(returns, states, self.actions(actions, mask.shape), timesteps, mask)
 
     def states(self, observations: Tensor, horizons: Tensor) -> Tensor:
+        """`horizons` has the leading axes of `observations`, which are in the buffer's shape."""
         states = observations
         if len(self._model.state_shape) == 3:
             # Convolutions want channels last, which is cheapest while a pixel is still a byte.
             states = torch.stack(states.unbind(2), -1).movedim(-1, 2)
+        else:
+            states = states.reshape(*horizons.shape, -1)
         states = states.to(torch.float32, copy=True)
         if self._acting.horizon:
             states = torch.cat([states, horizons[..., None]], -1)
@@ -74,8 +78,10 @@ class ToModelUnits:
             states -= self._mean
         return states.div_(self._std)
 
-    def actions(self, actions: Tensor) -> Tensor:
+    def actions(self, actions: Tensor, leading: torch.Size) -> Tensor:
+        """[*leading, ...] -> [*leading, n_actions]"""
+        actions = actions.reshape(*leading, -1)
         if self._model.head == "categorical":
-            return functional.one_hot(actions, self._model.n_actions).float()
+            return self.choices.one_hot(actions).float()
         # Datasets may hold actions as they were before the environment clipped them.
-        return (actions.clamp(self._low, self._high) - self._offset) / self._scale
+        return (actions.float().clamp(self._low, self._high) - self._offset) / self._scale

@@ -1,21 +1,21 @@
 """Constant channels and outliers, for which a mean and a standard deviation are the wrong units."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastdt.checkpoint import Checkpoint
 from fastdt.data import TrajectoryBuffer
 from fastdt.data.arrays import Array
-from fastdt.data.layout import Layout
-from fastdt.spec import UNBOUNDED, ModelSpec
+from fastdt.spec import UNBOUNDED, ModelSpec, Space
+from fastdt.spec.spaces import sensor_channels, with_columns
+from fastdt.training.parts import steps
 from fastdt.training.parts.config import RoundsConfig, RunConfig, hindsight_of
 from fastdt.training.parts.goals import ACHIEVED, DESIRED
-
-Kind = Literal["observations", "actions"]
+from fastdt.training.parts.spaces import feature_columns
 
 _ROUNDING = 8 * np.finfo(np.float32).eps  # A range below this share of the values is constant.
 _RESIDUE = 1e-12  # Rounding in float64 can turn a zero into this much.
@@ -35,10 +35,11 @@ class Channels(NamedTuple):
     high: Array
     outliers: dict[int, Array]  # by channel, for those that have any
     moments: dict[int, tuple[float, float]]  # the mean and std of those channels' other values
+    discrete: Array  # An observation's choices are neither scaled nor clipped, whatever they hold.
 
     @property
     def constant(self) -> Array:
-        return _within_rounding(self.low, self.high)
+        return _within_rounding(self.low, self.high) & ~self.discrete
 
     @property
     def middle(self) -> Array:
@@ -46,20 +47,23 @@ class Channels(NamedTuple):
         return ((self.low + self.high) / 2).astype(np.float32).astype(float)
 
 
-def survey(data: TrajectoryBuffer, kind: Kind) -> Channels:
-    """Reads every step, since a sample would take a rare event's flag for a constant."""
-    sample = getattr(data.sample(_SAMPLED_STEPS, 1, normalize=False, seed=0), kind)
-    sample = sample.reshape(_SAMPLED_STEPS, -1)
+def survey(sample: Array, episodes: Callable[[], Iterator[Array]], discrete: Array) -> Channels:
+    """Reads every step, since a sample would take a rare event's flag for a constant.
+
+    The sample and each episode are [steps, channels].
+    """
     low, high = sample.min(0).astype(float), sample.max(0).astype(float)
-    for rows in episode_rows(data, kind):
+    for rows in episodes():
         low, high = np.minimum(low, rows.min(0)), np.maximum(high, rows.max(0))
-    channels = Channels(low, high, {}, {})
+    channels = Channels(low, high, {}, {}, discrete)
 
     # Only the channels that reach far beyond the sample are worth sorting in full.
     near_low, near_high = np.array([_near_range(column) for column in sample.T]).T
-    suspects = np.flatnonzero(((low < near_low) | (high > near_high)) & ~channels.constant)
+    suspects = np.flatnonzero(
+        ((low < near_low) | (high > near_high)) & ~channels.constant & ~discrete
+    )
     if len(suspects):
-        columns = np.concatenate([rows[:, suspects] for rows in episode_rows(data, kind)]).T
+        columns = np.concatenate([rows[:, suspects] for rows in episodes()]).T
         for index, column in zip(suspects.tolist(), columns, strict=True):
             if (far := is_outlier(column)).any():
                 rest = column[~far].astype(float)
@@ -67,15 +71,6 @@ def survey(data: TrajectoryBuffer, kind: Kind) -> Channels:
                 channels.outliers[index] = column[far]
                 channels.moments[index] = rest.mean(), rest.std()
     return channels
-
-
-def episode_rows(data: TrajectoryBuffer, kind: Kind, first: int = 0) -> Iterator[Array]:
-    """Each episode as [steps, channels]. Its final observation has no action, so is left out."""
-    for index in range(first, data.n_episodes):
-        episode = data.episode(index)
-        rows, n_steps = getattr(episode, kind), len(episode.rewards)
-        parts = rows.values() if isinstance(rows, dict) else [rows]
-        yield np.concatenate([part[:n_steps].reshape(n_steps, -1) for part in parts], 1)
 
 
 def is_outlier(column: Array) -> Array:
@@ -92,7 +87,8 @@ def action_range(
     data: TrajectoryBuffer, wanted: Sequence[bool] | Array, names: Sequence[str] = ()
 ) -> tuple[Array, Array]:
     """The data's own bounds, for the dimensions `wanted`. A few outliers lie beyond them."""
-    channels = survey(data, "actions")
+    sample = steps.side_by_side([steps.sampled(data, _SAMPLED_STEPS).actions])
+    channels = survey(sample, lambda: steps.action_rows(data), np.zeros(sample.shape[1], bool))
     for index, values in channels.outliers.items():
         if not wanted[index]:
             continue
@@ -111,32 +107,39 @@ def action_range(
     return np.where(constant, middle, channels.low), np.where(constant, middle, channels.high)
 
 
-def survey_states(data: TrajectoryBuffer, config: RunConfig) -> Channels:
+def survey_states(data: TrajectoryBuffer, observed: Sequence[Space], config: RunConfig) -> Channels:
     """The channels as training sees them. With hindsight, the two goals share their range."""
-    channels = survey(data, "observations")
-    share_goal_range(channels.low, channels.high, data.layout, config)
+    sensors = steps.sensors(observed)
+    discrete = np.repeat([bool(x.choices) for x in sensors], [x.size for x in sensors])
+    sample = _sampled_states(data, observed)
+    channels = survey(sample, lambda: steps.sensor_rows(data, observed), discrete)
+    share_goal_range(channels.low, channels.high, observed, config)
     return channels
 
 
-def share_goal_range(low: Array, high: Array, layout: Layout, config: RunConfig) -> None:
+def share_goal_range(low: Array, high: Array, observed: Sequence[Space], config: RunConfig) -> None:
     """In place, if the run relabels goals."""
     if hindsight_of(config):
-        one, other = layout.columns[ACHIEVED], layout.columns[DESIRED]
+        one, other = _goal_channels(observed)
         for side, outermost in ((low, np.minimum), (high, np.maximum)):
             side[one] = side[other] = outermost(side[one], side[other])
 
 
 def with_channel_units(new: Checkpoint, data: TrajectoryBuffer, config: RunConfig) -> Checkpoint:
     """An untrained policy that ignores constant channels, and whose units ignore outliers."""
-    if len(new.model.state_shape) > 1 or data.layout.images:
+    model, acting = new.spec(ModelSpec), new.acting
+    observed = acting.observation_spaces(model)
+    if not len(columns := sensor_channels(observed)):
         return new
-    model, acting, channels = new.spec(ModelSpec), new.acting, survey_states(data, config)
+    channels = survey_states(data, observed, config)
     mean, std = (np.resize(x, model.state_size) for x in (acting.state_mean, acting.state_std))
-    size = len(channels.low)  # The state may end with one more value, the horizon.
-    mean[:size], std[:size] = _moments(channels, data, config)
+    numbers = ~channels.discrete
+    moments = _moments(channels, data, observed, config)
+    mean[columns[numbers]], std[columns[numbers]] = (x[numbers] for x in moments)
     acting = replace(acting, state_mean=tuple(mean), state_std=tuple(std))
     online = isinstance(config, RoundsConfig)  # Then later episodes may leave these ranges.
-    low, high = state_bounds(channels, data.layout, acting.observation_names, online=online)
+    low, high = np.full((2, model.state_size), [[-UNBOUNDED], [UNBOUNDED]])
+    low[columns], high[columns] = state_bounds(channels, observed, acting.observation_names, online)
     if not online and (high < UNBOUNDED).any():
         acting = replace(acting, state_low=tuple(low), state_high=tuple(high))
 
@@ -144,7 +147,7 @@ def with_channel_units(new: Checkpoint, data: TrajectoryBuffer, config: RunConfi
     weights = dict(new.weights)
     first = f"embed_state.{'dense.0' if model.dense else 'project'}.weight"
     weights[first] = weights[first].copy()
-    weights[first][:, np.flatnonzero(channels.constant)] = 0
+    weights[first][:, feature_columns(model)[columns[channels.constant]]] = 0
     if model.action_token and acting.action_low and acting.action_high:
         varies = np.not_equal(acting.action_low, acting.action_high)
         weights["embed_action.weight"] = weights["embed_action.weight"] * varies
@@ -152,11 +155,11 @@ def with_channel_units(new: Checkpoint, data: TrajectoryBuffer, config: RunConfi
 
 
 def state_bounds(
-    channels: Channels, layout: Layout, names: Sequence[str], online: bool = False
+    channels: Channels, observed: Sequence[Space], names: Sequence[str], online: bool = False
 ) -> tuple[Array, Array]:
     """What observations are clipped to: one value if constant. A warning names such channels."""
     if (constant := channels.constant).any():
-        listed = _listed(np.flatnonzero(constant).tolist(), layout, names)
+        listed = _listed(np.flatnonzero(constant).tolist(), observed, names)
         until = " until that changes"
         warnings.warn(
             f"the policy ignores what was constant in the data{until * online}: {listed}",
@@ -165,7 +168,7 @@ def state_bounds(
     if channels.outliers:
         warnings.warn(
             f"outliers such as {next(iter(channels.outliers.values()))[0]:g} are left out of the "
-            f"normalisation of {_listed(list(channels.outliers), layout, names)}",
+            f"normalisation of {_listed(list(channels.outliers), observed, names)}",
             stacklevel=2,
         )
     return _bounds(channels)
@@ -175,22 +178,36 @@ def with_varying_channels(
     start: Checkpoint, data: TrajectoryBuffer, config: RunConfig
 ) -> Checkpoint:
     """A trained policy that may now learn from the channels that are no longer constant."""
-    acting = start.acting
-    if len(start.model.state_shape) > 1 or not (acting.state_low and acting.state_high):
+    acting, observed = start.acting, start.acting.observation_spaces(start.model)
+    columns = sensor_channels(observed)
+    if not (len(columns) and acting.state_low and acting.state_high):
         return start
-    channels = survey_states(data, config)
+    channels = survey_states(data, observed, config)
     names = "state_mean", "state_std", "state_low", "state_high"
     units = np.array([np.resize(getattr(acting, name), start.model.state_size) for name in names])
-    new = np.array([*_moments(channels, data, config), *_bounds(channels)])
-    freed = np.flatnonzero((units[2] == units[3])[: new.shape[1]] & ~channels.constant)
-    units[:, freed] = new[:, freed]  # Their weights are zero, so this changes no action.
+    new = np.array([*_moments(channels, data, observed, config), *_bounds(channels)])
+    freed = (units[2] == units[3])[columns] & ~channels.constant
+    units[:, columns[freed]] = new[:, freed]  # Their weights are zero, so this changes no action.
     changes: dict[str, Any] = dict(zip(names, units, strict=True))
     return replace(start, acting=replace(acting, **changes))
 
 
-def _moments(channels: Channels, data: TrajectoryBuffer, config: RunConfig) -> tuple[Array, Array]:
-    """The mean and the standard deviation to normalise by."""
-    mean, std = (np.array(x, float) for x in data.normalization[:2])
+def _sampled_states(data: TrajectoryBuffer, observed: Sequence[Space]) -> Array:
+    """[steps, channels]"""
+    sample = steps.sampled(data, _SAMPLED_STEPS).observations
+    return steps.side_by_side([sample]).take(sensor_channels(observed), 1)
+
+
+def _goal_channels(observed: Sequence[Space]) -> tuple[slice, slice]:
+    channels = {space.name: own for space, own in with_columns(steps.sensors(observed))}
+    return channels[ACHIEVED], channels[DESIRED]
+
+
+def _moments(
+    channels: Channels, data: TrajectoryBuffer, observed: Sequence[Space], config: RunConfig
+) -> tuple[Array, Array]:
+    """The mean and the standard deviation to normalise each channel by."""
+    mean, std = (np.array(x, float)[sensor_channels(observed)] for x in data.normalization[:2])
     constant, tiny = channels.constant, _is_tiny(channels)
     mean[constant] = channels.middle[constant]
     std[constant] = np.maximum(abs(mean[constant]), 1)
@@ -198,8 +215,7 @@ def _moments(channels: Channels, data: TrajectoryBuffer, config: RunConfig) -> t
     for index, moments in channels.moments.items():
         mean[index], std[index] = moments
     if hindsight_of(config):  # Both goals get the same units, as one replaces the other.
-        one, other = data.layout.columns[ACHIEVED], data.layout.columns[DESIRED]
-        seen = data.sample(_SAMPLED_STEPS, 1, normalize=False, seed=0).observations[:, 0]
+        (one, other), seen = _goal_channels(observed), _sampled_states(data, observed)
         both = np.concatenate([seen[:, one], seen[:, other]], dtype=float)
         usual = ~np.apply_along_axis(is_outlier, 0, both)
         spread = np.where(constant[one], 0, both.std(0, where=usual))
@@ -238,20 +254,20 @@ def _within_rounding(low: Array, high: Array) -> Array:
 
 def _is_tiny(channels: Channels) -> Array:
     size = np.maximum(abs(channels.middle), 1)
-    return (channels.high - channels.low < _TINY * size) & ~channels.constant
+    return (channels.high - channels.low < _TINY * size) & ~(channels.constant | channels.discrete)
 
 
-def _listed(indices: list[int], layout: Layout, names: Sequence[str]) -> str:
-    listed = [names[index] for index in indices] if names else _default_names(indices, layout)
+def _listed(indices: list[int], observed: Sequence[Space], names: Sequence[str]) -> str:
+    listed = [names[index] for index in indices] if names else _default_names(indices, observed)
     return ", ".join(listed[:_MOST_NAMED]) + ", ..." * (len(listed) > _MOST_NAMED)
 
 
-def _default_names(indices: list[int], layout: Layout) -> list[str]:
+def _default_names(indices: list[int], observed: Sequence[Space]) -> list[str]:
     """Names the channels at these sorted indices, as in obs[2:5] or obs['arm'][0]."""
     names = []
-    for key, columns in (layout.columns or {"": slice(0, layout.frame_size)}).items():
+    for space, columns in with_columns(steps.sensors(observed)):
         own = np.array([i - columns.start for i in indices if columns.start <= i < columns.stop])
         for run in np.split(own, np.flatnonzero(np.diff(own) > 1) + 1) if len(own) else ():
             where = f"{run[0]}:{run[-1] + 1}" if len(run) > 1 else run[0]
-            names.append(f"obs[{key!r}][{where}]" if key else f"obs[{where}]")
+            names.append(f"obs[{space.name!r}][{where}]" if space.name else f"obs[{where}]")
     return names

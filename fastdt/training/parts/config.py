@@ -17,8 +17,11 @@ from fastdt.data.batches import Hindsight, RewardRule, Strategy
 from fastdt.spec import Activation, Attention
 
 Model = Literal["decision", "trajectory"]
+# As a flag, each of these lists is text with commas.
 Names = tuple[str, ...] | None
+Numbers = tuple[float, ...] | None
 NAME_SETTINGS = "observation_names", "action_names"
+LIMIT_SETTINGS = "action_low", "action_high"
 
 
 class Limit(NamedTuple):
@@ -76,7 +79,10 @@ class RunConfig(PlainData):
             for name, annotation in inspect.get_annotations(group).items():
                 if hasattr(annotation, "__metadata__"):
                     kind, *others = get_args(annotation)
-                    yield name, (str | None if kind == Names else kind, *others)  # as a flag
+                    yield (
+                        name,
+                        (str | None if kind in (Names, Numbers) else kind, *others),
+                    )  # as a flag
 
     @classmethod
     def check_names(cls, settings: Mapping[str, Any]) -> None:
@@ -113,7 +119,22 @@ class DatasetConfig(RunConfig):
     max_episode_steps: Setting[int | None, "For datasets that do not mark time-outs."] = None
     discrete: Setting[bool | None, "By default, actions are if they are single integers."] = None
     rename: dict[str, Any] = field(default_factory=dict)  # of the data's arrays; "" leaves one out
+    # `TrajectoryBuffer.load` documents these, and their flags are those of `fastdt inspect`.
+    observations: tuple[str, ...] | None = None
+    actions: tuple[str, ...] | None = None
+    rewards: str | None = None
+    success: str | None = None
+    episode: str | None = None
+    rate: float | None = None
+    image_size: tuple[int, ...] | None = None
+    action_low: Setting[Numbers, "A continuous action's limits: one, or one a dimension."] = None
+    action_high: Setting[Numbers, "By default, the environment's or the data's."] = None
     best_fraction: Setting[float, "Keep this share of steps, best first.", POSITIVE_SHARE] = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.action_low is None) != (self.action_high is None):
+            raise ValueError("action_low and action_high must be given together")
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import numpy as np
 from fastdt.checkpoint import Checkpoint
 from fastdt.data import TrajectoryBuffer
 from fastdt.data.arrays import Array
-from fastdt.training.parts.config import RunConfig
+from fastdt.training.parts.config import LIMIT_SETTINGS, RunConfig
 
 if TYPE_CHECKING:
     from fastdt.envs import Envs
@@ -74,12 +74,32 @@ def to_store(config: RunConfig, data: TrajectoryBuffer) -> dict[str, Any]:
     return {"env_id": data.environment.env_id, "env_options": data.environment.env_options}
 
 
-def action_bounds(data: TrajectoryBuffer, envs: "Envs | None") -> Array:
+def action_bounds(data: TrajectoryBuffer, envs: "Envs | None", config: RunConfig) -> Array:
     """[2, action size]: the lows and the highs, which are infinite where none is known."""
+    bounds, given = _stated_bounds(data, envs), config.given()
+    if "action_low" not in given:
+        return bounds
+    size = bounds.shape[1]
+    for name in LIMIT_SETTINGS:
+        if len(given[name]) not in (1, size):
+            raise ValueError(f"{name} has {len(given[name])} values, but an action has {size}")
+    limits = np.array([np.resize(given[name], size) for name in LIMIT_SETTINGS])
+    if (limits[0] > limits[1]).any():
+        raise ValueError("action_low must not exceed action_high")
+    low, high = limits.astype(np.float32)  # as an environment holds them
+    if envs and ((low < bounds[0]) | (high > bounds[1])).any():
+        raise ValueError(
+            f"action_low and action_high reach beyond the environment's limits, "
+            f"{bounds[0]} to {bounds[1]}"
+        )
+    return limits
+
+
+def _stated_bounds(data: TrajectoryBuffer, envs: "Envs | None") -> Array:
     bounds = np.full((2, data.layout.action_size), [[-np.inf], [np.inf]])
     space: Any = envs.action_space if envs else None
-    if hasattr(space, "low") and space.shape == bounds.shape[1:]:
-        return np.array([space.low, space.high], float)
+    if hasattr(space, "low") and space.low.size == bounds.shape[1]:
+        return np.array([space.low.ravel(), space.high.ravel()], float)
     if data.environment.action_low:
         stated = np.array([data.environment.action_low, data.environment.action_high], float)
         return np.where(np.isnan(stated), bounds, stated)

@@ -1,6 +1,6 @@
 """What the methods that relabel goals share: their checks, their rule and their target."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,8 +8,9 @@ import numpy as np
 from fastdt.checkpoint import Checkpoint
 from fastdt.data import TrajectoryBuffer
 from fastdt.data.arrays import Array
-from fastdt.spec import Shape
+from fastdt.spec import Space
 from fastdt.training.parts.config import GoalConfig, hindsight_of
+from fastdt.training.parts.steps import affordable
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 _SAMPLED_STEPS = 4096
@@ -18,15 +19,21 @@ _MOST_MISMATCHES = (
 )
 
 
-def check_env_has_goals(space: object, env: str | None) -> None:
-    parts = space if isinstance(space, Mapping) else {}  # Gymnasium's Dict is a Mapping.
-    _check_has_goals({key: part.shape or () for key, part in parts.items()}, str(env))
+def check_has_goals(observed: Sequence[Space], owner: str) -> None:
+    shapes = {space.name: space.shape for space in observed if space.kind != "image"}
+    if ACHIEVED not in shapes or shapes[ACHIEVED] != shapes.get(DESIRED):
+        raise ValueError(
+            f"{owner} has no goals: its observations must be dicts with "
+            f"{ACHIEVED!r} and {DESIRED!r}, of one shape, which are not images"
+        )
 
 
 def check_rule_fits(data: TrajectoryBuffer, config: GoalConfig) -> None:
     """Relabelling by another rule than the environment's would quietly teach another task."""
-    _check_has_goals({key.name: key.shape for key in data.layout.observation_keys}, "the dataset")
-    steps = data.sample_transitions(_SAMPLED_STEPS, normalize=False, seed=0)
+    check_has_goals(data.layout.observation_spaces, "the dataset")
+    if not data.has_rewards:  # Then only actions are cloned, and no rule matters.
+        return
+    steps = data.sample_transitions(affordable(data, _SAMPLED_STEPS), normalize=False, seed=0)
     columns = data.layout.columns
     gaps = steps.next_observations[:, columns[ACHIEVED]] - steps.observations[:, columns[DESIRED]]
     distances = np.linalg.norm(gaps, axis=1)
@@ -50,9 +57,8 @@ def check_rule_fits(data: TrajectoryBuffer, config: GoalConfig) -> None:
 
 def relabelled_returns(data: TrajectoryBuffer, config: GoalConfig) -> Array:
     """A sample of the returns-to-go that training will see."""
-    windows = data.sample(
-        _SAMPLED_STEPS, 1, normalize=False, hindsight=hindsight_of(config), seed=0
-    )
+    count = affordable(data, _SAMPLED_STEPS)
+    windows = data.sample(count, 1, normalize=False, hindsight=hindsight_of(config), seed=0)
     return windows.returns_to_go.astype(float)
 
 
@@ -67,11 +73,3 @@ def with_relabelled_target(
     if "target_return" not in config.given() and start.model.return_token:
         acting = replace(acting, target_return=float(np.quantile(returns, 0.9)))
     return replace(start, acting=acting)
-
-
-def _check_has_goals(shapes: Mapping[str, Shape], owner: str) -> None:
-    if ACHIEVED not in shapes or shapes[ACHIEVED] != shapes.get(DESIRED):
-        raise ValueError(
-            f"{owner} has no goals: its observations must be dicts with "
-            f"{ACHIEVED!r} and {DESIRED!r}, of one shape"
-        )

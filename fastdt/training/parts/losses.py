@@ -8,27 +8,30 @@ from torch import Tensor
 from torch.nn import functional
 
 from fastdt.models import DecisionTransformer
+from fastdt.models.choices import Choices
 from fastdt.spec import Head
 
 _INSIDE = 1 - 1e-6  # An action on the bound has no likelihood under a squashed Gaussian.
 
 
-def action_loss(head: Head, outputs: Tensor, actions: Tensor) -> Tensor:
+def action_loss(head: Head, outputs: Tensor, actions: Tensor, choices: Choices) -> Tensor:
     """[..., n_outputs] and [..., n_actions] -> [...]
 
     It is the negative log-probability if the head is a distribution, or else the squared error.
+    The values of a discrete action are independent, so theirs add up.
     """
     if head == "categorical":
-        return -(outputs.log_softmax(-1) * actions).sum(-1)
+        return -(choices.log_softmax(outputs) * actions).sum(-1)
     if head == "gaussian":
         return -_squashed_log_density(outputs, actions.clamp(-_INSIDE, _INSIDE).atanh())
     return ((outputs.tanh() if head == "tanh" else outputs) - actions).square().mean(-1)
 
 
-def entropy(head: Head, outputs: Tensor, seed: int) -> Tensor:
+def entropy(head: Head, outputs: Tensor, choices: Choices, seed: int) -> Tensor:
     """[..., n_outputs] -> [...]. A squashed Gaussian's is estimated from one draw."""
     if head == "categorical":
-        return action_loss(head, outputs, outputs.softmax(-1))
+        chances = [part.softmax(-1) for part in outputs.split(list(choices.counts), -1)]
+        return action_loss(head, outputs, torch.cat(chances, -1), choices)
     mean, log_std = _gaussian(outputs)
     noise = torch.randn(mean.shape, generator=torch.Generator().manual_seed(seed)).to(mean)
     return -_squashed_log_density(outputs, mean + log_std.exp() * noise)

@@ -19,7 +19,7 @@ from fastdt.envs.rollout import Agent, RandomAgent
 from fastdt.models import DecisionTransformer
 from fastdt.policy import Policy
 from fastdt.spec import ActingSpec, ModelSpec
-from fastdt.training.parts import channels, specs
+from fastdt.training.parts import channels, spaces, specs
 from fastdt.training.parts.batches import ToModelUnits
 from fastdt.training.parts.config import OffPolicyConfig, hindsight_of
 from fastdt.training.parts.fused_model import fuse
@@ -157,7 +157,8 @@ class OffPolicy[Config: OffPolicyConfig](OnlineLearner):
         now, actions, rewards, following, terminated, _, horizons = (
             torch.as_tensor(x, device=self._device) for x in drawn
         )
-        states, actions = self._units.states(now, horizons), self._units.actions(actions)
+        states = self._units.states(now, horizons)
+        actions = self._units.actions(actions, horizons.shape)
         next_states = self._units.states(following, horizons - 1)
         return TransitionBatch(states, actions, rewards, next_states, terminated, horizons)
 
@@ -195,8 +196,9 @@ class ActorCritic[Config: OffPolicyConfig](OffPolicy[Config]):
 
 
 def critic_spec(policy: ModelSpec, n_outputs: int) -> ModelSpec:
-    n_inputs = policy.state_size + policy.n_actions
-    return replace(policy, state_shape=(n_inputs,), n_actions=n_outputs, head="linear")
+    return replace(
+        spaces.with_more_values(policy, policy.n_actions), n_actions=n_outputs, head="linear"
+    )
 
 
 def run_actor_critic(
@@ -216,7 +218,7 @@ class _NoisyAgent:
 
     def act(self, *args: Any, **keywords: Any) -> Array:
         actions, space, config = self._policy.act(*args, **keywords), self._space, self._config
-        if actions.ndim > 1:
+        if actions.dtype.kind == "f":
             noise = self._rng.normal(0, config.noise * (space.high - space.low) / 2, actions.shape)
             actions = (actions + noise).clip(space.low, space.high).astype(np.float32)
         replaced = self._rng.random(len(actions)) < config.random_actions

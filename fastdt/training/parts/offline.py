@@ -3,30 +3,49 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastdt.checkpoint import Checkpoint
 from fastdt.data import TrajectoryBuffer
 from fastdt.data.loading import Source
 from fastdt.spec import ActingSpec, ModelSpec
-from fastdt.training.parts import data_range, environment, goals, specs
+from fastdt.training.parts import data_range, environment, goals, matching, specs
 from fastdt.training.parts.config import DatasetConfig
 from fastdt.training.run.learner import Setup
+
+# The settings that `TrajectoryBuffer.load` takes under the same name.
+_READING = (
+    *("max_episode_steps", "discrete", "observations", "actions", "rewards", "success"),
+    *("episode", "rate", "image_size"),
+)
+
+
+class Dataset(NamedTuple):
+    """A reward function comes with the data, since a run's settings are stored in files."""
+
+    source: Source | TrajectoryBuffer
+    reward_function: Callable[..., Any] | None = None
 
 
 def begin(
     setup: Setup[Any],
-    dataset: Source | TrajectoryBuffer,
+    dataset: Dataset,
     start: Checkpoint | None,
     new_policy: Callable[[ModelSpec, ActingSpec, TrajectoryBuffer], Checkpoint],
+    without_rewards: str,
 ) -> tuple[Checkpoint, TrajectoryBuffer]:
     """The policy to train and the episodes to train it on, checked against the environment.
 
     The config has the groups `DatasetConfig` and `GoalConfig`. If there is no policy to `start`
-    from, `new_policy` makes one from the specs that the data call for.
+    from, `new_policy` makes one from the specs that the data call for. If the policy needs
+    rewards, `without_rewards` says how to train one that does not.
     """
     config = environment.with_policy_options(setup.config, start)
     data = read(dataset, config)
+    if without_rewards:
+        require_rewards(data, "this model", without_rewards)
+    if config.best_fraction < 1:
+        require_rewards(data, "best_fraction", "leave it out")
     setup.resumed(data)
     if config.hindsight:
         setup.cleanup.enter_context(undiscounted(data, delayed_rewards=False))
@@ -44,32 +63,38 @@ def begin(
             start = new_policy(*specs.derive_specs(data, envs, config), data)
         if config.hindsight:
             start = goals.with_relabelled_target(start, data, config)
-        specs.check_data_fits(data, start.model, start.acting)
+        matching.check_data_fits(data, start)
         if envs:
             environment.check_fits(start, envs, f"the dataset does not fit {config.env}")
-        specs.check_actions_fit(data, start, envs)
+        specs.check_actions_fit(data, start, envs, config)
     if config.best_fraction < 1:
         data = data.best(config.best_fraction)
     return data_range.storing(start, data_range.surveyed(start, data, config)), data
 
 
-def read(dataset: Source | TrajectoryBuffer, config: DatasetConfig) -> TrajectoryBuffer:
-    options: dict[str, Any] = {
-        "max_steps": config.data_steps,
-        "max_episode_steps": config.max_episode_steps,
-        "discrete": config.discrete,
+def read(dataset: Dataset, config: DatasetConfig) -> TrajectoryBuffer:
+    options: dict[str, Any] = {name: getattr(config, name) for name in _READING} | {
+        "data_steps": config.data_steps,
+        "rewards": dataset.reward_function or config.rewards,
         "rename": {name: new or None for name, new in config.rename.items()} or None,
     }
-    if not isinstance(dataset, TrajectoryBuffer):
-        limit = environment.time_limit(config)
-        return TrajectoryBuffer.load(dataset, env_time_limit=limit, **options)
-    if any(value is not None for value in options.values()):
-        raise ValueError(
-            "data_steps, max_episode_steps, discrete and rename are for files, not buffers"
-        )
-    if dataset.n_episodes == 0:
+    given = {name: value for name, value in options.items() if value is not None}
+    if not isinstance(source := dataset.source, TrajectoryBuffer):
+        steps, limit = given.pop("data_steps", None), environment.time_limit(config)
+        return TrajectoryBuffer.load(source, max_steps=steps, env_time_limit=limit, **given)
+    if given:
+        raise ValueError(f"{min(given)} is for files, not buffers")
+    if source.n_episodes == 0:
         raise ValueError("the buffer holds no finished episode")
-    return dataset
+    return source
+
+
+def require_rewards(data: TrajectoryBuffer, needed_by: str, otherwise: str) -> None:
+    if not data.has_rewards:
+        raise ValueError(
+            f"{needed_by} needs rewards, but the dataset has none. Name a column that marks "
+            f"success (--success), give a reward function (rewards= in Python), or {otherwise}"
+        )
 
 
 @contextmanager

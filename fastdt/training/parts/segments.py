@@ -39,11 +39,10 @@ class RolloutBatch:
         episodes = [data.episode(index) for index in range(data.n_episodes)]
         parts = (as_parts("observations", each.observations) for each in episodes)
         self._observations = np.concatenate([data.layout.encode_observations(x) for x in parts])
-        actions, rewards = (
+        self._actions, rewards = (
             np.insert(np.concatenate(column), self.lengths.cumsum(), 0, axis=0)
             for column in ([x.actions for x in episodes], [x.rewards for x in episodes])
         )
-        self._actions = actions.astype(np.int64) if data.layout.discrete else actions
         self.rewards: Array = rewards
 
     def segments(
@@ -73,7 +72,7 @@ class RolloutBatch:
             timesteps = self._tensor(steps).expand(indices.shape)
             zeros = torch.zeros(indices.shape, device=self._device)  # no horizon, and no return
             states = self._units.states(self._tensor(self._observations[indices]), zeros)
-            actions = self._units.actions(self._tensor(self._actions[indices]))
+            actions = self._units.actions(self._tensor(self._actions[indices]), zeros.shape)
             embedded, _ = model.embed(zeros, states, actions, timesteps)
             features, memory = model.extend(embedded, timesteps[:, 0], memory)
             masks = (self._tensor(steps < x[:, None]) for x in (counts, self.lengths[episodes]))

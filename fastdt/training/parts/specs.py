@@ -12,20 +12,18 @@ from fastdt._util.memory import check_fits_in_memory
 from fastdt.checkpoint import Checkpoint
 from fastdt.data import TrajectoryBuffer
 from fastdt.data.arrays import Array
-from fastdt.data.layout import Layout
 from fastdt.models import DecisionTransformer
-from fastdt.spec import ATARI_CONVS, ATARI_EMBEDDING, ActingSpec, ConvLayer, ModelSpec, PolicySpec
-from fastdt.training.parts import channels, environment
-from fastdt.training.parts.config import NAME_SETTINGS, RunConfig, field_names
+from fastdt.spec import ATARI_EMBEDDING, ActingSpec, ModelSpec, PolicySpec, Space
+from fastdt.spec.spaces import sensor_channels
+from fastdt.training.parts import channels, environment, matching, spaces, steps
+from fastdt.training.parts.config import LIMIT_SETTINGS, NAME_SETTINGS, RunConfig, field_names
 
 if TYPE_CHECKING:
     from fastdt.envs import Envs
 
 _ACTING_SETTINGS = "delayed_rewards", "return_scale", "target_return", "sample", *NAME_SETTINGS
-_SMALLEST_ATARI_SIDE = 36
 # The bounds may clip this share of a dimension's actions. A Gaussian policy can exceed a half.
 _MOST_CLIPPED = 0.75
-_SAMPLED_PIXELS = 2**25
 _MOST_TIMESTEPS = 2**15  # more than an Atari episode may last
 
 
@@ -35,11 +33,12 @@ def derive_specs(
     """`fixed` holds the values of the settings that the method does not leave to its users."""
     given = config.given() | fixed
     cloning, atari = given.get("behavior_cloning"), given.get("architecture") == "atari"
-    layout, episodes, space = data.layout, data.episodes, envs.action_space if envs else None
-    model: dict[str, Any] = {
-        "state_shape": layout.observation_shape,
-        "convs": _convs_for(layout),
-        "n_actions": layout.action_size,
+    observed, action = matching.observation_spaces(data, envs), matching.action_space(data, envs)
+    if (head := given.get("head")) and (head == "categorical") != bool(action.all_choices):
+        raise ValueError(f"a {head} head cannot give the actions {action}")
+    model, acting = spaces.spec_fields(observed, action, data, centre_images=not atari)
+    episodes = data.episodes
+    model |= {
         "n_timesteps": min(int(episodes.lengths.max()), _MOST_TIMESTEPS),
         "return_token": not cloning,
     }
@@ -47,34 +46,26 @@ def derive_specs(
         model |= ATARI_EMBEDDING
     if given.get("span_ramp"):
         model["attention"] = "sliding"
-    mean, std, _ = data.normalization
-    if layout.images and not atari:
-        mean, std = _image_statistics(data)
-    acting: dict[str, Any] = {
-        "state_mean": _compact(mean),
-        "state_std": _compact(std),
-        "observation_keys": layout.observation_keys,
+    acting |= {
         "return_scale": typical_size(episodes.returns),
-        "target_return": None if cloning else float(episodes.returns.max()),
-        "dataset_best_return": float(episodes.returns.max()),
+        "target_return": None if cloning else _best_return(data),
+        "dataset_best_return": _best_return(data),
         "delayed_rewards": data.delayed_rewards,
         **environment.to_store(config, data),
+        **_dataset_names(data, observed, action),
     }
-    if layout.discrete:
-        n_choices = getattr(space, "n", data.environment.n_choices)
-        n_choices = n_choices or channels.action_range(data, [True])[1][0] + 1
-        model |= {"head": "categorical", "n_actions": int(n_choices)}
-    else:
-        acting |= action_units(data, envs, config.action_names or ())
     model_settings, acting_settings = _spec_settings(given)
-    return ModelSpec(**model | model_settings), ActingSpec(**acting | acting_settings)
+    acting |= acting_settings
+    if not action.all_choices:
+        acting |= action_units(data, envs, config, acting.get("action_names", ()))
+    return ModelSpec(**model | model_settings), ActingSpec(**acting)
 
 
 def action_units(
-    data: TrajectoryBuffer, envs: "Envs | None", names: Sequence[str]
+    data: TrajectoryBuffer, envs: "Envs | None", config: RunConfig, names: Sequence[str]
 ) -> dict[str, Any]:
-    """Maps [-1, 1] to the environment's bounds, or to the data's where it has none."""
-    lowest, highest = environment.action_bounds(data, envs)
+    """Maps [-1, 1] to the action's limits, or to the data's where it has none."""
+    lowest, highest = environment.action_bounds(data, envs, config)
     unbounded = highest - lowest >= 2e9  # Some environments use a large number for infinity.
     if unbounded.any():
         low, high = channels.action_range(data, unbounded, names)
@@ -96,11 +87,11 @@ def with_horizon(
     model: ModelSpec, acting: ActingSpec, horizon: int, scale: float
 ) -> tuple[ModelSpec, ActingSpec]:
     """The state gets one more value: the steps left, over `scale`."""
-    if model.convs:
-        raise ValueError("this method needs observations that are vectors or dicts, not images")
+    if model.convs:  # The state becomes flat, so its shape no longer gives the image's.
+        acting = dataclasses.replace(acting, observation_keys=acting.observation_spaces(model))
     mean, std = (np.resize(x, model.state_size) for x in (acting.state_mean, acting.state_std))
     return (
-        dataclasses.replace(model, state_shape=(model.state_size + 1,)),
+        spaces.with_more_values(model, 1),
         dataclasses.replace(
             acting, state_mean=(*mean, 0), state_std=(*std, scale), horizon=horizon
         ),
@@ -112,7 +103,8 @@ def adapt(start: Checkpoint, data: TrajectoryBuffer, config: RunConfig) -> Check
     if isinstance(start.model, ModelSpec) and start.model.lstm:
         raise ValueError("the model's LSTM reads whole episodes, so windows cannot train it")
     model, acting = _spec_settings(given := config.given())
-    acting["dataset_best_return"] = best = float(data.episodes.returns.max())
+    acting["dataset_best_return"] = best = _best_return(data)
+    acting |= {name: given[name] for name in LIMIT_SETTINGS if name in given}
     if config.env or not start.acting.env_id:
         acting |= environment.to_store(config, data)
     if start.model.return_token:
@@ -133,42 +125,25 @@ def adapt(start: Checkpoint, data: TrajectoryBuffer, config: RunConfig) -> Check
     )
 
 
-def check_data_fits(data: TrajectoryBuffer, model: PolicySpec, acting: ActingSpec) -> None:
-    layout = data.layout
-    held, read = (
-        {key.name: key.shape for key in keys} if keys else shape
-        for keys, shape in (
-            (layout.observation_keys, layout.observation_shape),
-            (acting.observation_keys, acting.observation_shape(model)),
-        )
-    )
-    if layout.observation_keys != acting.observation_keys or held != read:
-        raise ValueError(f"the dataset's observations are {held}, but the model reads {read}")
-    if layout.discrete != (model.head == "categorical"):
-        kind = "discrete" if layout.discrete else "continuous"
-        raise ValueError(f"the dataset's actions are {kind}, which a {model.head} head is not")
-    if layout.discrete and (highest := int(data.action_range[1][0])) >= model.n_actions:
-        raise ValueError(
-            f"the dataset holds action {highest}, but there are only {model.n_actions} choices"
-        )
-    if not layout.discrete and layout.action_size != model.n_actions:
-        raise ValueError(
-            f"the dataset's actions have {layout.action_size} values, "
-            f"but the model's {model.n_actions}"
-        )
-
-
-def check_actions_fit(data: TrajectoryBuffer, start: Checkpoint, envs: "Envs | None") -> None:
+def check_actions_fit(
+    data: TrajectoryBuffer, start: Checkpoint, envs: "Envs | None", config: RunConfig
+) -> None:
     """Training clips its labels, so this refuses actions that the environment did not clip."""
-    if data.layout.discrete:
+    acting = start.acting
+    if start.model.head == "categorical":
+        if config.given().keys() & LIMIT_SETTINGS:
+            raise ValueError(
+                "action_low and action_high are for continuous actions, "
+                f"but these are {acting.action_space_for(start.model)}"
+            )
         return
-    actions, acting = data.sample(4096, 1, normalize=False, seed=0).actions[:, 0], start.acting
+    actions = steps.side_by_side([steps.sampled(data, 4096).actions])
     outliers = np.apply_along_axis(channels.is_outlier, 0, actions)
     actions = np.where(outliers, np.median(actions, 0), actions)
-    low, high = environment.action_bounds(data, envs)
+    low, high = environment.action_bounds(data, envs, config)
     if (share := ((actions < low) | (actions > high)).mean(0).max()) > _MOST_CLIPPED:
         raise ValueError(
-            f"{share:.0%} of the dataset's actions lie outside the environment's bounds, "
+            f"{share:.0%} of the dataset's actions lie outside their limits, "
             f"{low} to {high}, so they seem to be in other units"
         )
     actions = actions.clip(low, high)
@@ -181,7 +156,7 @@ def check_actions_fit(data: TrajectoryBuffer, start: Checkpoint, envs: "Envs | N
         raise ValueError(
             f"the starting checkpoint can act only from {low} to {high}, but the dataset's actions "
             f"reach from {actions.min(0)} to {actions.max(0)}. If the environment clips them, "
-            "name it (--env)"
+            "name it (--env) or give its limits (--action-low, --action-high)"
         )
 
 
@@ -197,33 +172,21 @@ def initialized(model: ModelSpec, acting: ActingSpec, seed: int) -> Checkpoint:
     return Checkpoint(model, acting, DecisionTransformer(model).unchecked_weights())
 
 
-def _image_statistics(data: TrajectoryBuffer) -> tuple[Array, Array]:
-    """The mean image, and one spread for all pixels: a still background then reads as zero."""
-    size = math.prod(data.layout.observation_shape)
-    count = min(max(_SAMPLED_PIXELS // size, 16), 4096)
-    images = data.sample(count, 1, normalize=False, seed=0).observations.reshape(count, size)
-    spread = math.sqrt(images.var(0, dtype=np.float32).mean())
-    return images.mean(0).round(), np.array([max(spread, 1)])
+def _best_return(data: TrajectoryBuffer) -> float | None:
+    return float(data.episodes.returns.max()) if data.has_rewards else None
 
 
-def _convs_for(layout: Layout) -> tuple[ConvLayer, ...]:
-    shape = layout.observation_shape
-    if len(shape) == 1:
-        return ()
-    if len(shape) != 3 or shape[2] <= 4 < min(shape[:2]):
-        raise ValueError(
-            "observations must be vectors, dicts or [channels, height, width] images, "
-            f"but the dataset's have shape {shape}"
-        )
-    side = min(shape[1:])
-    return ATARI_CONVS if side >= _SMALLEST_ATARI_SIDE else (ConvLayer(32, min(side, 3), 1),)
+def _dataset_names(
+    data: TrajectoryBuffer, observed: Sequence[Space], action: Space
+) -> dict[str, Sequence[str]]:
+    """Those that still fit, since the environment's spaces may have replaced the dataset's."""
+    names = {"observation_names": data.observation_names, "action_names": data.action_names}
+    n_action_names = sum(action.choices) if action.choices and not action.shape else action.size
+    counts = len(sensor_channels(observed)), n_action_names
+    return {x: names[x] for x, count in zip(names, counts, strict=True) if len(names[x]) == count}
 
 
 def _spec_settings(given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The settings that are fields of the model's spec, and those of the acting spec."""
     model = {name: given[name] for name in field_names(ModelSpec) if name in given}
     return model, {name: given[name] for name in _ACTING_SETTINGS if name in given}
-
-
-def _compact(values: Array) -> Array:
-    return values[:1] if (values == values[0]).all() else values

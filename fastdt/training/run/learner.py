@@ -83,6 +83,8 @@ class Setup[Config: RunConfig]:
         expected = self.data_fingerprint
         if dataset is not None and self.saved.sampled_fingerprint:
             expected = _sampled_fingerprint(dataset)
+        elif dataset is not None and self.saved.data_fingerprint != expected:
+            expected = fingerprint(dataset, as_floats=True)
         if self.saved.data_fingerprint != expected:
             raise ValueError(
                 "the run began on other data. To go on with this, start a new one from its policy"
@@ -100,8 +102,11 @@ def add_prefix[T](named: Mapping[str, T], prefix: str) -> dict[str, T]:
     return {prefix + name: x for name, x in named.items()}
 
 
-def fingerprint(data: TrajectoryBuffer) -> str:
-    """A hash of every step."""
+def fingerprint(data: TrajectoryBuffer, as_floats: bool = False) -> str:
+    """A hash of every step.
+
+    Older runs hashed a dict's images and an action of several integers `as_floats`.
+    """
     digest = hashlib.sha256(data.episodes.lengths.tobytes() + data.episodes.terminated.tobytes())
     for index in range(data.n_episodes):
         observations, actions, rewards, _ = data.episode(index)
@@ -109,6 +114,10 @@ def fingerprint(data: TrajectoryBuffer) -> str:
         if isinstance(observations, np.ndarray) and (stack := data.layout.frame_stack) > 1:
             stacks = observations.reshape(len(observations), stack, -1)
             parts = [stacks[0], stacks[1:, -1]]  # each frame once
+        if as_floats and isinstance(observations, dict):
+            parts = [part.astype(np.float32) for part in parts]
+        if as_floats and data.layout.action_size > 1:
+            actions = actions.astype(np.float32)
         for array in (*parts, actions, rewards):
             digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()

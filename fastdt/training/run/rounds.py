@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box, Dict, Discrete
+from gymnasium.spaces import Box
 from torch import Tensor
 
 from fastdt._buffer import MAX_STEPS
@@ -22,9 +22,10 @@ from fastdt.envs import Envs, make_envs, rollout
 from fastdt.envs.rollout import Agent, RandomAgent
 from fastdt.policy import Policy
 from fastdt.spec import UNBOUNDED
+from fastdt.spec.spaces import action_space_of, spaces_of
 from fastdt.training.parts import data_range
 from fastdt.training.parts.config import ReplayConfig, RoundsConfig, ScratchConfig, hindsight_of
-from fastdt.training.parts.goals import check_env_has_goals
+from fastdt.training.parts.goals import check_has_goals
 from fastdt.training.run.learner import Learner, Setup
 
 _MOST_ENVS = 64
@@ -106,10 +107,10 @@ class Rounds(Learner):
         self._config: RoundsConfig = setup.config
         self._env_steps, self._explored_return = env_steps, np.nan
         self._policy: Policy | None = None
+        policy = setup.saved.checkpoint if setup.saved else learner.checkpoint()
+        self._observed = policy.acting.observation_spaces(policy.model)
         # Of every step that the buffer has held. [2, channels], or None for images.
-        self._data_range = (
-            data_range.stored(setup.saved.checkpoint) if setup.saved else self._survey()
-        )
+        self._data_range = data_range.stored(policy) if setup.saved else self._survey()
 
     def update(self, step: int) -> dict[str, float]:
         if self._config.episodes_per_round and step % self._config.updates_per_round == 0:
@@ -129,7 +130,9 @@ class Rounds(Learner):
             agent = learner.explore(self._refreshed(envs.num_envs, draw_seed(rng)), rng)
             n_steps, earned = play(agent, envs, episodes, learner.data)
         if self._data_range is not None:
-            self._data_range = data_range.widened(self._data_range, learner.data, episodes, config)
+            self._data_range = data_range.widened(
+                self._data_range, learner.data, episodes, self._observed, config
+            )
         if ranked:
             learner.data = learner.data.best(
                 max_episodes=ranked.buffer_episodes, capacity=config.buffer_steps
@@ -180,7 +183,7 @@ class Rounds(Learner):
 
 
 def random_episodes(
-    config: ScratchConfig, check: Callable[[Envs], None] = lambda _: None, images: bool = False
+    config: ScratchConfig, check: Callable[[Envs], None] = lambda _: None
 ) -> tuple[TrajectoryBuffer, Envs, int]:
     """Plays the random episodes from which a method with no data takes its shapes and units.
 
@@ -189,42 +192,24 @@ def random_episodes(
     """
     rng = np.random.default_rng([config.seed, 0, _RANDOM_EPISODE_SEEDS])
     with open_envs(config, config.random_episodes, rng) as envs:
+        if not (observed := spaces_of(envs.observation_space)):
+            raise ValueError(f"observations must hold numbers, but are {envs.observation_space}")
         if hindsight_of(config):
-            check_env_has_goals(envs.observation_space, config.env)
-        check(envs)
-        _check_observations(envs, images)
+            check_has_goals(observed, str(config.env))
         _check_actions(envs)
+        check(envs)
         data = TrajectoryBuffer(
             config.buffer_steps,
             max_episodes=config.given().get("buffer_episodes", _DEFAULT_BUFFER_EPISODES),
-            discrete=isinstance(envs.action_space, Discrete),
+            observation_space=observed,
+            action_space=envs.action_space,
         )
         agent = RandomAgent(envs.action_space, envs.num_envs, draw_seed(rng))
         n_steps, _ = play(agent, envs, config.random_episodes, data)
     return data, envs, int(n_steps)
 
 
-def _check_observations(envs: Envs, images: bool) -> None:
-    space = envs.observation_space
-    if not isinstance(space, Dict):
-        if len(space.shape or ()) not in ((1, 3) if images else (1,)):
-            kinds = f"vectors{', images' * images} or dicts of arrays"
-            raise ValueError(f"observations must be {kinds}, not {space}")
-        return
-    for key, part in space.items():
-        if part.shape is None:
-            kind = type(part).__name__
-            raise ValueError(f"the observation's {key!r} must be an array, not a {kind}")
-
-
 def _check_actions(envs: Envs) -> None:
-    space = envs.action_space
-    if isinstance(space, Box):
-        fits = len(space.shape) == 1 and space.low.dtype.kind == "f"
-        fits = fits and np.abs([space.low, space.high]).max() < UNBOUNDED
-    else:
-        fits = isinstance(space, Discrete) and bool(space.start == 0)
-    if not fits:
-        raise ValueError(
-            f"actions must be choices from 0 or a bounded vector of floats, not {space}"
-        )
+    space, is_discrete = envs.action_space, action_space_of(envs.action_space).all_choices
+    if not is_discrete and np.abs([cast(Box, space).low, cast(Box, space).high]).max() >= UNBOUNDED:
+        raise ValueError(f"continuous actions must be bounded, to be explored, but are {space}")

@@ -3,13 +3,20 @@
 import os
 import tomllib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
 from fastdt._util.plain_data import convert
 from fastdt.checkpoint import Checkpoint
 from fastdt.spec import ActingSpec, ModelSpec
-from fastdt.training.parts.config import NAME_SETTINGS, RunConfig, field_names, storable
+from fastdt.training.parts.config import (
+    LIMIT_SETTINGS,
+    NAME_SETTINGS,
+    RunConfig,
+    field_names,
+    storable,
+)
 
 MAX_FILE_BYTES = 2**20
 
@@ -73,6 +80,11 @@ def gather_settings(
     for name in NAME_SETTINGS:
         if isinstance(text := settings.get(name), str):
             settings[name] = [each.strip() for each in text.split(",")]
+    for name in ("observations", "actions"):  # A column's name may hold a comma.
+        if isinstance(text := settings.get(name), str):
+            settings[name] = [text]
+    for name in settings.keys() & LIMIT_SETTINGS:
+        settings[name] = _numbers(name, settings[name])
     return settings
 
 
@@ -117,6 +129,14 @@ def resumed_settings(
                 f"{given[name]!r}. To go on with other settings, start a new run from its policy"
             )
     return {**stored, **given}
+
+
+def _numbers(name: str, value: Any) -> tuple[float, ...]:
+    """From a number, a list, an array, or a flag's text."""
+    if isinstance(value, str):
+        with suppress(ValueError):
+            value = [float(each) for each in value.split(",")]
+    return convert(name, value.ravel() if hasattr(value, "ravel") else value, tuple[float, ...])
 
 
 def _check_imports_nothing(from_file: Mapping[str, Any], given: Mapping[str, Any]) -> None:
