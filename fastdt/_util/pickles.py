@@ -16,6 +16,8 @@ import numpy as np
 
 from fastdt._util.memory import check_fits_in_memory
 
+TORCH_MAGIC = 0x1950A86A20F9469CFC6C  # the first pickle of a file in torch.save's older format
+
 
 class NeedsCodeError(ValueError):
     def __init__(self, name: str) -> None:
@@ -35,6 +37,16 @@ class TakesState:
 
 class _Dict(dict[Any, Any], TakesState):
     """Its attributes, such as a state dict's `_metadata`, are dropped."""
+
+
+class _Attributes(dict[Any, Any], TakesState):
+    """Stands in for any class or function, and keeps only the attributes of its object."""
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        self.update(state if isinstance(state, dict) else {})
 
 
 class _Dtype(TakesState):
@@ -86,10 +98,13 @@ _SUBSTITUTES: dict[str, Any] = {
 # The C unpickler would allocate gigabytes for one damaged memo index.
 class _Unpickler(pickle._Unpickler):
     substitutes: Mapping[str, Any]
+    as_attributes: bool
 
     def find_class(self, module: str, name: str) -> Any:
         module = module.replace("numpy._core", "numpy.core").replace("__builtin__", "builtins")
         if f"{module}.{name}" not in self.substitutes:
+            if self.as_attributes:
+                return _Attributes
             if not self.read(1):  # type: ignore[attr-defined]
                 raise EOFError("its pickle ends within a name")
             raise NeedsCodeError(f"{module}.{name}")
@@ -116,8 +131,12 @@ def load(
     file: IO[bytes],
     substitutes: Mapping[str, Any] | None = None,
     persistent_load: Callable[[Any], Any] | None = None,
+    as_attributes: bool = False,
 ) -> Any:
-    """Loads the file's next pickle. `substitutes` maps further allowed names to their values."""
+    """Loads the file's next pickle. `substitutes` maps further allowed names to their values.
+
+    With `as_attributes`, any other object is not refused, but becomes the dict of its attributes.
+    """
 
     def read(size: int) -> bytes:  # a damaged length of a frame or a string can be anything
         check_fits_in_memory("its pickle", size)
@@ -125,6 +144,7 @@ def load(
 
     unpickler = _Unpickler(SimpleNamespace(read=read, readline=file.readline), encoding="latin-1")
     unpickler.substitutes = {**_SUBSTITUTES, **(substitutes or {})}
+    unpickler.as_attributes = as_attributes
     if persistent_load:
         unpickler.persistent_load = persistent_load  # type: ignore[method-assign,assignment]
     value, n_bytes = _build(unpickler.load(), {})

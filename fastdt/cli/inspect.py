@@ -1,5 +1,6 @@
 """`fastdt inspect`"""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -40,7 +41,7 @@ def run(
     as_json: options.AsJson = False,
 ) -> None:
     """Show a dataset's size, spaces and returns, or the program that a checkpoint compiles to."""
-    if fact or facts or is_checkpoint(source):
+    if fact or facts or (is_checkpoint(source) and not _is_dataset(source)):
         checkpoint = options.open_checkpoint(source, facts, fact)
         report, show = summarize_program(checkpoint), print_program
     else:
@@ -67,6 +68,13 @@ def print_program(report: dict[str, Any]) -> None:
     for name, stage in report["stages"].items():
         totals = "{bytes:,} bytes; {rows:,} rows and {multiply_adds:,} multiply-adds a step"
         print(f"\n{name}: {totals.format_map(stage)}", *stage["ops"], sep="\n  ")
+
+
+def _is_dataset(source: str) -> bool:
+    """`torch.save` writes datasets too, under a checkpoint's suffixes."""
+    from fastdt.data.readers.tensors import holds_actions
+
+    return holds_actions(Path(source).expanduser())
 
 
 def _summarize_dataset(source: str, keywords: dict[str, Any]) -> dict[str, Any]:

@@ -110,6 +110,7 @@ class TrajectoryBuffer:
         episode: str | None = None,
         rate: float | None = None,
         image_size: tuple[int, int] | None = None,
+        filter_key: str | None = None,
         **options: Any,
     ) -> Self:
         """Reads a saved buffer, or a dataset in any format that docs/datasets.md lists.
@@ -132,6 +133,7 @@ class TrajectoryBuffer:
             episode: the column that tells a table's episodes apart.
             rate: the steps a second to which a robot log's messages are resampled.
             image_size: the height and width to resize every image to. `act` then needs that size.
+            filter_key: the list of a robomimic file's demonstrations to read, such as "train".
             options: the constructor's. They default to the saved ones, or to just enough room.
         """
         given = {name: value for name, value in options.items() if value is not None}
@@ -147,6 +149,7 @@ class TrajectoryBuffer:
             episode,
             rate,
             image_size,
+            filter_key,
         )
         return cls._from_store(load_store(source, given, max_steps, reading, function, memory_map))
 

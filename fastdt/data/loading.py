@@ -15,14 +15,13 @@ from fastdt.data import images, inference, readers, storage
 from fastdt.data.arrays import as_column, check_rows, take_rows
 from fastdt.data.environment import Environment, stated_spaces
 from fastdt.data.episodes import EpisodeBlock, one_episode
-from fastdt.data.read_options import RewardFunction, count_of_steps, refuse_options
+from fastdt.data.read_options import RewardFunction, count_of_steps
 from fastdt.data.readers import minari
 from fastdt.data.readers.tables import Dataset, ReadOptions, StartOver
 from fastdt.data.store import BufferSettings, Store, count_within
 
 # Also a data frame or a `MinariDataset`, whose libraries are optional.
 Source = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Mapping[str, Any]] | Any
-_OF_TABLES = "observations", "actions", "episode", "rate"
 _SPACES = "observation_space", "action_space"
 
 
@@ -50,7 +49,7 @@ def load_store(
         reward_function,
     )
     if minari.is_dataset(source):
-        refuse_options(reading, "a Minari dataset", *_OF_TABLES)
+        reading.refuse("a Minari dataset")
         return loader.fill(lambda: minari.open_object(source, reading))
     if not isinstance(source, str | os.PathLike):
         return loader.fill(lambda: nullcontext(readers.read_object(source, reading)))
@@ -58,10 +57,10 @@ def load_store(
     path = readers.locate(source)
     try:
         if path.is_file() and storage.is_buffer_file(path):
-            refuse_options(reading, "a saved buffer", "rewards", "success", *_OF_TABLES)
+            reading.refuse("a saved buffer", also=("rewards", "success"))
             return loader.read_saved(path, memory_map)
         if minari.data_folder(path):
-            refuse_options(reading, "a Minari dataset", *_OF_TABLES)
+            reading.refuse("a Minari dataset")
         return loader.fill(lambda: readers.open_dataset(path, reading))
     except (FileNotFoundError, PermissionError, ImportError):
         raise

@@ -27,6 +27,7 @@ def check_options(
     episode: Any,
     rate: Any,
     image_size: Any,
+    filter_key: Any,
 ) -> ReadOptions:
     """A reward function is left out, since no reader applies it."""
     if rewards is not None and success is not None:
@@ -45,17 +46,12 @@ def check_options(
         convert("episode", episode, str | None),
         rate,
         None if image_size is None else _image_size(image_size),
+        convert("filter_key", filter_key, str | None),
     )
 
 
 def count_of_steps(name: str, value: Any) -> int | None:
     return None if value is None else whole_number(name, value, 1, _buffer.MAX_STEPS)
-
-
-def refuse_options(reading: ReadOptions, kind: str, *names: str) -> None:
-    """These options would change nothing in that `kind` of dataset."""
-    if given := [name for name in names if getattr(reading, name)]:
-        raise ValueError(f"{given[0]}= is for tables and robot logs, but this is {kind}")
 
 
 def _image_size(value: Any) -> tuple[int, int]:

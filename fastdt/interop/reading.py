@@ -9,7 +9,7 @@ import safetensors.torch
 from fastdt._util import pickles
 from fastdt._util.memory import TooLargeError
 from fastdt.checkpoint import is_safetensors
-from fastdt.interop.torch_file import LEGACY_MAGIC, UnsupportedFileError, read_legacy, read_zip
+from fastdt.interop.torch_file import UnsupportedFileError, read_legacy, read_zip
 
 _RESAVE = "Save only the weights: torch.save(model.state_dict(), path)"
 
@@ -42,7 +42,7 @@ def _read(stream: IO[bytes]) -> Any:
     if not start.startswith(b"\x80"):  # text would be taken for a pickle of protocol 0
         raise ValueError("it is neither a zip archive nor a pickle")
     content = pickles.load(stream)
-    if isinstance(content, int) and content == LEGACY_MAGIC:
+    if isinstance(content, int) and content == pickles.TORCH_MAGIC:
         return read_legacy(stream, n_bytes)
     # d3rlpy pickles a dict that holds the bytes of a torch file.
     if not isinstance(content, dict) or not isinstance(content.get("torch"), bytes):

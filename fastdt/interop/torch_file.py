@@ -13,7 +13,6 @@ import torch
 from fastdt._util import pickles
 from fastdt._util.memory import check_fits_in_memory
 
-LEGACY_MAGIC = 0x1950A86A20F9469CFC6C  # the first pickle of a file in the older format
 _CHUNK_BYTES = 2**18  # zipfile copies what it reads, which is quicker within the cache
 
 
@@ -146,7 +145,7 @@ def read_zip(stream: IO[bytes]) -> Any:
 
 
 def read_legacy(stream: IO[bytes], n_bytes: int) -> Any:
-    """From after `LEGACY_MAGIC`, in a file of `n_bytes`."""
+    """From after `pickles.TORCH_MAGIC`, in a file of `n_bytes`."""
     _version, _machine = pickles.load(stream), pickles.load(stream)
     storages = _Storages(n_bytes)
     content = pickles.load(stream, _STAND_INS, storages.declare)

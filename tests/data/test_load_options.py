@@ -22,7 +22,7 @@ def test_readers_get_checked_options(monkeypatch):
 
     monkeypatch.setattr(readers, "read_object", read_object)
     TrajectoryBuffer.load(TABLE, observations="q_*", actions=["a", "b"], success="won", rate=30)
-    assert seen[0][3:] == (("q_*",), ("a", "b"), None, "won", None, 30.0, None)
+    assert seen[0][3:] == (("q_*",), ("a", "b"), None, "won", None, 30.0, None, None)
 
 
 @pytest.mark.parametrize(
@@ -67,5 +67,5 @@ def test_rewards_are_optional_and_can_be_added_later(tmp_path):
     assert rewarded.episode(0).rewards.tolist() == [1, 4]
     with pytest.raises(ValueError, match="this one needs them too"):
         rewarded.add_episode([1], [[0, 1]])
-    with pytest.raises(ValueError, match="success= is for tables and robot logs"):
+    with pytest.raises(ValueError, match="success= does not apply to a saved buffer"):
         TrajectoryBuffer.load(path, success="won")

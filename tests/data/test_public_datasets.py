@@ -12,7 +12,6 @@ from fastdt.data import TrajectoryBuffer
         ("minari/D4RL/door/human-v2", 25, 6729, 802.8, 39, (28,)),
         ("cartpole_v1.1.0.h5", 1582, 99866, 63.1, 4, ()),
         ("pendulum_v1.1.0.h5", 500, 99500, -180.5, 3, (1,)),
-        ("ding_interleaved.hdf5", 200, 40000, -227.5, 3, (1,)),
         ("expert_pendulum.npz", 100, 20000, -149.9, 3, (1,)),
     ],
 )
@@ -25,6 +24,20 @@ def test_counts_and_mean_return(
     batch = buffer.sample(2, 5)
     assert batch.observations.shape == (2, 5, observation_size)
     assert batch.actions.shape == (2, 5, *action_shape)
+
+
+@pytest.mark.parametrize(
+    ("name", "figures"),
+    [
+        ("imitation_pendulum.npz", (56, 11_200, -189.40)),
+        ("ding_interleaved.hdf5", (200, 40_000, -227.47)),
+        ("tianshou_pendulum.pkl", (100, 20_000, -171.66)),
+    ],
+)
+def test_other_libraries_files(test_data, name, figures):
+    buffer = TrajectoryBuffer.load(test_data / "datasets" / name)
+    assert (buffer.n_episodes, buffer.n_steps, round(buffer.episodes.returns.mean(), 2)) == figures
+    assert buffer.episode(-1).observations.shape == (201, 3)
 
 
 def test_d3rlpy_return_ranges_and_endings(test_data):

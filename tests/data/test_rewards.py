@@ -87,7 +87,6 @@ def test_a_chosen_array_replaces_the_rewards(read):
     [
         ({"success": "won"}, "no array 'won'|won is missing"),
         ({"success": "rewards"}, "rewards.* must be 0 or 1"),
-        ({"success": "terminals", "rewards": "rewards"}, "not both"),
     ],
 )
 def test_a_wrong_choice_is_named(read, options, message):

@@ -114,7 +114,7 @@ def test_listed_variants_give_the_same_episodes(load, variant):
 @pytest.mark.parametrize("block_bytes", [1, 60])
 @pytest.mark.parametrize("chunk_rows", [None, 1, 3, 11])
 def test_block_boundaries_do_not_matter(tmp_path, monkeypatch, variant, block_bytes, chunk_rows):
-    for module in ("store", "readers.ordering", "readers.hdf5"):
+    for module in ("store", "readers.ordering", "readers.hdf5_arrays"):
         monkeypatch.setattr(f"fastdt.data.{module}.BLOCK_BYTES", block_bytes)
     with h5py.File(tmp_path / "chunked", "w") as file:
         for name, array in VARIANTS[variant].items():
@@ -126,7 +126,7 @@ def test_block_boundaries_do_not_matter(tmp_path, monkeypatch, variant, block_by
 @pytest.mark.parametrize("variant", ["clean", "big-endian", "float64 and float flags"])
 @pytest.mark.parametrize("userblock_size", [None, 512])
 def test_mapped_arrays_equal_those_that_hdf5_reads(tmp_path, monkeypatch, variant, userblock_size):
-    monkeypatch.setattr("fastdt.data.readers.hdf5.BLOCK_BYTES", 0)
+    monkeypatch.setattr("fastdt.data.readers.hdf5_arrays.BLOCK_BYTES", 0)
     with h5py.File(tmp_path / "arrays", "w", userblock_size=userblock_size) as file:
         file["odd"] = np.zeros(3, np.uint8)  # misaligns what follows
         file.update(VARIANTS[variant])

@@ -29,7 +29,7 @@ TARGETS = {
     for target in (
         *(readers.checkpoints, readers.foreign_checkpoints, readers.runs, readers.buffers),
         *(readers.datasets, readers.hdf5_datasets, readers.minari_datasets, readers.atari_shards),
-        *(logs.tables, logs.bags),
+        *(readers.other_libraries, readers.lerobot_datasets, logs.tables, logs.bags),
         *(bindings.actors, bindings.window_engines, bindings.buffer_cores),
         bindings.training_kernels,
     )

@@ -14,13 +14,18 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
 import yaml
 
 from fastdt import Policy, TrajectoryBuffer, train
 from fastdt.interop.reading import read_file
 from fastdt.latency import synthetic_inputs
+from support.robot_files import pickle_tianshou, write_lerobot, write_nested_hdf5
+from tests.data import test_lerobot
 from tests.data.test_dqn_replay import write_shard
+from tests.data.test_other_libraries import IMITATION, RINGS, TENSORS, robomimic, tianshou
 from tests.data.test_tables import FLAT, split, write_hdf5, write_npz, write_pickle
 from tests.episodes import VARIANTS, random_checkpoint
 from tests.fuzz.mutations import damaged, damaged_bytes, damaged_field
@@ -80,8 +85,22 @@ def checkpoints(folder):
     return case
 
 
+def damaged_parquet(rng, file):
+    try:
+        table = pa.table(damaged(rng, pq.read_table(file).to_pydict()))
+        pq.write_table(table, stream := io.BytesIO())
+    except (TypeError, OverflowError, pa.ArrowException) as error:
+        raise Unwritable from error
+    return stream.getvalue()
+
+
 def damaged_file(rng, file):
     whole = file.read_bytes()
+    if file.suffix == ".parquet" and rng.random() < 0.6:
+        return damaged_parquet(rng, file)
+    if file.suffix == ".jsonl" and rng.random() < 0.7:
+        *lines, last = whole.splitlines()
+        return b"\n".join([*lines, json.dumps(damaged(rng, json.loads(last))).encode()])
     if file.suffix == ".safetensors":
         return damaged_safetensors(rng, whole)
     if rng.random() < 0.3 or file.suffix not in (".json", ".yaml", ".d3", ".pt"):
@@ -168,11 +187,43 @@ def hdf5_datasets(folder):
 
 def damaged_dataset(rng, file, writer, data):
     if rng.random() < 0.5:
-        write(writer, file, damaged(rng, data))
+        write(lambda: writer(file, damaged(rng, data)))
     else:
         writer(file, data)
         file.write_bytes(damaged_bytes(rng, file.read_bytes()))
     sample(file)
+
+
+def other_libraries(folder):
+    def write_legacy(path, data):
+        torch.save(data, path, _use_new_zipfile_serialization=False)
+
+    stacked = tianshou("vector", stack_num=4, _save_only_last_obs=True)
+    buffers = [*map(tianshou, RINGS), stacked]
+    forms = [
+        (write_npz, IMITATION),
+        (write_nested_hdf5, robomimic()),
+        (lambda path, data: write_nested_hdf5(path, data, userblock_size=512), FLAT),
+        (lambda path, data: torch.save(data, path), TENSORS),
+        (write_legacy, split(TENSORS)),
+        *itertools.product((pickle_tianshou, write_nested_hdf5), buffers),
+    ]
+    return lambda rng: damaged_dataset(rng, folder / "data", *rng.choice(forms))
+
+
+def lerobot_datasets(folder):
+    lengths, cameras = test_lerobot.LENGTHS, ([test_lerobot.CAMERA], [test_lerobot.WRIST])
+    features = test_lerobot.VECTORS | test_lerobot.PICTURES
+    features |= {name: np.arange(sum(lengths)) % 7 == 0 for name in ("next.reward", "next.done")}
+    roots = [write_lerobot(folder / v, v, features, lengths, *cameras) for v in ("v2.1", "v3.0")]
+
+    def case(rng):
+        root = rng.choice(roots)
+        files = (root / rng.choice(["meta", "meta", "data", "videos"])).rglob("*")
+        with damaging(rng, sorted(file for file in files if file.is_file())):
+            sample(root, image_size=rng.choice([None, (8, 8)]))
+
+    return case
 
 
 def minari_datasets(folder):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 def test_the_first_cases_of_the_quicker_targets():
     targets = ["checkpoints", "buffers", "datasets", "hdf5_datasets", "atari_shards"]
+    targets += ["other_libraries", "lerobot_datasets"]
     targets += ["actors", "window_engines", "buffer_cores", "training_kernels", "tables", "bags"]
     if Path(os.environ.get("FASTDT_TEST_DATA", "absent"), "formats").is_dir():
         targets.append("foreign_checkpoints")

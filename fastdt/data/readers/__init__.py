@@ -12,16 +12,23 @@ import numpy as np
 from fastdt._util import pickles
 from fastdt._util.extras import require
 from fastdt.data.arrays import holds_objects
-from fastdt.data.readers import dqn_replay, frames, lerobot, minari, npz, ros
+from fastdt.data.readers import (
+    dqn_replay,
+    frames,
+    imitation,
+    lerobot,
+    minari,
+    npz,
+    ros,
+    tensors,
+    tianshou,
+)
+from fastdt.data.readers.downloads import first_bytes
 from fastdt.data.readers.flat import read_table
 from fastdt.data.readers.tables import Dataset, ReadOptions, read_episode_list
 
-_ZIP, _NPY, _PICKLE, _HDF5 = b"PK", b"\x93NUMPY", b"\x80", b"\x89HDF"
-_NOT_DATA: dict[bytes | tuple[bytes, ...], str] = {
-    b"version ": "it is a Git LFS pointer, not the data. Run `git lfs pull`",
-    b"\x1f\x8b": "it is compressed with gzip. Unpack it first",
-    (b"<!DOC", b"<!doc", b"<html"): "it is a web page, not the data. Download it again",
-}
+_ZIP, _NPY, _PICKLE, _HDF5 = b"PK", b"\x93NUMPY", b"\x80", b"\x89HDF\r\n\x1a\n"
+_KNOWN_CLASSES = ("tianshou.", "imitation.")  # whose objects' attributes hold all of the data
 
 
 def locate(source: str | os.PathLike[str]) -> Path:
@@ -42,34 +49,33 @@ def open_dataset(path: Path, options: ReadOptions) -> Iterator[Dataset]:
         with minari.open_dataset(folder, options) as dataset:
             yield dataset
         return
-    for reader in (lerobot, ros, frames):
-        if reader.recognises(path):
-            with reader.open_dataset(path, options) as dataset:
-                yield dataset
-            return
-    if shards := dqn_replay.find_shards(path):
-        yield dqn_replay.read(shards)
-        return
-    if not path.is_file():
-        raise ValueError("it is no file, no Minari dataset and no folder of DQN-replay shards")
-
-    with path.open("rb") as file:
-        start = file.read(8)
-    for signature, cause in _NOT_DATA.items():
-        if start.startswith(signature):
-            raise ValueError(cause)
-    if start.startswith(_HDF5):
+    if path.is_file() and _is_hdf5(path):  # first, since a user block can hold anything
         require("h5py", extra="data")
         from fastdt.data.readers import hdf5
 
         with hdf5.open_dataset(path, options) as dataset:
             yield dataset
+        return
+    for reader in (lerobot, ros, frames):
+        if reader.recognises(path):
+            options.refuse("this format", but=("observations", "actions", "episode", "rate"))
+            with reader.open_dataset(path, options) as dataset:
+                yield dataset
+            return
+    if shards := dqn_replay.find_shards(path):
+        options.refuse("DQN Replay", also=("rewards", "success"))
+        yield dqn_replay.read(shards)
+        return
+    if not path.is_file():
+        raise ValueError("it is no file, no Minari dataset and no folder of DQN-replay shards")
+
+    start = first_bytes(path)
+    if tensors.recognises(path):
+        yield read_object(tensors.load(path), options)
     elif start.startswith(_ZIP):
         with zipfile.ZipFile(path) as archive:
             if not (arrays := npz.NpzTable(archive)):
-                raise ValueError(
-                    "it is a zip archive, such as torch.save writes, with no .npy arrays"
-                )
+                raise ValueError("it is a zip archive with no .npy arrays. Unpack it first")
             yield read_object(arrays, options)
     elif start.startswith(_NPY):
         with path.open("rb") as file:
@@ -80,10 +86,23 @@ def open_dataset(path: Path, options: ReadOptions) -> Iterator[Dataset]:
         raise ValueError("it is not a saved buffer, HDF5, .npz, .npy or a pickle")
 
 
+def _is_hdf5(path: Path) -> bool:
+    """Its signature is at the start, or after a user block of 512, 1024, 2048... bytes."""
+    with path.open("rb", buffering=0) as file:
+        offsets = [0, *(2**power for power in range(9, path.stat().st_size.bit_length()))]
+        return any(os.pread(file.fileno(), len(_HDF5), offset) == _HDF5 for offset in offsets)
+
+
 def _unpickle_all(path: Path) -> Any:
     """The file's object or, if `pickle.dump` was called once an episode, the list of them."""
     with path.open("rb") as file:
-        objects = [pickles.load(file)]
+        try:
+            objects = [pickles.load(file)]
+        except pickles.NeedsCodeError as error:
+            if not error.name.startswith(_KNOWN_CLASSES):
+                raise
+            file.seek(0)
+            objects = [pickles.load(file, as_attributes=True)]
         while file.peek():
             objects.append(pickles.load(file))
     if len(objects) == 1:
@@ -96,6 +115,7 @@ def _unpickle_all(path: Path) -> Any:
 def read_object(data: Any, options: ReadOptions) -> Dataset:
     if frames.is_data_frame(data):
         return frames.read_data_frame(data, options)
+    options.refuse("a dataset of arrays")
     if isinstance(data, Mapping) and len(data) == 1:  # as np.savez(file, episodes) wraps them
         (inner,) = data.values()
         if isinstance(inner, Mapping) or holds_objects(inner):
@@ -103,6 +123,10 @@ def read_object(data: Any, options: ReadOptions) -> Dataset:
     if isinstance(data, dict) and all(isinstance(number, int | np.integer) for number in data):
         data = [data[number] for number in sorted(data)]
     if isinstance(data, Mapping):
+        if tianshou.recognises(data.keys()):
+            return tianshou.read(data, options)
+        if imitation.recognises(data, options):
+            return imitation.read(data, options)
         return read_table(data, options)
     if holds_objects(data):
         return read_episode_list(data, options)

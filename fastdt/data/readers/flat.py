@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from fastdt._util.memory import check_fits_in_memory
-from fastdt.data.arrays import Array, Parts, as_column, holds_objects, part_name, take_rows
+from fastdt.data.arrays import Array, Parts, holds_objects, part_name, take_rows
 from fastdt.data.environment import Environment
 from fastdt.data.episodes import EpisodeBlock
 from fastdt.data.readers.columns import FlatTable
 from fastdt.data.readers.names import END_FLAGS, IDS
 from fastdt.data.readers.ordering import differing_rows
-from fastdt.data.readers.rewards import rewards_from_success
+from fastdt.data.readers.rewards import step_rewards
 from fastdt.data.readers.rows import reordered, reordered_parts
 from fastdt.data.readers.splitting import Split, split_table
 from fastdt.data.readers.tables import (
@@ -40,8 +40,22 @@ def read_table(source: Mapping[str, Any], options: ReadOptions) -> Dataset:
         return read_episode_list(tables, options)
 
     table = FlatTable(source, names, columns)
-    environment = Environment(has_rewards=has_rewards(source, names, options.rename, table.steps))
-    split, steps = split_table(table, options), table.steps
+    return read_split(table, split_table(table, options), options)
+
+
+def open_table(source: Mapping[str, Any], options: ReadOptions) -> FlatTable:
+    """For a format whose rows are known to be steps."""
+    names = find_roles(source, options)
+    return FlatTable(
+        source, names, {role: find_array(source, name) for role, name in names.items()}
+    )
+
+
+def read_split(table: FlatTable, split: Split, options: ReadOptions) -> Dataset:
+    names, steps = table.names, int(split.ends[-1])
+    environment = Environment(
+        has_rewards=has_rewards(table.source, names, options.rename, table.steps)
+    )
     if table.n_finals not in (0, 1, len(split.ends)):
         raise ValueError(
             f"{names['observations']} has {steps + table.n_finals} rows, but {steps} steps in "
@@ -86,19 +100,11 @@ def _read_blocks(table: FlatTable, split: Split, options: ReadOptions) -> Iterat
             final_observations=finals,
             has_final=has_final,
             actions=actions[rows],
-            rewards=_rewards(table.names, take_rows(outcomes, rows), lengths),
+            rewards=step_rewards(table.names, take_rows(outcomes, rows), lengths),
             lengths=lengths,
             terminated=split.terminated[first:stop],
             first_number=first,
         )
-
-
-def _rewards(names: dict[str, str], outcomes: Parts, lengths: Array) -> Array:
-    if "rewards" in outcomes:
-        return as_column(names["rewards"], outcomes["rewards"])
-    if "success" in outcomes:
-        return rewards_from_success(names["success"], outcomes["success"], lengths)
-    return np.zeros(lengths.sum(), np.float32)
 
 
 def _finals_unless_jumps(observations: Parts, following: Parts, ends: Array) -> Parts | None:

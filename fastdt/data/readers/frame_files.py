@@ -23,13 +23,13 @@ _NOT_UTF8 = "it is not UTF-8 text. Save it as UTF-8 (in Excel, as 'CSV UTF-8')"
 _DECIMAL_COMMA = r"[-+]?(?![1-9]\d{0,2},\d{3}(?![\de]))\d+,\d+(e[-+]?\d+)?"
 
 
-def read_parquet(path: Path) -> Sheet:
+def read_parquet(path: Path, columns: list[str] | None = None) -> Sheet:
     with pyarrow.parquet.ParquetFile(path) as file:
         groups = map(file.metadata.row_group, range(file.metadata.num_row_groups))
         chunks = (group.column(i) for group in groups for i in range(group.num_columns))
         size = sum(max(8 * each.num_values, each.total_uncompressed_size) for each in chunks)
         check_fits_in_memory("its columns", size)
-        return Sheet.of(file.read())
+        return Sheet.of(file.read(columns))
 
 
 def read_csv(path: Path, options: ReadOptions) -> Sheet:

@@ -62,11 +62,12 @@ def open_dataset(
             require("h5py", extra="data")
             import h5py
 
-            from fastdt.data.readers.hdf5 import episode_groups
+            from fastdt.data.readers.hdf5_groups import find_groups
 
             main_file = stack.enter_context(h5py.File(folder / _MAIN_FILE, "r"))
             metadata = dict(main_file.attrs) | metadata  # where old datasets keep it
-            steps, tables, _ = episode_groups(main_file, options)
+            groups = find_groups(main_file, options)
+            steps, tables = groups.steps, groups.tables()
         elif data_format in ("arrow", "parquet"):
             steps, tables = _arrow_episodes(folder, data_format)
         else:

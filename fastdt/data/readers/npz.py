@@ -53,6 +53,9 @@ class NpzTable(Mapping[str, Any]):
             shape, _, dtype = read_header(file)
         return math.prod(shape[1:]) == 1 and not dtype.hasobject
 
+    def __contains__(self, name: object) -> bool:  # Mapping's would read the array
+        return name in self._names
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fastdt.data.arrays import Array, as_flags
+from fastdt.data.arrays import Array, Parts, as_column, as_flags
 from fastdt.data.readers.flags import step_values
 from fastdt.data.readers.names import role_of, suggests_flag, words_of
 
@@ -26,6 +26,15 @@ def rewards_from_success(name: str, success: Any, lengths: Array) -> Array:
     rewards = np.zeros(len(flags), np.float32)
     rewards[steps[np.diff(episodes, prepend=-1) > 0]] = 1
     return rewards
+
+
+def step_rewards(names: Mapping[str, str], columns: Parts, lengths: Array) -> Array:
+    """From the column of the role "rewards" or "success", or else zeros."""
+    if "rewards" in columns:
+        return as_column(names["rewards"], columns["rewards"])
+    if "success" in columns:
+        return rewards_from_success(names["success"], columns["success"], lengths)
+    return np.zeros(lengths.sum(), np.float32)
 
 
 def suggests_rewards(name: str) -> bool:

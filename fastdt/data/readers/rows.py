@@ -24,12 +24,18 @@ class LazyRows(ABC):
 
 
 class _ReorderedRows(LazyRows):
+    """An `order` of [steps, depth] gives each step a stack of rows."""
+
     def __init__(self, rows: Any, order: Array) -> None:
         self._rows, self._order = rows, order
-        self.shape, self.nbytes = (len(order), *rows.shape[1:]), rows.nbytes
+        self.shape = (*order.shape, *rows.shape[1:])
+        self.nbytes = rows.nbytes // len(rows) * order.size
 
     def __getitem__(self, rows: Any) -> Array:
-        return self._rows[self._order[rows]]
+        order = self._order[rows]
+        if order.ndim == 1 and len(order) and (order[1:] - order[:-1] == 1).all():
+            return self._rows[int(order[0]) : int(order[-1]) + 1]  # which copies nothing
+        return self._rows[order]
 
 
 def reordered(rows: Any, order: Array | None) -> Any:

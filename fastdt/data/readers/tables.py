@@ -1,6 +1,6 @@
 """The types that all readers share, and the reader for a table that holds one episode."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -31,6 +31,11 @@ from fastdt.data.readers.ordering import find_jumps
 from fastdt.data.readers.rewards import check_no_rewards, rewards_from_success
 from fastdt.data.readers.rows import as_rows
 
+_INSTEAD = {
+    "observations": ". observation_keys= chooses the keys of a dict, and rename= names arrays",
+    "actions": ". rename= names arrays",
+}
+
 
 class ReadOptions(NamedTuple):
     """The arguments of `TrajectoryBuffer.load` that say how to read a table."""
@@ -46,6 +51,13 @@ class ReadOptions(NamedTuple):
     episode: str | None = None
     rate: float | None = None  # steps a second, to which a robot log's messages are resampled
     image_size: tuple[int, int] | None = None  # the height and width that images are resized to
+    filter_key: str | None = None  # the list in a robomimic file's `mask` of the episodes to read
+
+    def refuse(self, kind: str, but: Container[str] = (), also: Iterable[str] = ()) -> None:
+        """Raises a ValueError if an option is given that this kind of dataset has no use for."""
+        for name in ("observations", "actions", "episode", "rate", "filter_key", *also):
+            if getattr(self, name) and name not in but:
+                raise ValueError(f"{name}= does not apply to {kind}{_INSTEAD.get(name, '')}")
 
     @property
     def time_limit(self) -> int | None:
@@ -71,8 +83,6 @@ class StartOver(Exception):
 def find_roles(table: Iterable[str], options: ReadOptions, where: str = "") -> dict[str, str]:
     """`find_names`, with the array that the options choose as "rewards" or as "success"."""
     rename = options.rename
-    if options.rewards and options.success:
-        raise ValueError("pass rewards or success, not both")
     if not (chosen := options.rewards or options.success):
         return find_names(table, rename, where)
     others = (name for name in table if role_of(rename.get(name, name)) != "rewards")
