@@ -26,6 +26,8 @@ def as_parts(name: str, value: Any, convert: Callable[[str, Any], Any] = as_arra
 
     A tuple is read as a dict keyed "0", "1" if its entries are too unlike to be an array's rows.
     """
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return {"": convert(name, value)}
     if _has_unlike_entries(value):
         if len({len(x) for x in value if isinstance(x, list | np.ndarray) and np.ndim(x)}) <= 1:
             value = dict(enumerate(value))
@@ -47,12 +49,13 @@ def as_parts(name: str, value: Any, convert: Callable[[str, Any], Any] = as_arra
 
 
 def _has_unlike_entries(value: Any) -> bool:
-    def form(entry: Any) -> object:
-        if isinstance(entry, Mapping | str) or _has_unlike_entries(entry):
-            return isinstance(entry, Mapping)
-        return np.shape(entry)
+    return isinstance(value, tuple) and len(set(map(_form, value))) > 1
 
-    return isinstance(value, tuple) and len(set(map(form, value))) > 1
+
+def _form(entry: Any) -> object:
+    if isinstance(entry, Mapping | str) or _has_unlike_entries(entry):
+        return "dict" if isinstance(entry, Mapping) else "no array"
+    return np.shape(entry)
 
 
 def split_tuples(value: Any, names: Collection[str]) -> Any:

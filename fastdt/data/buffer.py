@@ -2,12 +2,9 @@
 
 import copy
 import dataclasses
-import functools
 import operator
 import os
-import threading
-import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -17,13 +14,11 @@ from numpy.typing import ArrayLike
 
 from fastdt import _buffer
 from fastdt._util.files import atomic_write
-from fastdt._util.memory import check_fits_in_memory
 from fastdt._util.plain_data import check_range, convert
 from fastdt.data import channel_names, storage
 from fastdt.data.arrays import Array, Parts, as_array, as_flags, cast, split_tuples
 from fastdt.data.batches import (
     Anchor,
-    BatchRequest,
     Hindsight,
     Padding,
     Transitions,
@@ -31,12 +26,12 @@ from fastdt.data.batches import (
     Windows,
 )
 from fastdt.data.environment import Environment, stated_spaces
-from fastdt.data.episodes import Episode, EpisodeTable, PackedEpisodes, one_episode
+from fastdt.data.episodes import Episode, EpisodeTable, one_episode
 from fastdt.data.layout import Layout
 from fastdt.data.loading import Source, load_store
-from fastdt.data.processes import Snapshot, open_snapshot
+from fastdt.data.ownership import StoreOwner
 from fastdt.data.read_options import RewardFunction, check_options
-from fastdt.data.steps import Autoreset, VectorReset, parse_reset, parse_step
+from fastdt.data.steps import Autoreset, parse_reset, parse_step
 from fastdt.data.store import MAX_SEED, BufferSettings, Store
 
 
@@ -48,7 +43,7 @@ class Normalization(NamedTuple):
     return_scale: float
 
 
-class TrajectoryBuffer:
+class TrajectoryBuffer(StoreOwner):
     """A ring of whole episodes that drops the oldest to make room. Any thread may use it.
 
     Shapes and types come from the first data added. A refused call changes nothing. A copy or a
@@ -81,17 +76,12 @@ class TrajectoryBuffer:
         observation_space: Any = None,
         action_space: Any = None,
     ) -> None:
-        # This lock makes each change or copy atomic. Sampling takes only the C++ core's lock.
-        self._lock = threading.Lock()
+        super().__init__(capacity)
         keys = convert("observation_keys", observation_keys, tuple[str, ...])
         self._settings = BufferSettings(
             capacity, max_episodes, discount, delayed_rewards, seed, frame_stack, discrete, keys
         )
         self._stated = Environment(**stated_spaces(observation_space, action_space))
-        self._store: Store | None = None  # None until the first action completes the layout
-        self._pending_resets: list[VectorReset] = []  # those that came before the store existed
-        self._snapshot: Snapshot | None = None
-        _live_buffers.add(self)
 
     @classmethod
     def load(
@@ -374,7 +364,7 @@ class TrajectoryBuffer:
 
     @property
     def action_names(self) -> tuple[str, ...]:
-        """One for each value or, for Discrete, each choice. None if the dataset names none."""
+        """One for each value, or each choice if Discrete. Empty if the dataset names none."""
         return channel_names.action_names(self.layout, self.environment)
 
     @property
@@ -396,80 +386,12 @@ class TrajectoryBuffer:
         held = f"{self.n_episodes:,} episodes, {self.n_steps:,} of {self.capacity:,} steps"
         return f"<TrajectoryBuffer: {held}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._reduce(lambda store: (Store.from_blocks, [*_whole(store)], store.state()))
-
-    def __copy__(self) -> Self:
-        """Takes a block of episodes at a time, where a pickle holds them all."""
-        with self._lock:
-            if (store := self._store) is None:
-                return self._unused(self._settings, self._stated, self._pending_resets)
-            return self._rebuilt(Store.from_blocks, _whole(store), copy.deepcopy(store.state()))
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self.__copy__()
-
-    def _reduce_for_process(self) -> tuple[Any, ...]:
-        """`multiprocessing`'s workers share the finished episodes, but not the random stream."""
-
-        def shared(store: Store) -> tuple[Any, ...]:
-            if self._snapshot is None or not self._snapshot.is_current(store):
-                self._snapshot = Snapshot(store)
-            return open_snapshot, self._snapshot.handle(), store.state(own_stream=True)
-
-        return self._reduce(shared)
-
-    def _reduce(self, describe: Callable[[Store], tuple[Any, ...]]) -> tuple[Any, ...]:
-        """`describe` gives a function that makes the store again, and then its arguments."""
-        with self._lock:
-            if self._store is None:
-                return self._unused, (self._settings, self._stated, list(self._pending_resets))
-            return self._rebuilt, describe(self._store)
-
-    @classmethod
-    def _rebuilt(cls, make_store: Callable[..., Store], *arguments: Any) -> Self:
-        return cls._from_store(make_store(*arguments))
-
-    @classmethod
-    def _unused(
-        cls, settings: BufferSettings, stated: Environment, resets: list[VectorReset]
-    ) -> Self:
-        buffer = cls(settings.capacity)
-        buffer._settings, buffer._stated, buffer._pending_resets = settings, stated, list(resets)
-        return buffer
-
-    @classmethod
-    def _from_store(cls, store: Store) -> Self:
-        buffer = cls._unused(store.settings, store.environment, [])
-        buffer._adopt(store)
-        return buffer
-
     def _as_dicts(self, observations: Any) -> Any:
-        spaces = self._stated.observation_spaces
-        return split_tuples(observations, [x.name for x in spaces]) if spaces else observations
+        keys = self._stated.tuple_keys
+        return split_tuples(observations, keys) if keys else observations
 
     def _layout_of_rows(self, observations: Parts, actions: Array) -> Layout:
         return self._settings.infer_layout(observations, actions, self._stated, consecutive=False)
-
-    def _new_store(self, layout: Layout, stated: Environment) -> Store:
-        store = Store(self._settings, layout, stated)
-        for resets in self._pending_resets:
-            resets.add_to(store)
-        return store
-
-    def _adopt(self, store: Store) -> None:
-        if self._store is None:
-            cache = functools.lru_cache(maxsize=16, typed=True)
-            self._request: Callable[..., BatchRequest] = cache(
-                functools.partial(BatchRequest, store.layout)
-            )
-            self._store = store
-            self._pending_resets.clear()
-
-    def _require_store(self) -> Store:
-        if self._store is None:
-            raise ValueError("the buffer is empty")
-        return self._store
 
     def _sample(self, arguments: tuple[Any, ...], seed: int | None, out: Any) -> Any:
         core, request = self._require_store().core, self._request(*arguments)
@@ -482,21 +404,7 @@ class TrajectoryBuffer:
         return arrays if out is None else out
 
 
-def _renew_locks() -> None:
-    """A lock held at a fork would stay locked in the child. The C++ core renews its own."""
-    for buffer in _live_buffers:
-        buffer._lock = threading.Lock()
-
-
-_live_buffers: weakref.WeakSet[TrajectoryBuffer] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_renew_locks)
 ForkingPickler.register(TrajectoryBuffer, TrajectoryBuffer._reduce_for_process)
-
-
-def _whole(store: Store) -> Iterator[PackedEpisodes]:
-    """The episodes for a copy, which is in memory even if the original is a mapped file."""
-    check_fits_in_memory("a copy of the buffer", store.core.steps() * store.layout.step_bytes)
-    return store.all_blocks()
 
 
 def _as_flag(name: str, value: Any) -> bool:

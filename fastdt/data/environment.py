@@ -3,6 +3,7 @@
 import math
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,12 @@ class Environment(PlainData):
     observation_names: dict[str, Any] = field(default_factory=dict)
     action_names: tuple[str, ...] = ()
     has_rewards: bool = True  # otherwise they are stored as zeros
+
+    @cached_property
+    def tuple_keys(self) -> tuple[str, ...]:
+        """The names of the observation's arrays that lie in a Tuple."""
+        names = (space.name for space in self.observation_spaces)
+        return tuple(name for name in names if any(map(str.isdecimal, name.split("/"))))
 
 
 def stated_spaces(observation_space: Any = None, action_space: Any = None) -> dict[str, Any]:

@@ -119,20 +119,24 @@ class Layout(PlainData):
 
     def encode_observations(self, parts: Parts, name: str = "observations", at: str = "") -> Array:
         """Returns [rows, *observation_shape]. In messages, `at` follows the array's name."""
-        arrays = list(self._checked(parts, name, at).values())
-        if not self.columns:
-            return arrays[0]
-        return np.concatenate(arrays, axis=1, dtype=np.float32)
+        if parts.keys() != (self.columns.keys() or {""}):
+            given = "is an array" if "" in parts else f"has the keys {sorted(parts)}"
+            raise ValueError(
+                f"{name}{at} {given}, but the buffer holds {list(self.columns) or 'arrays'}"
+            )
+        if self.columns:
+            return np.concatenate(self._flattened(parts, name, at), axis=1, dtype=np.float32)
+        return _as_stored(name + at, parts[""], self.observation_shape, self.images)
 
     def encode_frames(self, parts: Parts, name: str = "observations", at: str = "") -> Array:
-        """Observations as the core stores them: [rows, frame_stack * frame_bytes] uint8."""
-        if not self.pixels:
-            flat = self.encode_observations(parts, name, at)
-            return flat.reshape(len(flat), self.frame_size * self.frame_stack).view(np.uint8)
-        arrays = self._checked(parts, name, at)
-        frames = np.zeros((len(next(iter(arrays.values()))), self.frame_bytes), np.uint8)
-        for key, stored in self.arrays_in(frames).items():
-            stored[:] = arrays[key]
+        """Observations as the core stores them: as above, or [rows, frame_bytes] with `pixels`."""
+        if not self.pixels or parts.keys() != self.columns.keys():
+            return self.encode_observations(parts, name, at)
+        arrays = self._flattened(parts, name, at)
+        frames = np.zeros((len(arrays[0]), self.frame_bytes), np.uint8)
+        stored = self.arrays_in(frames)
+        for key, array in zip(self.columns, arrays, strict=True):
+            stored[key][:] = array
         return frames
 
     def check_choices(self, frames: Array, locate: Callable[[int], str]) -> None:
@@ -158,16 +162,21 @@ class Layout(PlainData):
             encoded[encoded != actions] = _NO_CHOICE  # not an int32, so the core reports its place
         return encoded
 
-    def pack(self, episodes: EpisodeBlock) -> PackedEpisodes:
+    def pack(
+        self, episodes: EpisodeBlock, parts: Parts, final_parts: Parts | None
+    ) -> PackedEpisodes:
+        """The parts are those of the episodes' observations that the buffer keeps."""
         number, at = episodes.first_number, f" of episode {episodes.first_number}"
         stack, lengths, ends = self.frame_stack, episodes.lengths, episodes.lengths.cumsum()
-        frames = self.encode_frames(episodes.observations, at=at)
-        if episodes.final_observations is None:
-            finals = frames[ends - 1]
+        frames = self.encode_frames(parts, at=at)
+        stacks = frames.reshape(len(frames), stack, -1)
+        if final_parts is None:
+            finals = stacks[ends - 1]
         else:
-            finals = self.encode_frames(episodes.final_observations, "next_observations", at)
+            finals = self.encode_frames(final_parts, "next_observations", at)
+            finals = finals.reshape(-1, *stacks.shape[1:])
             if not episodes.has_final.all():
-                finals = np.where(episodes.has_final[:, None], finals, frames[ends - 1])
+                finals = np.where(episodes.has_final[:, None, None], finals, stacks[ends - 1])
 
         def locate(row: int) -> str:
             i = ends.searchsorted(row, side="right")
@@ -175,10 +184,10 @@ class Layout(PlainData):
 
         self.check_choices(frames, locate)
         self.check_choices(finals, lambda i: f" of episode {number + i}: the final one")
-        stacks, edges = (x.reshape(-1, stack, self.frame_bytes) for x in (frames, finals))
+        edges = finals
         if stack > 1:
-            check_stacks(stacks, edges, episodes)
-            edges = np.concatenate([stacks[ends - lengths, :-1], edges[:, -1:]], axis=1)
+            check_stacks(stacks, finals, episodes)
+            edges = np.concatenate([stacks[ends - lengths, :-1], finals[:, -1:]], axis=1)
         flags = episodes.terminated * _buffer.TERMINATED + episodes.has_final * _buffer.HAS_FINAL
         return PackedEpisodes(
             lengths.astype(np.int64),
@@ -196,7 +205,7 @@ class Layout(PlainData):
         frames = np.concatenate([edges[:-1], frames, edges[-1:]])
         count = episode.lengths[0] + bool(episode.flags[0] & _buffer.HAS_FINAL)
         stacks = frames[np.arange(count)[:, None] + np.arange(self.frame_stack)]
-        arrays = self.arrays_in(stacks.reshape(count, -1))
+        arrays = self.arrays_in(stacks)
         if not self.columns:
             return arrays[""].reshape(count, *self.observation_shape)
         return {x.name: arrays[x.name].reshape(count, *x.shape) for x in self.observation_spaces}
@@ -213,40 +222,33 @@ class Layout(PlainData):
     def arrays_in(self, frames: Array) -> Parts:
         """Views [rows, size] of each array in what `encode_frames` returns."""
         arrays, end = {}, 0
+        frames = frames.reshape(len(frames), -1).view(np.uint8)
         for space in sorted(self.observation_spaces, key=lambda x: x.name in self.uint8_keys):
             dtype = np.dtype(np.uint8 if space.name in self.uint8_keys else np.float32)
             start, end = end, end + space.size * dtype.itemsize
             arrays[space.name] = frames[:, start:end].view(dtype)
         return arrays
 
-    def _checked(self, parts: Parts, name: str, at: str) -> Parts:
-        """The arrays in their order and stored types. A dict's are flattened to [rows, size]."""
-        if parts.keys() != (self.columns.keys() or {""}):
-            given = "is an array" if "" in parts else f"has the keys {sorted(parts)}"
-            raise ValueError(
-                f"{name}{at} {given}, but the buffer holds {list(self.columns) or 'arrays'}"
-            )
-        arrays: Parts = {}
+    def _flattened(self, parts: Parts, name: str, at: str) -> list[Array]:
+        """A dict's arrays in their order and stored types, [rows, size] each."""
+        flat: list[Array] = []
         for space in self.observation_spaces:
             key, label = space.name, part_name(name, space.name) + at
-            array = _with_row_shape(
-                label, parts[key], space.shape if key else self.observation_shape
-            )
-            if key in self.uint8_keys and array.dtype != np.uint8:
-                raise ValueError(f"{label} is {array.dtype}, but the buffer holds uint8 images")
-            array = cast(label, array, np.uint8 if key in self.uint8_keys else np.float32)
-            if arrays and len(array) != (rows := len(next(iter(arrays.values())))):
-                raise ValueError(f"{label} has {len(array)} rows, but other keys {rows}")
-            arrays[key] = array.reshape(len(array), space.size) if key else array
-        return arrays
+            array = _as_stored(label, parts[key], space.shape, key in self.uint8_keys)
+            if flat and len(array) != len(flat[0]):
+                raise ValueError(f"{label} has {len(array)} rows, but other keys {len(flat[0])}")
+            flat.append(array.reshape(len(array), space.size))
+        return flat
 
 
-def _with_row_shape(name: str, array: Array, shape: Shape) -> Array:
+def _as_stored(name: str, array: Array, shape: Shape, is_uint8: bool) -> Array:
     rows = count_rows(name, array)
-    if array.shape[1:] == shape:
-        return array
-    if shape != (1, *array.shape[1:]) and array.shape[1:] != (1, *shape):
-        raise ValueError(
-            f"{name} has rows of shape {array.shape[1:]}, but the buffer's have shape {shape}"
-        )
-    return array.reshape(rows, *shape)
+    if array.shape[1:] != shape:
+        if shape != (1, *array.shape[1:]) and array.shape[1:] != (1, *shape):
+            raise ValueError(
+                f"{name} has rows of shape {array.shape[1:]}, but the buffer's have shape {shape}"
+            )
+        array = array.reshape(rows, *shape)
+    if is_uint8 and array.dtype != np.uint8:
+        raise ValueError(f"{name} is {array.dtype}, but the buffer holds uint8 images")
+    return cast(name, array, np.uint8 if is_uint8 else np.float32)

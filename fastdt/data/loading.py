@@ -12,9 +12,10 @@ import numpy as np
 from fastdt._util.memory import TooLargeError, check_fits_in_memory
 from fastdt._util.plain_data import convert
 from fastdt.data import images, inference, readers, storage
-from fastdt.data.arrays import as_column, check_rows, take_rows
+from fastdt.data.arrays import Array, as_column, check_rows, take_rows
 from fastdt.data.environment import Environment, stated_spaces
 from fastdt.data.episodes import EpisodeBlock, one_episode
+from fastdt.data.layout import Layout
 from fastdt.data.read_options import RewardFunction, count_of_steps
 from fastdt.data.readers import minari
 from fastdt.data.readers.tables import Dataset, ReadOptions, StartOver
@@ -150,12 +151,8 @@ class _Loader:
                 whole = is_guess and store.layout.action_size == 1 and not store.layout.discrete
             if self.image_size:
                 block = images.resized_block(block, store.layout.observation_spaces)
-            if is_guess and store.layout.discrete and store.layout.action_shape:
-                is_binary = store.layout.action_space.kind == "binary"
-                if not inference.look_like_choices(block.actions) or (
-                    is_binary and block.actions.dtype != bool
-                ):
-                    raise _NotChoices
+            if is_guess and not _keeps_guess(store.layout, block.actions):
+                raise _NotChoices
             episodes, steps = episodes + kept, steps + len(block.rewards)
             storage.check_room(store.settings, episodes, steps)
             store.add(block)
@@ -198,6 +195,14 @@ class _Loader:
 
     def _too_long(self) -> ValueError:
         return ValueError(f"its first episode is longer than max_steps={self.max_steps}")
+
+
+def _keeps_guess(layout: Layout, actions: Array) -> bool:
+    """False if several columns were taken for choices, which these actions are not."""
+    if not (layout.discrete and layout.action_shape):
+        return True
+    is_binary = layout.action_space.kind == "binary"
+    return actions.dtype == bool if is_binary else inference.look_like_choices(actions)
 
 
 def _episodes_of(store: Store) -> Iterator[EpisodeBlock]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -46,8 +46,10 @@ class BufferSettings(PlainData):
 
     def select(self, parts: Parts, stated: Environment) -> Parts:
         """The chosen keys in their order or, if none were chosen, all but the text, sorted."""
-        if stated.observation_spaces:
-            parts = _with_tuples_split(parts, [x.name for x in stated.observation_spaces])
+        if stated.tuple_keys:
+            parts = _with_tuples_split(parts, stated.tuple_keys)
+        if "" in parts and not self.observation_keys:
+            return parts
         if missing := [key for key in self.observation_keys if key not in parts]:
             raise ValueError(f"the observations have no key {missing[0]!r}: {_found(parts)}")
         keys = self.observation_keys or sorted(k for k in parts if parts[k].dtype.kind not in "SUT")
@@ -75,7 +77,7 @@ def _found(parts: Parts) -> str:
     return "they are no dict" if "" in parts else f"their keys are {sorted(parts)}"
 
 
-def _with_tuples_split(parts: Parts, names: list[str]) -> Parts:
+def _with_tuples_split(parts: Parts, names: Sequence[str]) -> Parts:
     """A Tuple whose entries are alike may have come as one array [rows, entries, ...]."""
     split = {}
     for key, part in parts.items():
@@ -135,6 +137,7 @@ class Store:
 
     def restore(self, state: StoreState) -> None:
         """Completes a copy that already holds the finished episodes."""
+        self.layout = state.layout  # its choices include those of the open episodes
         self.core.restore(*state.core, *state.stream)
         if state.frozen:
             self.freeze(*state.frozen)
@@ -173,8 +176,7 @@ class Store:
         finals = episodes.final_observations
         finals = finals and self.settings.select(finals, self.environment)
         layout = self.layout_for(parts, finals or {})
-        selected = dataclasses.replace(episodes, observations=parts, final_observations=finals)
-        self.core.add(layout.pack(selected), episodes.first_number)
+        self.core.add(layout.pack(episodes, parts, finals), episodes.first_number)
         self.layout = layout
 
     def episode(self, index: int) -> Episode:

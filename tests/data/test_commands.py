@@ -33,6 +33,29 @@ alternating = Alternating()
 calls = iter(range(30))
 failing = lambda observations: np.full(len(observations), 0 if next(calls) < 25 else 7)
 unbatched = lambda observations: 0
+too_high = lambda observations: np.full((1, 2), 3)
+
+import gymnasium
+from gymnasium import spaces
+
+class Task(gymnasium.Env):
+    def __init__(self, actions):
+        camera, joints = spaces.Box(0, 255, (24, 32, 3), np.uint8), spaces.Box(-1, 1, (2,))
+        self.observation_space = spaces.Dict(camera=camera, joints=joints, order=spaces.Text(9))
+        self.action_space = {
+            "dials": spaces.MultiDiscrete([3, 400]),
+            "buttons": spaces.MultiBinary(3),
+            "signed": spaces.Discrete(3, start=-1),
+        }[actions]
+
+    def reset(self, seed=None, options=None):
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        return self.observation_space.sample(), float(action in self.action_space), False, False, {}
+
+if "Task-v0" not in gymnasium.registry:
+    gymnasium.register("Task-v0", Task, max_episode_steps=4, disable_env_checker=True)
 """
 
 
@@ -40,7 +63,7 @@ unbatched = lambda observations: 0
 def fastdt(capsys, tmp_path, monkeypatch):
     """Runs a command in a folder that holds the user's code, and returns what it printed."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", sys.path.copy())
+    monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])
     monkeypatch.delitem(sys.modules, "mine", raising=False)
     (tmp_path / "mine.py").write_text(USER_CODE)
 
@@ -164,6 +187,69 @@ def test_images_and_dicts_are_collected(fastdt, env, expected):
     options = f"--env {env} --env-option max_episode_steps=9 --num-envs 2"
     report = fastdt(f"collect random {options} --steps 20 --out data --json")
     assert report.items() >= (expected | {"episodes": 4, "steps": 36}).items()
+
+
+CAMERA_AND_JOINTS = "{camera: Image(24, 32, 3), joints: Box(2)}"
+MINIGRID = "{direction: Discrete(4), image: Image(7, 7, 3), mission: Box(96)}"
+
+
+@pytest.mark.parametrize(
+    ("env", "observed", "acted"),
+    [
+        ("FrozenLake-v1", "Discrete(16)", "Discrete(4)"),
+        ("Taxi-v4", "Discrete(500)", "Discrete(6)"),
+        (
+            "gymnasium:Blackjack-v1",
+            "{0: Discrete(32), 1: Discrete(11), 2: Discrete(2)}",
+            "Discrete(2)",
+        ),
+        ("MiniGrid-Empty-5x5-v0", MINIGRID, "Discrete(7)"),
+        ("mine:Task-v0 --env-option actions=dials", CAMERA_AND_JOINTS, "MultiDiscrete([3, 400])"),
+        ("mine:Task-v0 --env-option actions=buttons", CAMERA_AND_JOINTS, "MultiBinary(3)"),
+        ("mine:Task-v0 --env-option actions=signed", CAMERA_AND_JOINTS, "Discrete(3, start=-1)"),
+    ],
+)
+def test_the_environments_spaces_are_saved(fastdt, env, observed, acted):
+    fastdt(f"collect random --env {env} --episodes 5 --num-envs 2 --out data")
+    report = fastdt("inspect data --json")
+    assert (report["observation_space"], report["action_space"]) == (observed, acted)
+    assert report["episodes"] == 5 and (report["min_return"] == 4 or "mine" not in env)
+
+
+def test_a_functions_choice_outside_the_space_is_refused(fastdt):
+    env = "mine:Task-v0 --env-option actions=dials"
+    error = fastdt(f"collect mine:too_high --env {env} --episodes 1 --out data")
+    assert "holds 3, which is not in MultiDiscrete" in error
+
+
+def test_inspect_shows_each_channel_and_the_split(fastdt):
+    arrays = {"obs": [[0.0, 7], [-2, 7], [5, 7]], "actions": [[0.5], [0.25], [1]]}
+    np.savez("data.npz", **arrays, episode_ends=[0, 1, 1], won=[False, True, False])
+    report = fastdt("inspect data.npz --success won --json")
+    assert report["observation_channels"] == [
+        {"name": "obs[0]", "low": -2, "high": 5},
+        {"name": "obs[1]", "low": 7, "high": 7},
+    ]
+    assert report["action_channels"] == [{"name": "action[0]", "low": 0.25, "high": 1}]
+    assert report["has_rewards"] and report["max_return"] == 1
+    assert "episode_ends" in report["split_by"]
+    np.savez("data.npz", **arrays, episode_ends=[0, 1, 1])
+    lines = [" ".join(line.split()) for line in fastdt("inspect data.npz").splitlines()]
+    assert "obs[1] 7 7 constant" in lines and f"split by {report['split_by']}" in lines
+    assert any(line.startswith("rewards none") for line in lines)
+
+
+def test_inspect_is_brief_about_many_channels(fastdt):
+    observations = {"body": np.arange(752.0).reshape(2, 376), "eye": np.zeros((2, 9, 9, 3), "u1")}
+    buffer = TrajectoryBuffer(1)
+    buffer.add_episode(observations, np.ones((1, 17)), [1])
+    buffer.save("data")
+    text = fastdt("inspect data --image-size 6x8")
+    assert "eye: Image(6, 8, 3)" in text and "364 more, to body[375]" in text
+    assert len(text.splitlines()) < 45
+    last = fastdt("inspect data --json")["observation_channels"][-1]
+    assert last == {"name": "body[375]", "low": 375, "high": 751}
+    assert "such as 96x96" in fastdt("inspect data --image-size 96")
 
 
 def test_the_buffer_needs_neither_torch_nor_an_environment():
