@@ -79,6 +79,21 @@ def test_goal_relabelling(benchmark, compare, steps):
     compare(f"256 relabelled steps from {steps:,}", seconds, {"HerReplayBuffer": 10})
 
 
+def test_camera_windows(benchmark, compare):
+    camera, buffer = np.ones((201, 96, 96, 3), np.uint8), TrajectoryBuffer(4000)
+    for _ in range(20):
+        observations = {"front": camera, "joints": np.ones((201, 14)), "wrist": camera}
+        buffer.add_episode(observations, np.full((200, 7), 0.5))
+    out = buffer.sample(16, 10)
+    source = np.ones(out.observations.shape, np.uint8)
+    calls = {
+        "fastdt": partial(buffer.sample, 16, 10, anchor="full", out=out),
+        "  np.copyto from uint8": partial(np.copyto, out.observations, source),
+    }
+    compare("16 windows of 10, with two cameras and joints", median_seconds(calls, BUFFER))
+    benchmark(calls["fastdt"])
+
+
 def test_atari_windows(benchmark, compare):
     buffer, episode = TrajectoryBuffer(100_000), atari_episode(1000)
     for _ in range(100):

@@ -172,7 +172,7 @@ class _Loader:
         present = (
             x for x in dataset.environment.observation_spaces if x.name in block.observations
         )
-        fields = {"observation_spaces": tuple(present)} | self.stated
+        fields: dict[str, Any] = {"observation_spaces": tuple(present)} | self.stated
         if self.reward_function:
             fields["has_rewards"] = True
         stated = dataclasses.replace(dataset.environment, **fields)

@@ -79,7 +79,7 @@ def _found(parts: Parts) -> str:
 
 def _with_tuples_split(parts: Parts, names: Sequence[str]) -> Parts:
     """A Tuple whose entries are alike may have come as one array [rows, entries, ...]."""
-    split = {}
+    split: Parts = {}
     for key, part in parts.items():
         prefix = f"{key}/" * bool(key)
         if part.ndim > 1 and any(f"{name}/".startswith(f"{prefix}0/") for name in names):

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -64,7 +65,8 @@ def test_images_stay_bytes_in_every_copy(keys, tmp_path):
     buffer.save(path := tmp_path / "saved")
     assert path.stat().st_size < 1.2 * sum(x.nbytes for x in observations.values())
     loaded = (TrajectoryBuffer.load(path, memory_map=mapped) for mapped in (False, True))
-    for each in (buffer, copy.copy(buffer), pickle.loads(pickle.dumps(buffer)), *loaded):
+    pickled = (pickle.loads(dumps(buffer)) for dumps in (pickle.dumps, ForkingPickler.dumps))
+    for each in (buffer, copy.copy(buffer), *pickled, *loaded):
         for key, stored in each.episode(0).observations.items():
             assert_array_equal(stored, observations[key], strict=True)
 
