@@ -21,6 +21,7 @@ EXTRAS = {
     "hub": ["huggingface_hub"],
     "onnx": ["onnx", "onnxscript"],
     "plot": ["matplotlib"],
+    "ros": ["rosbags", "apsw"],
     "torch": ["torch", "yaml"],
     "train": ["filelock", "tomli_w"],
     "video": ["imageio", "imageio_ffmpeg"],
@@ -35,6 +36,7 @@ def python(tmp_path):
     random_data((11,), 3).save(tmp_path / "data")
     (tmp_path / "hopper").symlink_to(HOPPER)
     (tmp_path / "data.hdf5").write_bytes(HDF5_SIGNATURE)
+    (tmp_path / "data.csv").touch(), (tmp_path / "data.mcap").touch()
 
     def run(script, *arguments, present=()):
         absent = [name for names in EXTRAS.values() for name in names if name not in present]
@@ -100,6 +102,8 @@ def test_other_environments_need_no_envpool(command, env):
         ("bench someone/policy", [], "hub"),
         ("convert hopper hopper.onnx", [], "onnx"),
         ("inspect data.hdf5", [], "data"),
+        ("inspect data.csv", [], "arrow"),
+        ("inspect data.mcap", [], "ros"),
         ("train data --out run", [], "train"),
         ("finetune hopper --data data", [], "train"),
         ("learn ppo --env CartPole-v1 --out run", [], "train"),

@@ -13,11 +13,10 @@ from rosbags.highlevel import AnyReader
 
 from benchmarks.harness import Schedule, median_seconds
 from benchmarks.speed.common import run_script
-from benchmarks.workloads import d4rl_arrays
 from fastdt import TrajectoryBuffer
 from tests.data.bags import compressed, joints, twist, write_bag
 
-SCHEDULE = Schedule(5, warm_up=False)
+SCHEDULE = Schedule(5)
 MOST_GROWTH = 15  # at ten times the size, of which only a tenth may fit in the caches
 MEASURE_MEMORY = """
 import ast, fastdt.data
@@ -28,21 +27,25 @@ load(sys.argv[2])
 """
 
 
-def log_table(steps):
-    arrays = d4rl_arrays(steps, min(steps, 1000))
-    columns = {"episode": np.arange(steps) // 1000, "step": np.arange(steps) % 1000}
-    for stem, name in (("obs", "observations"), ("action", "actions")):
-        columns |= {f"{stem}_{i}": column for i, column in enumerate(arrays[name].T)}
-    return pa.table(columns | {"reward": arrays["rewards"], "terminated": arrays["terminals"]})
+def log_table(steps, dtype=np.float64):
+    """Random numbers in HalfCheetah's shapes. They do not compress, so Parquet is at its fastest."""
+    rng, rows = np.random.default_rng(0), np.arange(steps)
+    names = [*(f"obs_{i}" for i in range(17)), *(f"action_{i}" for i in range(6)), "reward"]
+    columns = {name: rng.random(steps, dtype) for name in names}
+    return pa.table({"episode": rows // 1000, "step": rows % 1000, "done": rows < 0} | columns)
 
 
-def write_table(write, path, steps):
-    write(log_table(steps), path)
+def write_csv(path, steps):
+    pyarrow.csv.write_csv(log_table(steps, np.float32), path)
+
+
+def write_parquet(dtype, path, steps):
+    pyarrow.parquet.write_table(log_table(steps, dtype), path)
 
 
 def write_folder(path, steps):
     path.mkdir()
-    table = log_table(steps).drop_columns("episode")
+    table = log_table(steps, np.float32).drop_columns("episode")
     for start in range(0, steps, 1000):
         pyarrow.csv.write_csv(table.slice(start, 1000), path / f"{start}.csv")
 
@@ -76,13 +79,9 @@ ROBOT = {"observations": "/joint_states.position", "actions": "/cmd_vel", "rate"
 CAMERA = ROBOT | {"observations": ["/joint_states.position", "/camera"]}
 # The steps, how to write and read them without fastdt, and the options.
 CASES = {
-    "log.csv": (200_000, partial(write_table, pyarrow.csv.write_csv), pyarrow.csv.read_csv, {}),
-    "log.parquet": (
-        1_000_000,
-        partial(write_table, pyarrow.parquet.write_table),
-        pyarrow.parquet.read_table,
-        {},
-    ),
+    "log.csv": (200_000, write_csv, pyarrow.csv.read_csv, {}),
+    "float64.parquet": (500_000, partial(write_parquet, "f8"), pyarrow.parquet.read_table, {}),
+    "float32.parquet": (500_000, partial(write_parquet, "f4"), pyarrow.parquet.read_table, {}),
     "csv_folder": (100_000, write_folder, read_folder, {}),
     "mcap": (20_000, partial(write_robot, "mcap", False), read_bag, ROBOT),
     "sqlite3": (20_000, partial(write_robot, "sqlite3", False), read_bag, ROBOT),

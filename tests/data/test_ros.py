@@ -144,6 +144,26 @@ def test_a_folder_of_bags(tmp_path):
         TrajectoryBuffer.load(tmp_path, **options)
 
 
+def test_damaged_bags_in_a_folder_are_named(tmp_path):
+    options = {"observations": "/seen", "actions": "/sent", "rate": 10}
+    write_bag(tmp_path / "a", loop())
+    metadata = write_bag(tmp_path / "b", loop()) / "metadata.yaml"
+    metadata.write_text(metadata.read_text().replace("510000000", "1"))
+    with pytest.raises(ValueError, match="b: it is longer than its metadata says"):
+        TrajectoryBuffer.load(tmp_path, **options)
+    (file := tmp_path / "b/b.mcap").write_bytes(file.read_bytes()[:-50])
+    with pytest.raises(ValueError, match="b: it is cut short"):
+        TrajectoryBuffer.load(tmp_path, **options)
+    metadata.unlink()
+    with pytest.raises(ValueError, match=r"b has no metadata\.yaml"):
+        TrajectoryBuffer.load(tmp_path, **options)
+
+
+def test_a_time_limit_cuts_a_bag(load):
+    buffer = load(loop(5), max_episode_steps=3)
+    assert [first_channels(buffer, i)[0] for i in (0, 1)] == [[0, 100, 200, 300], [300, 400, 500]]
+
+
 def test_rewards_are_summed_and_success_counts_once(load):
     events = loop(10) + stream("/reward", range(300, 1001, 100), lambda _: number(1.0))
     for rate in (2, 10, 30):

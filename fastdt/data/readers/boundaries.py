@@ -61,20 +61,20 @@ def find_ends(evidence: Evidence) -> tuple[Array, int | None]:
         is_last = ends_at_flags(evidence, is_last)
 
     if limit:
-        is_last[_rows_at_limit(is_last, limit)] = True
+        is_last[rows_at_limit(is_last, limit)] = True
     elif not has_markers and jumps is not None and jumps.any():
         is_last[_timeouts_without_jump(evidence, is_last)] = True
     elif not has_markers and not evidence.has_episode_ids:
         if timeouts.any():
             is_last[_ends_of_joined_files(evidence, is_last, timeouts)] = True
         elif limit := _infer_time_limit(evidence, is_last):
-            is_last[_rows_at_limit(is_last, limit)] = True
+            is_last[rows_at_limit(is_last, limit)] = True
         if not (timeouts.any() and has_terminals(flags)):
             _check_no_end_is_missing(evidence, is_last, timeouts)
     return episode_ends(is_last), limit or evidence.options.env_time_limit
 
 
-def _rows_at_limit(is_last: Array, limit: int) -> Array:
+def rows_at_limit(is_last: Array, limit: int) -> Array:
     """The rows at which this time limit would cut the episodes that are longer."""
     ends, lengths = episode_ends(is_last), episode_lengths(is_last)
     long = zip(ends[lengths > limit], lengths[lengths > limit], strict=True)
@@ -98,7 +98,7 @@ def _timeouts_without_jump(evidence: Evidence, is_last: Array) -> Array:
     timed_out = episode_lengths(is_last)[:-1][~has_flag]
     if not len(timed_out) or evidence.flagged("timeouts").any():
         return _NO_ROWS
-    rows = _rows_at_limit(is_last, timed_out.min())
+    rows = rows_at_limit(is_last, timed_out.min())
     return rows if reaches_start[rows].all() else _NO_ROWS
 
 
@@ -118,7 +118,7 @@ def _ends_of_joined_files(evidence: Evidence, is_last: Array, timeouts: Array) -
     joins = ends[(lengths > limit) & timeouts[ends - 1]] - limit - 1
     with_joins = is_last.copy()
     with_joins[joins] = True
-    rows = np.r_[joins, _rows_at_limit(with_joins, limit)]
+    rows = np.r_[joins, rows_at_limit(with_joins, limit)]
     if detector.judge(rows) == "reset":
         return rows
     has_no_reset = detector.reset_share(np.arange(start, ends[number] - 1)) == 0
@@ -161,7 +161,7 @@ def _infer_time_limit(evidence: Evidence, is_last: Array) -> int | None:
     else:
         would_show_timeouts = evidence.jumps is not None
     if env_limit and longest > env_limit:
-        verdict = detector.judge(_rows_at_limit(is_last, env_limit), ends - 1)
+        verdict = detector.judge(rows_at_limit(is_last, env_limit), ends - 1)
         if verdict == "reset" or (verdict == "unknown" and not would_show_timeouts):
             return env_limit
         if verdict == "unknown":

@@ -43,9 +43,10 @@ class Sheet(NamedTuple):
         return f"row {self.numbers[index]}{file}, column {name!r}"
 
     def column(self, name: str) -> Any:
-        if (index := self.table.schema.get_field_index(name)) < 0:
-            raise ValueError(f"{self.file or 'it'} has no column {name!r}, or more than one")
-        column = self.table.column(index)
+        if len(found := self.table.schema.get_all_field_indices(name)) != 1:
+            count = "several columns named" if found else "no column"
+            raise ValueError(f"{self.file or 'it'} has {count} {name!r}")
+        column = self.table.column(found[0])
         return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
@@ -60,7 +61,8 @@ class Cells:
     def __init__(self, sheets: Sequence[Sheet]) -> None:
         self._sheets, self.is_folder = sheets, bool(sheets[0].file)
         self.lengths = np.array([len(sheet.table) for sheet in sheets])
-        self.names: list[str] = sheets[0].table.column_names
+        # Of all sheets, so that a channel which only later files have is not silently left out.
+        self.names = list({name: 0 for sheet in sheets for name in sheet.table.column_names})
 
     def locate(self, name: str, row: int | np.integer) -> str:
         ends = self.lengths.cumsum()

@@ -1,7 +1,7 @@
 """Finds which columns of a table fill each role, from their names and the user's options."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
@@ -121,11 +121,8 @@ def _check(columns: Columns, names: Sequence[str]) -> None:
                 f"no column has a name such as {example}, so choose the {role} by name or "
                 f"pattern with {role}=. {_listed(names)}"
             )
-    counts = Counter(names)
     for role, found in columns.items():
-        if twice := [name for name in found if counts[name] > 1 and role != "index"]:
-            raise ValueError(f"several columns are named {twice[0]!r}")
-        if len(found) > 1 and role not in (*VECTORS, "index"):
+        if len(found) > 1 and role not in VECTORS:
             raise ValueError(
                 f"the {role} must be one column, but could be {found[0]!r} or {found[1]!r}"
             )

@@ -19,8 +19,8 @@ _SAMPLE = 2**16  # characters, which show the header and how numbers are written
 _LONGEST_LINE = 2**20  # Arrow parses blocks of this size
 _LATEST_HEADER = 100  # lines
 _NOT_UTF8 = "it is not UTF-8 text. Save it as UTF-8 (in Excel, as 'CSV UTF-8')"
-# 1,234 proves nothing, since its comma could group thousands.
-_DECIMAL_COMMA = r"[-+]?(?![1-9]\d{0,2},\d{3}(?![\de]))\d+,\d+(e[-+]?\d+)?"
+# A number with this decimal mark. 1,234 and 1.234 prove nothing: they could be grouped thousands.
+_DECIMAL = r"[-+]?(?![1-9]\d?\d?{0}\d\d\d(?![\de]))\d+{0}\d+(e[-+]?\d+)?"
 
 
 def read_parquet(path: Path, columns: list[str] | None = None) -> Sheet:
@@ -115,8 +115,17 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _has_decimal_commas(text: str, delimiter: str) -> bool:
-    quote, edge = '"' if delimiter == "," else '"?', f"[{delimiter}\n]"
-    if (quote if delimiter == "," else ",") not in text:
-        return False
-    cell = f"{edge} *{quote}{_DECIMAL_COMMA}{quote} *{edge}"
-    return bool(re.search(cell, f"\n{text}\n", re.IGNORECASE))
+    def find(number: str) -> str | None:
+        quote, edge = '"' if delimiter == "," else '"?', f"[{delimiter}\n]"
+        cell = re.search(f"{edge} *{quote}({number}){quote} *{edge}", f"\n{text}\n", re.IGNORECASE)
+        return cell[1] if cell else None
+
+    if ('"' if delimiter == "," else ",") in text and find(_DECIMAL.format(",")):
+        return True
+    # Where semicolons separate cells, points often group thousands.
+    if delimiter == ";" and not find(_DECIMAL.format(r"\.")) and (cell := find(r"-?\d+\.\d+")):
+        raise ValueError(
+            f"{cell!r} could have a decimal point or a separator of thousands, and no cell shows "
+            "which. Save it with commas between the cells"
+        )
+    return False

@@ -33,7 +33,7 @@ def open_dataset(path: Path, options: ReadOptions) -> Iterator[Dataset]:
     def read_one_of_many(file: Path) -> Sheet:
         try:
             return read(file)._replace(file=file.name)
-        except ValueError as error:
+        except (ValueError, OSError) as error:  # Arrow reports damage as either
             raise ValueError(f"{file.name}: {error}") from error
 
     if not path.is_dir():

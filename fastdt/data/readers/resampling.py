@@ -10,6 +10,7 @@ import numpy as np
 
 from fastdt._util.memory import check_fits_in_memory
 from fastdt.data.arrays import Array
+from fastdt.data.readers.boundaries import rows_at_limit
 
 _STEADY_MESSAGES = 10  # A topic with fewer, such as a goal, holds until its next message.
 _GAP_INTERVALS, _GAP_STEPS = 5, 3  # a silence is a gap if it outlasts both
@@ -52,7 +53,7 @@ class Steps(NamedTuple):
         return np.bincount(steps, series.values[:, 0], len(self.times) + 1)[1:]
 
 
-def resample(observations: Sequence[Series], actions: Sequence[Series], clock: Ticks) -> Steps:
+def resample(observations: Sequence[Series], actions: Sequence[Series], clock: Ticks, time_limit: int | None) -> Steps:
     end = max(int(series.times[-1]) for series in observations)
     count = clock.next_index(end) + 1
     check_fits_in_memory(
@@ -90,7 +91,10 @@ def resample(observations: Sequence[Series], actions: Sequence[Series], clock: T
             "it has no step in which every chosen topic has spoken"
             + (f": {gap}" if gap else ", and that is followed by another observation")
         )
-    lasts = np.flatnonzero(np.append(np.diff(steps) > 1, True))
+    is_last = np.append(np.diff(steps) > 1, True)
+    if time_limit:
+        is_last[rows_at_limit(is_last, time_limit)] = True
+    lasts = np.flatnonzero(is_last)
     return Steps(
         ticks[steps],
         np.diff(lasts, prepend=-1),

@@ -29,7 +29,12 @@ def open_dataset(path: Path, options: ReadOptions) -> Iterator[Dataset]:
 def _bags(path: Path) -> list[Path]:
     if _is_bag(path):
         return [path]
-    return [entry for entry in entries_in_order(path) if _is_bag(entry)] if path.is_dir() else []
+    entries = entries_in_order(path) if path.is_dir() else []
+    bags = [entry for entry in entries if _is_bag(entry)]
+    for folder in sorted(set(entries) - set(bags)) if bags else ():
+        if any(file.suffix in _STORAGE for file in folder.glob("*")):  # as a crash leaves it
+            raise ValueError(f"{folder.name} has no {_METADATA}. Run `ros2 bag reindex` on it")
+    return bags
 
 
 def _is_bag(path: Path) -> bool:

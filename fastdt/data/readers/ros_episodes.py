@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import apsw
 import numpy as np
 from rosbags.rosbag2 import Reader, ReaderError
 
@@ -48,12 +49,14 @@ def read_bags(bags: Sequence[Path], options: ReadOptions) -> Dataset:
     steps = len(first.rewards)
     for number in range(1, len(bags)):
         with _opened(bags, number) as reader:
-            steps += reader.duration // period + 1
+            steps += _most_steps(reader, period)
 
     def later_blocks(episodes: int) -> Iterator[EpisodeBlock]:
         for number in range(1, len(bags)):
             with _opened(bags, number) as reader:
                 block, _ = _read_bag(reader, options, period, names)
+                if len(block.rewards) > _most_steps(reader, period):  # there would be no room
+                    raise ValueError("it is longer than its metadata says. Run `ros2 bag reindex`")
             yield dataclasses.replace(block, first_number=episodes)
             episodes += len(block.lengths)
 
@@ -77,6 +80,10 @@ def read_bags(bags: Sequence[Path], options: ReadOptions) -> Dataset:
     )
 
 
+def _most_steps(reader: Any, period: int) -> int:
+    return reader.duration // period + 1
+
+
 @contextmanager
 def _opened(bags: Sequence[Path], number: int) -> Iterator[Any]:
     try:
@@ -89,7 +96,7 @@ def _opened(bags: Sequence[Path], number: int) -> Iterator[Any]:
                     "cannot open. Leave that topic out with `ros2 bag convert`"
                 ) from error
             yield reader
-    except (ReaderError, ValueError) as error:
+    except (ReaderError, ValueError, apsw.Error) as error:
         cause = _CAUSES.get(str(error), str(error))
         raise ValueError(f"{bags[number].name}: " * (len(bags) > 1) + cause) from error
 
@@ -118,7 +125,7 @@ def _read_bag(
     every_field = [field for each in fields.values() for field in each]
     found, ticks = read_series(reader, topics, every_field, observed, period, options.image_size)
     observations, actions = (_spoken(fields[key], found) for key in ("observations", "actions"))
-    steps = resample(observations, actions, ticks)
+    steps = resample(observations, actions, ticks, options.max_episode_steps)
     if steps.gap:
         warnings.warn(
             f"{reader.path.name}: {steps.gap}, so the steps in such gaps are left out", stacklevel=1
