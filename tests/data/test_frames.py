@@ -283,6 +283,7 @@ def test_tables_as_people_save_them(load, text):
         (CLEAN.encode("utf-16-le"), "not UTF-8"),
         (CLEAN.partition("\n")[0], "it holds no steps"),
         ("", "it is empty"),
+        ("version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",
 )

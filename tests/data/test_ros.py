@@ -154,6 +154,9 @@ def test_damaged_bags_in_a_folder_are_named(tmp_path):
     (file := tmp_path / "b/b.mcap").write_bytes(file.read_bytes()[:-50])
     with pytest.raises(ValueError, match="b: it is cut short"):
         TrajectoryBuffer.load(tmp_path, **options)
+    file.write_text("version https://git-lfs.github.com/spec/v1")
+    with pytest.raises(ValueError, match=r"b\.mcap is a Git LFS pointer"):
+        TrajectoryBuffer.load(tmp_path, **options)
     metadata.unlink()
     with pytest.raises(ValueError, match=r"b has no metadata\.yaml"):
         TrajectoryBuffer.load(tmp_path, **options)

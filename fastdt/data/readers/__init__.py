@@ -67,7 +67,10 @@ def open_dataset(path: Path, options: ReadOptions) -> Iterator[Dataset]:
         yield dqn_replay.read(shards)
         return
     if not path.is_file():
-        raise ValueError("it is no file, no Minari dataset and no folder of DQN-replay shards")
+        raise ValueError(
+            "it is no file, no LeRobot dataset, no folder of tables or ROS 2 bags, no Minari "
+            "dataset and no folder of DQN-replay shards"
+        )
 
     start = first_bytes(path)
     if tensors.recognises(path):
@@ -83,7 +86,9 @@ def open_dataset(path: Path, options: ReadOptions) -> Iterator[Dataset]:
     elif start.startswith(_PICKLE) or path.suffix in (".pkl", ".pickle"):
         yield read_object(_unpickle_all(path), options)
     else:
-        raise ValueError("it is not a saved buffer, HDF5, .npz, .npy or a pickle")
+        raise ValueError(
+            "it is not a saved buffer, HDF5, .npz, .npy, a pickle, Parquet, .csv or a ROS 2 bag"
+        )
 
 
 def _is_hdf5(path: Path) -> bool:

@@ -1,7 +1,7 @@
 """Turns the columns of Arrow tables into arrays, or names the cell that prevents it."""
 
-import functools
 from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -66,13 +66,12 @@ class Cells:
 
     def locate(self, name: str, row: int | np.integer) -> str:
         ends = self.lengths.cumsum()
-        number = ends.searchsorted(row, side="right")
+        number = int(ends.searchsorted(row, side="right"))
         return self._sheets[number].locate(name, int(row - ends[number] + self.lengths[number]))
 
     def numbers(self, name: str) -> Column:
         parts = [
-            _numbers(s.column(name), s.decimal_comma, lambda index, s=s: s.locate(name, index))
-            for s in self._sheets
+            _numbers(s.column(name), s.decimal_comma, partial(s.locate, name)) for s in self._sheets
         ]
         if len(parts) == 1:
             return parts[0]
@@ -134,7 +133,7 @@ def _numbers(array: Any, decimal_comma: bool, locate: Locate) -> Column:
     return _numbers(array, decimal_comma, locate)
 
 
-@functools.lru_cache(maxsize=1)
+@lru_cache(maxsize=1)
 def _none_of(rows: int) -> Array:
     """One mask for all complete columns, since a mask each would take as long as reading them."""
     return np.zeros(rows, bool)
@@ -148,7 +147,9 @@ def _lists(array: Any, decimal_comma: bool, locate: Locate) -> Column:
     if (differs := (lengths != size) & (lengths > 0)).any():
         row = int(differs.argmax())
         raise ValueError(f"{locate(row)} has {lengths[row]} values, but earlier rows have {size}")
-    inner = _numbers(array.flatten(), decimal_comma, lambda index: locate(filled[index // size]))
+    inner = _numbers(
+        array.flatten(), decimal_comma, lambda index: locate(int(filled[index // size]))
+    )
     values = inner.values.reshape(len(filled), size, *inner.values.shape[1:])
     missing = lengths == 0
     missing[filled[np.flatnonzero(inner.missing) // size]] = True

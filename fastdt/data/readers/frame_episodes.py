@@ -25,6 +25,7 @@ _Data = dict[str, list[Column]]  # by role
 
 
 def read_sheets(sheets: Sequence[Sheet], options: ReadOptions) -> Dataset:
+    options.refuse("a table", but=("observations", "actions", "episode"))
     if not (filled := [sheet for sheet in sheets if len(sheet.table)]):
         raise ValueError("it holds no steps")
     cells = Cells(filled)

@@ -86,21 +86,21 @@ def _is_remark(line: str) -> bool:
 
 def _find_header(lines: list[str], options: ReadOptions) -> tuple[int, str, list[str]]:
     """The header's index, delimiter and names. A title or comments may lie above it."""
-    widest: tuple[int, str, list[str]] = 0, ",", []
+    candidates = []
     for index, line in enumerate(lines[:_LATEST_HEADER]):
         delimiter, names = _split(re.sub(r"^# ?", "", line))  # np.savetxt begins it with "# "
         if len(names) > 1 and names_actions(names, options):
-            # A comment may mention the actions too, but it does not line up with the rows.
+            # A sentence may mention the actions too, but it does not line up with the rows.
+            may_be_prose = _is_remark(line) or delimiter == " "
             below = next((each for each in lines[index + 1 :] if not _is_remark(each)), "")
-            if (not _is_remark(line) and delimiter != " ") or len(_cells(below, delimiter)) == len(
-                names
-            ):
+            if not may_be_prose or len(_cells(below, delimiter)) == len(names):
                 return index, delimiter, names
-        if (delimiter != " ", len(names)) > (widest[1] != " " and bool(widest[2]), len(widest[2])):
-            widest = index, delimiter, names
-    if not widest[2]:
+        if line.strip():
+            candidates.append((index, delimiter, names))
+    if not candidates:
         raise ValueError("it is empty")
-    return widest  # whose names the error will list
+    # No line names the actions. The error will list the names in the likeliest.
+    return max(candidates, key=lambda each: (each[1] != " ", len(each[2])))
 
 
 def _split(line: str) -> tuple[str, list[str]]:

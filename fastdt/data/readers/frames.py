@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fastdt._util.extras import require
+from fastdt.data.readers.downloads import first_bytes
 from fastdt.data.readers.listing import entries_in_order
 from fastdt.data.readers.tables import Dataset, ReadOptions
 
@@ -28,6 +29,7 @@ def open_dataset(path: Path, options: ReadOptions) -> Iterator[Dataset]:
     from fastdt.data.readers.frame_files import read_csv, read_parquet
 
     def read(file: Path) -> Sheet:
+        first_bytes(file)  # refuses what a failed download leaves
         return read_parquet(file) if _is_parquet(file) else read_csv(file, options)
 
     def read_one_of_many(file: Path) -> Sheet:

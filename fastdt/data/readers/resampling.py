@@ -53,7 +53,9 @@ class Steps(NamedTuple):
         return np.bincount(steps, series.values[:, 0], len(self.times) + 1)[1:]
 
 
-def resample(observations: Sequence[Series], actions: Sequence[Series], clock: Ticks, time_limit: int | None) -> Steps:
+def resample(
+    observations: Sequence[Series], actions: Sequence[Series], clock: Ticks, time_limit: int | None
+) -> Steps:
     end = max(int(series.times[-1]) for series in observations)
     count = clock.next_index(end) + 1
     check_fits_in_memory(

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fastdt._util.extras import require
+from fastdt.data.readers.downloads import first_bytes
 from fastdt.data.readers.listing import entries_in_order
 from fastdt.data.readers.tables import Dataset, ReadOptions
 
@@ -20,6 +21,11 @@ def recognises(path: Path) -> bool:
 def open_dataset(path: Path, options: ReadOptions) -> Iterator[Dataset]:
     if not (bags := _bags(path)):
         raise ValueError("it is a ROS 1 bag. Convert it with `rosbags-convert --src BAG --dst NEW`")
+    options.refuse("a bag", but=("observations", "actions", "rate"), also=("rename",))
+    for bag in bags:
+        for file in bag.iterdir() if bag.is_dir() else [bag]:
+            if file.suffix in _STORAGE:
+                first_bytes(file, file.name)  # refuses what a failed download leaves
     require("rosbags", extra="ros")
     from fastdt.data.readers.ros_episodes import read_bags
 

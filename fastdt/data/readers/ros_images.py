@@ -56,4 +56,4 @@ def _decompress(topic: str, message: Any) -> Array:
         raise ValueError(f"{topic} has an image of over {MAX_VALUES:,} pixels")
     # image_transport compresses with OpenCV, which takes its input for BGR even if it was RGB.
     channels = _BGR if "compressed rgb" in message.format else _RGB
-    return np.atleast_3d(image)[..., channels]
+    return np.atleast_3d(np.asarray(image))[..., channels]

@@ -134,7 +134,7 @@ def _arrays(
         return
     flat = np.concatenate([arrays[index] for index in given.tolist()])
     times, sizes = times[given], sizes[given]
-    n_names = np.array([len(order) for order in orders])[used[given]] if orders else 0
+    n_names = np.array([len(order) for order in orders])[used[given]] if orders else 0 * sizes
     is_named = bool((n_names == sizes).any())
     if (wrong := sizes != (n_names if is_named else sizes[0])).any():
         row = wrong.argmax()
