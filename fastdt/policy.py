@@ -33,13 +33,26 @@ if TYPE_CHECKING:
 
 _KEPT_BY_SWAP = "target_return", "horizon", "sample"
 
-# A forked child must not draw the same actions as its parent and its siblings.
-_unseeded: "weakref.WeakSet[Policy]" = weakref.WeakSet()
+# Facts about the robot rather than the model: those given to `load` also hold after a swap.
+_ROBOT_FACTS = (
+    "action_low",
+    "action_high",
+    "data_low",
+    "data_high",
+    "observation_names",
+    "action_names",
+)
+
+_policies: "weakref.WeakSet[Policy]" = weakref.WeakSet()
 
 
 def _after_fork() -> None:
-    for policy in _unseeded:
-        policy._needs_seed = True
+    for policy in _policies:
+        # The threads that held these do not exist in the child.
+        policy._in_use, policy._changing_model = threading.Lock(), threading.Lock()
+        policy._host_actor.keeps_gil = False
+        # It must not draw the same actions as its parent and its siblings.
+        policy._needs_seed = policy._seed is None
 
 
 os.register_at_fork(after_in_child=_after_fork)
@@ -99,6 +112,7 @@ class Policy:
         policy._overrides.shared = {
             name: stored[name] for name in chosen if chosen[name] is not None
         }
+        policy._overrides.facts = {name: facts[name] for name in _ROBOT_FACTS if name in facts}
         return policy
 
     def __init__(
@@ -115,6 +129,7 @@ class Policy:
         deadline: float | None = None,
     ) -> None:
         """Runs a checkpoint that is already in memory. See `load` for the options."""
+        of_subclass = {*vars(self)}
         self._options = EngineOptions(
             str(device),
             1 if num_envs is None else num_envs,
@@ -135,6 +150,8 @@ class Policy:
         self._seed: int | None = None
         self._has_warned = False
         self.refresh(checkpoint, seed=seed)
+        self._own_attributes = {*vars(self), "_own_attributes"} - of_subclass
+        _policies.add(self)
 
     def refresh(self, checkpoint: Checkpoint, *, seed: int | None = None) -> None:
         """From now on acts as if loaded from this checkpoint. Every episode begins anew.
@@ -157,14 +174,14 @@ class Policy:
                 secrets.randbits(64) if seed is None else seed,
             )
             self._seed, self._needs_seed = seed, False
-            (_unseeded.add if seed is None else _unseeded.discard)(self)
 
     def swap(self, source: str | os.PathLike[str] | Checkpoint, **facts: Any) -> None:
         """Changes the model in the middle of the episodes. Any thread may call it.
 
         The calling thread loads the model and gives it the history, while `act` goes on with the
         old one. From the next `act` on, the actions are those of the new model after the same
-        observations, actions and rewards. Targets, horizons and `sample` stay as they are.
+        observations, actions and rewards. Targets, horizons and `sample` stay as they are, as do
+        the action limits, ranges and names that `load` was given.
 
         Raises:
             ValueError: the file is bad, or the new model could not go on exactly: it has an LSTM,
@@ -176,7 +193,9 @@ class Policy:
             actor, old = self._host_actor, self._checkpoint.acting
             actor.keeps_gil = True
             try:
-                new = self._overrides.applied_to(load_checkpoint(source, **facts))
+                new = self._overrides.applied_to(
+                    load_checkpoint(source, **self._overrides.facts | facts)
+                )
                 actor.check_swap(_rules(new))
                 kept: dict[str, Any] = {name: getattr(old, name) for name in _KEPT_BY_SWAP}
                 new = dataclasses.replace(new, acting=dataclasses.replace(new.acting, **kept))
@@ -280,7 +299,7 @@ class Policy:
                 by side, or a tuple of them.
         """
         if action_mask is not None:
-            action_mask = _joined(action_mask)
+            action_mask = self._joined(action_mask)
         with self._turn():
             if self._needs_seed:
                 self._reseed()
@@ -301,10 +320,18 @@ class Policy:
         with self._turn():
             if self._needs_seed:
                 self._reseed()
-            action = self._actor.act_without_obs(reward, executed, env_ids, _joined(action_mask))
+            action = self._actor.act_without_obs(
+                reward, executed, env_ids, self._joined(action_mask)
+            )
         if reward is None and self._warns_of_rewards:
             self._warn_of_rewards()
         return action
+
+    def _joined(self, mask: Any) -> Any:
+        if not isinstance(mask, tuple):
+            return mask
+        space = self._checkpoint.acting.action_space_for(self._checkpoint.model)
+        return space.joined_mask(mask, batched=self._num_envs is not None)
 
     def _warn_of_rewards(self) -> None:
         self._warns_of_rewards, self._has_warned = False, True
@@ -379,6 +406,9 @@ class Policy:
                 "overrides": copy.deepcopy(self._overrides),
                 "episodes": self._actor.save(),
                 "plans": planner and planner.save(),
+                "attributes": {
+                    name: x for name, x in vars(self).items() if name not in self._own_attributes
+                },
             }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -389,6 +419,7 @@ class Policy:
         if isinstance(self._engine, PlanningEngine):
             self._engine.restore(plans)
         self._needs_seed = self._seed is None  # as in a forked child
+        vars(self).update(state["attributes"])
 
     def _turn(self) -> "threading.Lock":
         """To hold for a whole call: the engine's own guard covers only its part."""
@@ -412,11 +443,6 @@ class Policy:
         self._actor.reset(0.0, None)
         for _ in range(3):
             self._actor.act(obs, 0.0, None, None, env_ids)
-
-
-def _joined(mask: Any) -> Any:
-    """Gymnasium gives a MultiDiscrete space's mask as a tuple of arrays."""
-    return np.concatenate(mask, -1) if isinstance(mask, tuple) and np.ndim(mask[0]) else mask
 
 
 def _rules(checkpoint: Checkpoint) -> bytes:

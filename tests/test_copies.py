@@ -74,6 +74,18 @@ def test_an_unseeded_copy_draws_its_own_random_numbers():
     )
 
 
+class Counting(Policy):
+    def __init__(self, checkpoint):
+        self.before = 1
+        super().__init__(checkpoint)
+        self.after = 2
+
+
+def test_a_subclass_keeps_its_attributes():
+    twin = pickled(pickled(Counting(random_checkpoint())))
+    assert (type(twin), twin.before, twin.after) == (Counting, 1, 2)
+
+
 def test_a_copy_after_a_swap_has_the_new_model():
     policy, rest = Policy(random_checkpoint(VARIANTS["sliding"])), random_episode(seed=1)
     play(policy, random_episode())

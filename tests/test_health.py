@@ -108,6 +108,11 @@ def test_without_a_stored_range_the_normalisation_decides():
     assert policy.health().out_of_range == {"obs['goal']": 1, "obs['joints'][1, 0]": 1}
 
 
+def test_a_single_channel_is_checked_too():
+    with pytest.warns(OutOfRangeWarning):
+        Policy(random_checkpoint(replace(SMALL, state_shape=(1,)))).act([1e6])
+
+
 def test_errors_name_the_channel():
     named = Policy(random_checkpoint(observation_names=NAMES, action_names=["a", "grip", "c"]))
     with pytest.raises(ValueError, match=r"value 1 \(knee\) is NaN"):

@@ -188,6 +188,41 @@ def test_a_busy_waiting_worker_never_sleeps_and_changes_no_action(threads):
     assert_close(actions, play(Policy(checkpoint, background=False), episode), 1e-5)
 
 
+@linux_only
+def test_a_swapped_out_model_stops_busy_waiting():
+    checkpoint, names = random_checkpoint(GYM), ("fastdt", "fastdt-cache")
+    others = {name: workers(name) for name in names}
+    policy = Policy(checkpoint, busy_wait=True)
+    play(policy, random_episode(GYM), lambda: time.sleep(0.001))
+    old = {name: started_since(others[name], name).keys() for name in names}
+    policy.swap(checkpoint)
+    used = lambda: [workers(name)[thread] for name in names for thread in old[name]]  # noqa: E731
+    for _ in range(100):  # at idle priority, a thread may wait long for its last turn
+        before = used()
+        time.sleep(0.1)
+        if rests := used() == before:
+            break
+    assert rests and len(before) == 2
+
+
+def test_a_child_forked_during_a_swap_and_a_step_can_use_the_policy(tmp_path):
+    script = """
+policy = load()
+def forever(work, *arguments):
+    while True:
+        work(*arguments)
+for job in ([policy.swap, sys.argv[1]], [policy.act, obs, 0]):
+    threading.Thread(target=forever, args=job, daemon=True).start()
+for _ in range(4):
+    time.sleep(0.03)
+    if os.fork() == 0:
+        policy.reset(), policy.swap(sys.argv[1])
+        os._exit(int(abs(policy.act(obs) - load().act(obs)).max() > 1e-5))
+    print(os.wait()[1], end="")
+"""
+    assert run_script(tmp_path, script) == "0000"
+
+
 def test_many_policies_in_many_threads():
     checkpoint, episode = random_checkpoint(GYM), random_episode(GYM)
     expected = play(Policy(checkpoint, background=False), episode)

@@ -132,6 +132,7 @@ def test_a_mask_is_obeyed_and_its_choice_enters_the_history(name, sample):
         ({"action_mask": [1, 1, 0, 0, 0]}, r"leaves no choice for action\[1\]"),
         ({"action_mask": [1, 1, 0.5, 1, 1]}, "true and false"),
         ({"action_mask": [1, 1, 1]}, r"shape \(3,\), expected \(5,\)"),
+        ({"action_mask": ([1] * 3, [1] * 2)}, r"parts of lengths \[3, 2\]"),
         ({"executed": [0, 0]}, r"executed\[1\] is 0, but actions are whole numbers from 1 to 3"),
         ({"mode": 2}, r"obs\['mode'\] is 2, but it takes whole numbers from -1 to 1"),
         ({"mode": 0.5}, r"obs\['mode'\] is 0.5"),
@@ -150,6 +151,15 @@ def test_bad_input_is_named_and_changes_nothing(changes, message):
         with pytest.raises(ValueError, match=message):
             policy.act(obs | changes, 0, **options)
         assert_close(policy.act(obs, 0), twin.act(obs, 0), 0)
+
+
+def test_a_tuple_of_masks_may_be_nested_or_have_one_for_each_environment():
+    box, eye = spaces.Box(-1, 1, (5,)), np.eye(3, dtype=np.int8)
+    grid = checkpoint_for(box, spaces.MultiDiscrete([[3, 3], [3, 3]]))
+    nested = (eye[2], eye[0]), (eye[1], eye[2])
+    assert Policy(grid).act(OBS, action_mask=nested).tolist() == [[2, 0], [1, 2]]
+    many = Policy(checkpoint_for(box, spaces.Discrete(3)), num_envs=2)
+    assert many.act([OBS] * 2, action_mask=(eye[2], eye[1])).tolist() == [2, 1]
 
 
 def test_a_mask_needs_a_policy_that_can_follow_it():

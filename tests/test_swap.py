@@ -210,6 +210,22 @@ def test_steps_taken_during_a_swap_belong_to_the_history(monkeypatch):
     assert_close(actions[n_old:], model_actions(new, episode, np.array(actions))[n_old:])
 
 
+def test_the_limits_and_ranges_given_to_load_outlast_a_swap(tmp_path):
+    file = random_checkpoint().save(tmp_path)
+    policy = Policy.load(file, action_low=-0.01, action_high=0.01, data_low=-1, data_high=1)
+    policy.swap(file, action_low=0)
+    with pytest.warns(RuntimeWarning, match="far outside"):
+        actions = [policy.act(4 * OBS * sign, 0) for sign in (1, -1, 1)]
+    assert (np.min(actions), np.max(actions)) == (0, np.float32(0.01))
+
+
+def test_names_are_compared_with_those_of_the_model_before():
+    policy = Policy(random_checkpoint())
+    policy.swap(random_checkpoint(observation_names=[*"abcde"]))
+    with pytest.raises(ValueError, match="another order"):
+        policy.swap(random_checkpoint(observation_names=[*"edcba"]))
+
+
 def test_refresh_follows_a_swap():
     policy, episode = Policy(random_checkpoint()), random_episode()
     play_with_swap(policy, episode, 5, random_checkpoint(seed=1))

@@ -118,7 +118,8 @@ const char* fastdt_action_name(const fastdt_policy* policy, size_t channel);
 /* Acting. A call that succeeds allocates nothing. With manual_prefill and one thread, it also makes
  * no system call and takes no lock. */
 
-/* As a reward: the policy assumes the one that it predicted, or 0 if it predicts none. */
+/* These two are for the calls that take one number. The batch calls take NULL instead.
+ * As a reward: the policy assumes the one that it predicted, or 0 if it predicts none. */
 #define FASTDT_NO_REWARD (-1e300)
 /* As a target: the last one stays, which at first is the file's. */
 #define FASTDT_SAME_TARGET (-1e300)

@@ -11,6 +11,19 @@ namespace {
 
 constexpr int kMostSetbacks = 8;
 
+void require(bool condition, const std::string& problem) {
+  if (!condition) throw SwapError("cannot swap: " + problem);
+}
+
+void check_names(const EpisodeRules& next, const EpisodeRules& earlier) {
+  const auto agree = [](const auto& names, const auto& others) {
+    return names.empty() || others.empty() || names == others;
+  };
+  require(agree(next.observation_names, earlier.observation_names) &&
+              agree(next.action_names, earlier.action_names),
+          "the new model's channels have other names, or another order");
+}
+
 EpisodeRules checked(EpisodeRules rules, int num_envs) {
   if (num_envs < 1) throw std::invalid_argument("num_envs must be at least 1");
   rules.check();
@@ -82,12 +95,6 @@ void Actor::restore(Bytes state) {
 }
 
 void Actor::check_swap(const EpisodeRules& next) const {
-  const auto require = [](bool condition, const std::string& problem) {
-    if (!condition) throw SwapError("cannot swap: " + problem);
-  };
-  const auto agree = [](const auto& names, const auto& others) {
-    return names.empty() || others.empty() || names == others;
-  };
   require(!rules.reads_rewards && !next.reads_rewards,
           "a Trajectory Transformer follows a plan that only it can have made");
   require(
@@ -98,9 +105,7 @@ void Actor::check_swap(const EpisodeRules& next) const {
                              std::mem_fn(&Space::has_values_of)),
           "the new model's observations have another shape or other keys");
   require(next.action_space.has_values_of(rules.action_space), "the new model has other actions");
-  require(agree(next.observation_names, rules.observation_names) &&
-              agree(next.action_names, rules.action_names),
-          "the new model's channels have other names, or another order");
+  check_names(next, rules);
   require((next.horizon > 0) == (rules.horizon > 0), "only one of the models reads a horizon");
   require(rules.reads_returns || !next.reads_returns,
           "the new model reads a return-to-go, and these episodes have no target");
@@ -115,9 +120,10 @@ void Actor::swap(EpisodeRules next, std::shared_ptr<Engine> engine) {
   check_swap(next);
   next.sample = rules.sample;
   auto model = std::make_unique<Model>(std::move(next), std::move(engine), num_envs());
-  if (!model->warm_up()) throw SwapError("cannot swap: the new model's output overflows");
+  require(model->warm_up(), "the new model's output overflows");
 
-  const std::lock_guard lock(swap_mutex_);
+  const BusyFlag::Guard guard(swapping_, /*wait=*/true);
+  check_names(model->rules(), models_.back()->rules());
   History::Buffer buffer = episodes_.history().buffer();
   // The episodes go on meanwhile. This repeats until no step has come, or it stops gaining on them.
   std::int64_t before = INT_MAX;
@@ -130,6 +136,7 @@ void Actor::swap(EpisodeRules next, std::shared_ptr<Engine> engine) {
     if (behind == 0) std::this_thread::sleep_for(std::chrono::microseconds(100));
     n_setbacks += behind == 0 || 10 * behind > 9 * std::exchange(before, behind);
   }
+  models_.back()->engine->retire();
   newest_ = models_.emplace_back(std::move(model)).get();
   std::erase_if(models_, [this, in_use = in_use_.load()](const std::unique_ptr<Model>& each) {
     return each.get() != in_use && each.get() != newest_;

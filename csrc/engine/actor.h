@@ -3,7 +3,6 @@
 
 #include <atomic>
 #include <memory>
-#include <mutex>
 #include <stdexcept>
 #include <vector>
 
@@ -56,7 +55,7 @@ class Actor {
   BusyFlag busy_;
 
   // Only swap() makes and frees models. The acting thread tells it which one it is using.
-  std::mutex swap_mutex_;
+  BusyFlag swapping_;
   std::vector<std::unique_ptr<Model>> models_;
   std::atomic<Model*> newest_, in_use_;
 };

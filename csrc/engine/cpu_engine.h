@@ -18,6 +18,7 @@ class CpuEngine final : public Engine {
   bool step(const StepBatch& steps) override;
   void remember(const StepBatch& steps) override;
   void prepare() override;
+  void retire() override { scheduler_.stop_busy_waiting(); }
   std::span<float> recurrent_state(std::int64_t env, std::int64_t timestep) override {
     return {kv_cache_.state(env, timestep), kv_cache_.state_size()};
   }

@@ -35,6 +35,8 @@ class Engine {
   virtual void remember(const StepBatch& steps) { step(steps); }
   // Computes now the part of the next step that does not depend on its inputs.
   virtual void prepare() = 0;
+  // Says that another engine is about to take over. Any thread may call it.
+  virtual void retire() {}
   // An LSTM's state after this step, if the engine can show it.
   virtual std::span<float> recurrent_state(std::int64_t env, std::int64_t timestep) { return {}; }
 };

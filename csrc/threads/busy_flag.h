@@ -2,7 +2,9 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <stdexcept>
+#include <thread>
 
 #include "threads/fork.h"
 
@@ -16,11 +18,15 @@ class BusyFlag {
  public:
   class Guard {
    public:
-    explicit Guard(BusyFlag& flag) : tag_(flag.tag_) {
+    // With `wait`, it does wait, which suits work that takes milliseconds.
+    explicit Guard(BusyFlag& flag, bool wait = false) : tag_(flag.tag_) {
       // The tag includes the fork count. A thread that held the flag during a fork does not exist
       // in the child, so its tag must not lock the child out.
       const int own = fork_count() + 1;
-      if (tag_.exchange(own) == own) throw BusyError();
+      while (tag_.exchange(own) == own) {
+        if (!wait) throw BusyError();
+        std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      }
     }
     Guard(const Guard&) = delete;
     ~Guard() { tag_.store(0, std::memory_order_release); }

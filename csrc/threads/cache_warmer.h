@@ -29,6 +29,9 @@ class CacheWarmer {
   void begin_call() { next_call_.store(kNoCall, std::memory_order_relaxed); }
   void expect_call(Clock::time_point now, Clock::duration pause);
 
+  // For any thread.
+  void stop_busy_waiting() { busy_wait_ = false; }
+
  private:
   static constexpr Clock::time_point kNoCall{};
 
@@ -38,7 +41,7 @@ class CacheWarmer {
   void sleep_until(Clock::time_point time);
 
   const CachedBlocks& blocks_;
-  const bool busy_wait_;
+  std::atomic<bool> busy_wait_;
   std::atomic<Clock::time_point> next_call_ = kNoCall;
   std::atomic<Clock::duration> pause_{};
   std::atomic<int> callers_core_ = -1;

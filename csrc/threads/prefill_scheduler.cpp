@@ -71,6 +71,11 @@ bool PrefillScheduler::cancel_prefill() {
   return pool_->cancel_job(/*run_tasks=*/n_threads > 1);
 }
 
+void PrefillScheduler::stop_busy_waiting() {
+  pool_->stop_busy_waiting();
+  if (warmer_) warmer_->stop_busy_waiting();
+}
+
 bool PrefillScheduler::begin_call() {
   pauses_ = {pauses_[1], pauses_[2], Clock::now() - last_call_end_};
   const bool is_short = pauses_[2] < min_useful_pause_;

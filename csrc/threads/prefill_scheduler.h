@@ -55,6 +55,9 @@ class PrefillScheduler {
   void prefill_within_pause(std::int64_t n_tokens,
                             const std::function<void(std::int64_t n)>& prefill_next);
 
+  // Any thread may call it.
+  void stop_busy_waiting();
+
   ThreadPool& pool() const { return *pool_; }
   // The number of thread indices. It exceeds `n_threads` if the only worker is there to prefill.
   int pool_size() const { return n_workers_ + 1; }

@@ -146,7 +146,7 @@ void ThreadPool::worker_loop(int thread) {
       spin_until = std::min(*next_call, Clock::now() + kCallMargin) + kCallMargin;
       backoff = Backoff(affinity_.has_own_cores());
     } else if (busy_wait_) {
-      sleep_until(Clock::time_point::max());
+      spin_until_needed(Clock::time_point::max());
     } else {
       sleep_until_needed(std::exchange(schedule, {}));
       backoff = Backoff(affinity_.has_own_cores());
@@ -154,13 +154,14 @@ void ThreadPool::worker_loop(int thread) {
   }
 }
 
-void ThreadPool::sleep_until(Clock::time_point time) {
-  if (busy_wait_) {
-    while (!worker_needed() && Clock::now() < time) {
-      affinity_.has_own_cores() ? spin_once() : std::this_thread::yield();
-    }
-    return;
+void ThreadPool::spin_until_needed(Clock::time_point latest) const {
+  while (busy_wait_ && !worker_needed() && Clock::now() < latest) {
+    affinity_.has_own_cores() ? spin_once() : std::this_thread::yield();
   }
+}
+
+void ThreadPool::sleep_until(Clock::time_point time) {
+  if (busy_wait_) return spin_until_needed(time);
   std::unique_lock lock(sleep_mutex_);
   ++n_asleep_;
   wake_up_.wait_until(lock, time, [this] { return worker_needed(); });

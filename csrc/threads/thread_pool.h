@@ -84,6 +84,10 @@ class ThreadPool {
   bool cancel_job(bool run_tasks);
   void avoid_callers_core() { affinity_.avoid_callers_core(workers_); }
 
+  // For any thread.
+
+  void stop_busy_waiting() { busy_wait_ = false; }
+
   // For the job.
 
   // Whether the job should return at its next convenient point.
@@ -119,6 +123,7 @@ class ThreadPool {
   };
 
   void worker_loop(int thread);
+  void spin_until_needed(Clock::time_point latest) const;
   void sleep_until(Clock::time_point time);
   void sleep_until_needed(WakeSchedule schedule);
   bool worker_needed() const {
@@ -131,7 +136,7 @@ class ThreadPool {
 
   std::function<void(int)> job_;
   const CachedBlocks& blocks_;
-  const bool busy_wait_;
+  std::atomic<bool> busy_wait_;
   std::atomic<JobState> job_state_ = JobState::kNone;
   std::atomic<bool> cancel_requested_ = false, stay_awake_ = false, stopping_ = false;
   std::atomic<int> n_asleep_ = 0;

@@ -92,7 +92,8 @@ def _plausible_range(model: PolicySpec, acting: ActingSpec) -> list[tuple[float,
         low, high = (np.resize(x, len(channels)) for x in (acting.data_low, acting.data_high))
         magnitude = np.maximum(abs(low + high) / 2, 1)
         margin = np.where(high - low < _LEAST_WIDTH * magnitude, magnitude, high - low)
-    elif len(acting.state_std) > 1:  # One value for all channels is a scale, not a statistic.
+    elif len(acting.state_std) == model.state_size and acting.state_std != (1,):
+        # One value for many channels would be a scale, and not a statistic.
         low = high = np.resize(acting.state_mean, model.state_size)[channels]
         deviations, magnitude = np.take(acting.state_std, channels), np.maximum(abs(low), 1)
         margin = np.where(

@@ -108,6 +108,19 @@ class Space(PlainData):
         parts = np.split(logits, np.cumsum(self.all_choices[:-1], dtype=int), -1)
         return np.stack([part.argmax(-1) for part in parts], -1) + self.all_starts
 
+    def joined_mask(self, mask: tuple[Any, ...], batched: bool) -> Any:
+        """Gymnasium's tuple of masks, one for each value, side by side. Other tuples stay."""
+        parts = list(_leaves(mask))
+        lengths = [np.shape(part)[-1] for part in parts if np.ndim(part)]
+        by_row = batched and {np.shape(part) for part in parts} == {(sum(self.all_choices),)}
+        if by_row or not (lengths and self.all_choices):
+            return mask
+        if lengths != list(self.all_choices):
+            raise ValueError(
+                f"action_mask has parts of lengths {lengths}, but the actions are {self}"
+            )
+        return np.concatenate(parts, -1)
+
     def __str__(self) -> str:
         if self.kind == "discrete":
             choices, start = (
@@ -118,6 +131,14 @@ class Space(PlainData):
         return {"box": "Box", "image": "Image", "binary": "MultiBinary"}[self.kind] + (
             f"({', '.join(map(str, self.shape))})"
         )
+
+
+def _leaves(nested: Any) -> Iterator[Any]:
+    if isinstance(nested, tuple):
+        for each in nested:
+            yield from _leaves(each)
+    else:
+        yield nested
 
 
 def is_composite(spaces: Sequence[Space]) -> bool:
