@@ -18,6 +18,7 @@ from tests.data.bags import compressed, image, joints, twist, write_bag
 
 SCHEDULE = Schedule(5)
 MOST_GROWTH = 15  # at ten times the size, of which only a tenth may fit in the caches
+LEAST_MEGABYTES = 2  # Less than this can hide in memory that the imports have freed.
 MEASURE_MEMORY = """
 import ast, fastdt.data
 load = lambda path: fastdt.data.TrajectoryBuffer.load(path, **ast.literal_eval(sys.argv[3]))
@@ -112,7 +113,7 @@ def test_loading(benchmark, conclude, tmp_path, name):
     megabytes = []
     for path in (small, large):
         _, before, peak = run_script(MEASURE_MEMORY, tiny, path, repr(options))
-        megabytes.append(peak - before)
+        megabytes.append(max(peak - before, LEAST_MEGABYTES))
     ratio, slowdown = seconds["fastdt"] / seconds["bare"], seconds["fastdt"] / seconds["a tenth"]
     growth = megabytes[1] / megabytes[0]
     conclude(
