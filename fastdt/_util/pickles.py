@@ -6,6 +6,8 @@ then built from bytes.
 """
 
 import codecs
+import mmap
+import os
 import pickle
 import re
 from collections.abc import Callable, Mapping
@@ -17,6 +19,7 @@ import numpy as np
 from fastdt._util.memory import check_fits_in_memory
 
 TORCH_MAGIC = 0x1950A86A20F9469CFC6C  # the first pickle of a file in torch.save's older format
+_LARGE_BYTES = 2**17
 
 
 class NeedsCodeError(ValueError):
@@ -128,7 +131,7 @@ class _Unpickler(pickle._Unpickler):
 
 
 def load(
-    file: IO[bytes],
+    file: IO[bytes] | mmap.mmap,
     substitutes: Mapping[str, Any] | None = None,
     persistent_load: Callable[[Any], Any] | None = None,
     as_attributes: bool = False,
@@ -136,10 +139,14 @@ def load(
     """Loads the file's next pickle. `substitutes` maps further allowed names to their values.
 
     With `as_attributes`, any other object is not refused, but becomes the dict of its attributes.
+    The large arrays of a mapped file are views of it, so those that are not used cost nothing.
     """
 
-    def read(size: int) -> bytes:  # a damaged length of a frame or a string can be anything
-        check_fits_in_memory("its pickle", size)
+    def read(size: int) -> bytes | memoryview:
+        check_fits_in_memory("its pickle", size)  # a damaged length can be anything
+        if isinstance(file, mmap.mmap) and _LARGE_BYTES < size <= len(file) - file.tell():
+            file.seek(size, os.SEEK_CUR)
+            return memoryview(file)[file.tell() - size : file.tell()]
         return file.read(size)
 
     unpickler = _Unpickler(SimpleNamespace(read=read, readline=file.readline), encoding="latin-1")

@@ -4,7 +4,10 @@
 allows depends on a list that the whole process shares.
 """
 
+import mmap
+import struct
 import zipfile
+import zlib
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import IO, Any
 
@@ -105,11 +108,14 @@ class _Storages(dict[str, torch.Tensor]):
     def __init__(self, n_bytes: int) -> None:
         check_fits_in_memory("it", n_bytes)
         self._room = n_bytes
+        self.mapped: dict[str, torch.Tensor] = {}  # the bytes of those that need no filling
 
     def declare(self, record: Any) -> torch.Tensor:
         kind, dtype, key, _device, size, *view = record
         if kind != "storage" or any(view):
             raise ValueError("a record is not that of a whole storage")
+        if key in self.mapped:
+            return self.mapped[key].view(dtype)
         if key not in self:
             self._room -= size * dtype.itemsize
             if self._room < 0:
@@ -125,7 +131,18 @@ class _Storages(dict[str, torch.Tensor]):
                 raise EOFError("a storage is cut short")
 
 
-def read_zip(stream: IO[bytes]) -> Any:
+def _map(mapping: mmap.mmap, member: zipfile.ZipInfo) -> torch.Tensor:
+    """The bytes of a member that is not compressed."""
+    name_and_extra = struct.unpack_from("<HH", mapping, member.header_offset + 26)
+    start = member.header_offset + 30 + sum(name_and_extra)
+    values = torch.frombuffer(mapping, dtype=torch.uint8, count=member.file_size, offset=start)
+    if hasattr(member, "CRC") and zlib.crc32(values.numpy().data) != member.CRC:
+        raise zipfile.BadZipFile(f"Bad CRC-32 for file {member.filename!r}")
+    return values
+
+
+def read_zip(stream: IO[bytes], mapped: bool = False) -> Any:
+    """With `mapped`, tensors view the file rather than copy it, so it must not change."""
     archive = zipfile.ZipFile(stream)
     members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
     if "constants.pkl" in members:
@@ -136,6 +153,12 @@ def read_zip(stream: IO[bytes]) -> Any:
     storages = _Storages(sum(member.file_size for member in members.values()))
     if "byteorder" in members and archive.read(members["byteorder"]) != b"little":
         raise UnsupportedFileError("it was written on a big-endian machine")
+    if mapped:
+        mapping = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_COPY)
+        for name, member in members.items():
+            is_plain = member.compress_type == zipfile.ZIP_STORED and member.file_size
+            if name.startswith("data/") and is_plain:
+                storages.mapped[name.removeprefix("data/")] = _map(mapping, member)
     with archive.open(members["data.pkl"]) as pickled:
         content = pickles.load(pickled, _STAND_INS, storages.declare)
     for key in list(storages):

@@ -46,7 +46,9 @@ def edit_info(root, change):
     (root / "meta/info.json").write_text(json.dumps(info))
 
 
-def test_every_step_has_its_own_frames(write):
+@pytest.mark.parametrize("block_bytes", [1, 2**21])
+def test_every_step_has_its_own_frames(write, monkeypatch, block_bytes):
+    monkeypatch.setattr("fastdt.data.readers.lerobot_tables.BLOCK_BYTES", block_bytes)
     buffer = TrajectoryBuffer.load(write(VECTORS | PICTURES))
     assert buffer.episodes.lengths.tolist() == LENGTHS and not buffer.has_rewards
     assert_equal(joined(buffer, "actions"), VECTORS["action"])
@@ -183,7 +185,7 @@ def test_tables_must_agree_with_the_metadata(write):
         ({"state": VECTORS[STATE], "actions": VECTORS["action"]}, {}, "observations=.*: state"),
         (VECTORS, {"actions": "arm*"}, "matches nothing. There are: observation.state, action"),
         (VECTORS, {"rate": 5}, "rate= does not apply to a LeRobot dataset"),
-        (VECTORS | {STATE: np.full((STEPS, 3), np.nan)}, {}, "row 0 of data/.*not finite"),
+        (VECTORS | {STATE: np.where(np.arange(STEPS) == 17, np.nan, 0)}, {}, "episode 2: step 2"),
     ],
 )
 def test_what_cannot_be_read_is_named(write, features, options, message):

@@ -1,11 +1,12 @@
 """Recognising other projects' dataset files by their content, and opening them as episodes."""
 
+import mmap
 import os
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -84,7 +85,7 @@ def open_dataset(path: Path, options: ReadOptions) -> Iterator[Dataset]:
         with path.open("rb") as file:
             yield read_object(npz.read_npy(path.name, file), options)
     elif start.startswith(_PICKLE) or path.suffix in (".pkl", ".pickle"):
-        yield read_object(_unpickle_all(path), options)
+        yield read_object(_unpickle(path), options)
     else:
         raise ValueError(
             "it is not a saved buffer, HDF5, .npz, .npy, a pickle, Parquet, .csv or a ROS 2 bag"
@@ -98,18 +99,23 @@ def _is_hdf5(path: Path) -> bool:
         return any(os.pread(file.fileno(), len(_HDF5), offset) == _HDF5 for offset in offsets)
 
 
-def _unpickle_all(path: Path) -> Any:
-    """The file's object or, if `pickle.dump` was called once an episode, the list of them."""
+def _unpickle(path: Path) -> Any:
     with path.open("rb") as file:
         try:
-            objects = [pickles.load(file)]
+            return _unpickle_all(file, path.stat().st_size)
         except pickles.NeedsCodeError as error:
             if not error.name.startswith(_KNOWN_CLASSES):
                 raise
-            file.seek(0)
-            objects = [pickles.load(file, as_attributes=True)]
-        while file.peek():
-            objects.append(pickles.load(file))
+        # Mapped, because Tianshou's vector buffers hold every step twice.
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return _unpickle_all(mapping, len(mapping), as_attributes=True)
+
+
+def _unpickle_all(file: IO[bytes] | mmap.mmap, size: int, as_attributes: bool = False) -> Any:
+    """The file's object or, if `pickle.dump` was called once an episode, the list of them."""
+    objects = [pickles.load(file, as_attributes=as_attributes)]
+    while file.tell() < size:
+        objects.append(pickles.load(file, as_attributes=as_attributes))
     if len(objects) == 1:
         return objects[0]
     if not all(isinstance(each, Mapping) for each in objects):

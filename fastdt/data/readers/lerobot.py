@@ -63,11 +63,15 @@ class _Reader:
         )
 
     def blocks(self) -> Iterator[EpisodeBlock]:
-        for file, group in itertools.groupby(self.episodes, lambda episode: episode.table):
-            episodes = list(group)
-            columns, encoded = self._read_table(file, episodes)
+        from fastdt.data.readers.lerobot_tables import read_rows
+
+        numeric = [*self._vectors, *self._roles.actions, *self._roles.others.values()]
+        numeric += ["timestamp"] * bool(self._cameras)
+        for episodes, columns, encoded in read_rows(
+            self._meta, self.episodes, numeric, self._images
+        ):
             lengths = np.array([episode.length for episode in episodes])
-            starts = np.r_[0, lengths.cumsum()]
+            starts = [0, *lengths.cumsum()]
             ranges = block_ranges(lengths, sum(column[0].nbytes for column in columns.values()))
             if self._images or self._cameras:  # one episode at a time
                 ranges = itertools.pairwise(range(len(starts)))
@@ -80,28 +84,6 @@ class _Reader:
     def close(self) -> None:
         for video in self._videos.values():
             video.close()
-
-    def _read_table(self, file: Path, episodes: list[Episode]) -> tuple[Parts, Any]:
-        """The rows of these episodes: their numbers, and their images, which are still encoded."""
-        from fastdt.data.readers.frame_cells import Cells
-        from fastdt.data.readers.frame_files import read_parquet
-
-        roles, name = self._roles, str(file.relative_to(self._meta.root))
-        numeric = {"episode_index", *self._vectors, *roles.actions, *roles.others.values()}
-        numeric |= {"timestamp"} if self._cameras else set()
-        sheet = read_parquet(self._meta.checked(file), [*numeric, *self._images])._replace(
-            file=name
-        )
-        cells, columns = Cells([sheet]), {}
-        rows = _find_rows(cells.labels("episode_index"), episodes, name)
-        for column in sorted(numeric):
-            values, missing = cells.numbers(column)
-            if missing[rows].any():
-                row = rows.start + int(missing[rows].argmax())
-                raise ValueError(f"{sheet.locate(column, row)} is empty or not finite")
-            columns[column] = (values if values.ndim > 1 else values[:, None])[rows]
-        fields = [f"{image}.{field}" for image in self._images for field in ("bytes", "path")]
-        return columns, sheet.table.select(fields)[rows]
 
     def _block(self, number: int, columns: Parts, pictures: Parts, lengths: Array) -> EpisodeBlock:
         others, lasts = self._roles.others, lengths.cumsum() - 1
@@ -146,38 +128,23 @@ class _Reader:
         space = Space("", (*size, frame.shape[2]), "image", channels_last=True)
         return images.resized_images(frame[None], space)[0]
 
-    def _video(self, camera: str, file: Path) -> "Video":
+    def _video(self, camera: str, file: str) -> "Video":
         from fastdt.data.readers.video import Video
 
-        if camera in self._videos and self._videos[camera].path != file:
+        if camera in self._videos and self._videos[camera].name != file:
             self._videos.pop(camera).close()
         if camera not in self._videos:
-            self._videos[camera] = Video(self._meta.checked(file), self._meta.fps)
+            self._videos[camera] = Video(self._meta.file(file), file, self._meta.fps)
         return self._videos[camera]
 
     def _decode(self, data: bytes | None, path: str) -> Array:
         """[height, width, channels], from an image's bytes or from the file that it names."""
         from PIL import Image
 
-        source = io.BytesIO(data) if data else self._meta.checked(self._meta.inside(path))
+        source = io.BytesIO(data) if data else self._meta.file(path)
         with Image.open(source, formats=["PNG", "JPEG", "TIFF"]) as image:
             is_plain = image.mode in ("RGB", "L", "I", "I;16", "F")  # the last three are depths
             return np.atleast_3d(np.asarray(image if is_plain else image.convert("RGB")))
-
-
-def _find_rows(indices: Array, episodes: list[Episode], file: str) -> slice:
-    """Where the episodes lie in their table, one after another."""
-    numbers, lengths = np.array([(episode.number, episode.length) for episode in episodes]).T
-    start = int((indices == numbers[0]).argmax()) if len(indices) else 0
-    ends = start + lengths.cumsum()
-    changes = np.r_[np.flatnonzero(np.diff(indices[start:])) + start + 1, len(indices)]
-    for episode, end, change in zip(episodes, ends, itertools.chain(changes, [-1]), strict=False):
-        if end != change or not episode.length or indices[end - 1] != episode.number:
-            raise ValueError(
-                f"the metadata gives episode {episode.number} {episode.length:,} consecutive rows "
-                f"of {file}, which has {(indices == episode.number).sum():,} of that episode"
-            )
-    return slice(start, ends[-1])
 
 
 def _stack(name: str, frames: Iterable[Array], length: int) -> Array:

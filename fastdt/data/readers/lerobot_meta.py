@@ -7,7 +7,7 @@ import json
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastdt.data.readers.downloads import first_bytes
@@ -23,8 +23,8 @@ _NUMERIC = re.compile(r"bool|u?int\d+|float\d+")
 class Episode(NamedTuple):
     number: int
     length: int
-    table: Path
-    videos: dict[str, tuple[Path, float]]  # by feature: the file, and the episode's start in it
+    table: str
+    videos: dict[str, tuple[str, float]]  # by feature: the file, and the episode's start in it
 
 
 class Roles(NamedTuple):
@@ -37,7 +37,8 @@ class Roles(NamedTuple):
 
 class Metadata:
     def __init__(self, root: Path) -> None:
-        self.root, self._info = root, _parse(INFO, (root / INFO).read_bytes())
+        self._root = root
+        self._info = _parse(INFO, self.file(INFO).read_bytes())
         self.version = self._info.get("codebase_version")
         if self.version not in ("v2.0", "v2.1", "v3.0"):
             raise ValueError(
@@ -100,20 +101,15 @@ class Metadata:
             raise ValueError("its metadata lists an episode twice")
         return episodes
 
-    def checked(self, file: Path) -> Path:
-        """Raises a ValueError unless this file of the dataset has been downloaded."""
-        name = str(file.relative_to(self.root))
-        if not file.is_file():
+    def file(self, name: str) -> Path:
+        """A file that the metadata names. Links are followed: the Hugging Face cache has them."""
+        if name.startswith("/") or ".." in name.split("/"):
+            raise ValueError(f"it refers to {name}, which is outside its folder")
+        if not (path := self._root / name).is_file():
             advice = ". Download it, or leave its camera out with observations="
-            raise ValueError(f"{name} is missing" + advice * (file.suffix == ".mp4"))
-        first_bytes(file, name)
-        return file
-
-    def inside(self, relative: str) -> Path:
-        """Links are followed, because the Hugging Face cache is made of them."""
-        if (path := PurePosixPath(relative)).is_absolute() or ".." in path.parts:
-            raise ValueError(f"it refers to {relative}, which is outside its folder")
-        return self.root / path
+            raise ValueError(f"{name} is missing" + advice * name.endswith(".mp4"))
+        first_bytes(path, name)
+        return path
 
     def _is_depth_video(self, name: str) -> bool:
         feature = self.features[name]
@@ -123,7 +119,7 @@ class Metadata:
 
     def _own_files(self, videos: Sequence[str]) -> Iterator[Episode]:
         name = "meta/episodes.jsonl"
-        for line in filter(bytes.strip, self.checked(self.root / name).read_bytes().splitlines()):
+        for line in filter(bytes.strip, self.file(name).read_bytes().splitlines()):
             entry = _parse(name, line)
             index = entry["episode_index"]
             place = {"episode_index": index, "episode_chunk": index // self._info["chunks_size"]}
@@ -133,9 +129,9 @@ class Metadata:
     def _shared_files(self, videos: Sequence[str]) -> Iterator[Episode]:
         import pyarrow.parquet
 
-        paths: dict[tuple[str, int, int], Path] = {}
+        paths: dict[tuple[str, int, int], str] = {}
 
-        def locate(row: Mapping[str, Any], key: str = "") -> Path:
+        def locate(row: Mapping[str, Any], key: str = "") -> str:
             prefix = f"videos/{key}" if key else "data"
             chunk, file = row[f"{prefix}/chunk_index"], row[f"{prefix}/file_index"]
             if (place := (key, chunk, file)) not in paths:
@@ -145,19 +141,18 @@ class Metadata:
                 )
             return paths[place]
 
-        if not (files := sorted(self.root.glob("meta/episodes/*/*.parquet"))):
+        if not (files := sorted(self._root.glob("meta/episodes/*/*.parquet"))):
             raise ValueError("meta/episodes is empty, as when a recording was not finalised")
         for file in files:
-            with pyarrow.parquet.ParquetFile(self.checked(file)) as table:
+            with pyarrow.parquet.ParquetFile(self.file(str(file.relative_to(self._root)))) as table:
                 needed = [n for n in table.schema_arrow.names if not n.startswith("stats/")]
                 rows = table.read(needed).to_pylist()
             for row in rows:
                 clips = {k: (locate(row, k), row[f"videos/{k}/from_timestamp"]) for k in videos}
                 yield Episode(row["episode_index"], row["length"], locate(row), clips)
 
-    def _path(self, template: str, **fields: Any) -> Path:
-        text = _FIELD.sub(lambda m: format(fields[m[1]], m[2] or ""), self._info[template])
-        return self.inside(text)
+    def _path(self, template: str, **fields: Any) -> str:
+        return _FIELD.sub(lambda m: format(fields[m[1]], m[2] or ""), self._info[template])
 
 
 def _parse(name: str, text: bytes) -> Any:

@@ -43,7 +43,7 @@ def load(path: Path) -> Any:
                 pickles.load(file)  # the magic number
                 content = torch_file.read_legacy(file, path.stat().st_size)
             else:
-                content = torch_file.read_zip(file)
+                content = torch_file.read_zip(file, mapped=True)
         except torch_file.UnsupportedFileError as error:
             raise ValueError(str(error)) from None
     n_bytes, numpy_floats = 0, (torch.float16, torch.float32, torch.float64)

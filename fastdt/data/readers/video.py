@@ -13,8 +13,8 @@ _SEEK_BEYOND = 1.0  # seconds. A shorter gap is quicker to decode through.
 class Video:
     """Keeps its place between calls, so a file of many episodes is decoded in one pass."""
 
-    def __init__(self, path: Path, fps: float) -> None:
-        self.path = path
+    def __init__(self, path: Path, name: str, fps: float) -> None:
+        self.name = name  # for messages
         # With the format fixed, the file cannot be a playlist that leads to other files or URLs.
         self._container = av.open(str(path.absolute()), format="mp4")
         self._stream = self._container.streams.video[0]
@@ -34,7 +34,7 @@ class Video:
                 self._frame = next(self._decoded, None)
                 self._time = self._frame.time if self._frame else float("inf")
             if self._frame is None or self._time > time + self._tolerance:
-                raise ValueError(f"{self.path} has no frame at {time:.3f} s")
+                raise ValueError(f"{self.name} has no frame at {time:.3f} s")
             yield self._frame.to_ndarray(format="rgb24")
 
     def _seek(self, time: float) -> None:
