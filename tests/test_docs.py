@@ -25,6 +25,7 @@ ROOT = Path(__file__).parents[1]
         "docs/memory.md",
         "docs/methods.md",
         "docs/real-time.md",
+        "docs/robot-datasets.md",
         "docs/tracing.md",
         "docs/training.md",
     ],

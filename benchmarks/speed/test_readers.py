@@ -127,7 +127,7 @@ class Format(NamedTuple):
     write: Callable
     bare_read: Callable
     steps: int
-    imports: str  # those that loading needs, whose memory is not counted
+    imports: str = "numpy"  # those that loading needs, whose memory is not counted
 
 
 ARROW, VIDEO = "pyarrow.parquet, pyarrow.compute", "pyarrow.parquet, pyarrow.compute, av, PIL.Image"
@@ -138,8 +138,8 @@ FORMATS = {
     "LeRobot, PNG": Format(partial(lerobot, camera="images"), read_lerobot, 2000, VIDEO),
     "robomimic": Format(robomimic, read_hdf5, 40_000, "h5py"),
     "robomimic, camera": Format(partial(robomimic, camera=True), read_hdf5, 4000, "h5py"),
-    "imitation": Format(imitation, lambda path: dict(np.load(path)), 200_000, "zlib"),
-    "Tianshou, pickle": Format(partial(tianshou, write=pickle_tianshou), read_pickle, 10**6, "io"),
+    "imitation": Format(imitation, lambda path: dict(np.load(path)), 200_000),
+    "Tianshou, pickle": Format(partial(tianshou, write=pickle_tianshou), read_pickle, 10**6),
     "Tianshou, HDF5": Format(partial(tianshou, write=write_nested_hdf5), read_hdf5, 10**6, "h5py"),
     "torch.save": Format(tensors, torch.load, 10**6, "fastdt.interop.torch_file"),
     "HDF5, user block": Format(user_block, read_hdf5, 10**6, "h5py"),

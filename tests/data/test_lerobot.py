@@ -63,10 +63,11 @@ def test_episodes_that_are_not_listed_are_skipped(tmp_path, per_file):
 
     write_lerobot(tmp_path, "v3.0", VECTORS | PICTURES, LENGTHS, [CAMERA], [WRIST], None, per_file)
     listing = tmp_path / "meta/episodes/chunk-000/file-000.parquet"
-    pq.write_table(pq.read_table(listing).take([4, 3]), listing)
+    pq.write_table(pq.read_table(listing).take([4, 3, 1]), listing)
     buffer = TrajectoryBuffer.load(tmp_path)
-    assert_equal(joined(buffer, "actions"), VECTORS["action"][ENDS[2] :])
-    assert_allclose(joined(buffer, "observations", CAMERA)[:, 0, 0], COLOURS[ENDS[2] :], atol=5)
+    rows = [ENDS[0], *range(ENDS[2], STEPS)]
+    assert_equal(joined(buffer, "actions"), VECTORS["action"][rows])
+    assert_allclose(joined(buffer, "observations", CAMERA)[:, 0, 0], COLOURS[rows], atol=5)
 
 
 def test_frames_are_found_by_time_not_by_count(write):
@@ -175,7 +176,7 @@ def test_a_clone_without_its_large_files(write, pattern):
 def test_tables_must_agree_with_the_metadata(write):
     first, second, *_ = sorted((root := write()).glob("data/*/*.parquet"))
     second.write_bytes(first.read_bytes())
-    with pytest.raises(ValueError, match=r"gives episode \d .* which has 0 of that episode"):
+    with pytest.raises(ValueError, match=r"gives episode \d .* has 0 consecutive rows"):
         TrajectoryBuffer.load(root)
 
 
@@ -184,6 +185,7 @@ def test_tables_must_agree_with_the_metadata(write):
     [
         ({"state": VECTORS[STATE], "actions": VECTORS["action"]}, {}, "observations=.*: state"),
         (VECTORS, {"actions": "arm*"}, "matches nothing. There are: observation.state, action"),
+        (VECTORS | dict.fromkeys(["reward", "next.reward"], np.ones(STEPS)), {}, "could both be"),
         (VECTORS, {"rate": 5}, "rate= does not apply to a LeRobot dataset"),
         (VECTORS | {STATE: np.where(np.arange(STEPS) == 17, np.nan, 0)}, {}, "episode 2: step 2"),
     ],

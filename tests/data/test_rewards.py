@@ -117,6 +117,9 @@ def test_a_column_of_episodes_without_rewards(names):
     columns = {name: [episode[name] for episode in split(BARE)] for name in names}
     dataset = readers.read_object(columns, ReadOptions())
     assert [len(block.rewards) for block in dataset.blocks] == LENGTHS.tolist()
+    gains = [episode["rewards"] for episode in split(FLAT)]
+    with pytest.raises(ValueError, match="'gain' could be them"):
+        readers.read_object(columns | {"gain": gains}, ReadOptions())
 
 
 @pytest.mark.parametrize(

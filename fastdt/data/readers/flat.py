@@ -31,9 +31,11 @@ def read_table(source: Mapping[str, Any], options: ReadOptions) -> Dataset:
     names = find_roles(source, options)
     columns = {role: find_array(source, name) for role, name in names.items()}
     if count := _count_episode_rows(names, columns):
-        # Unknown arrays are not passed on, so they must be seen here not to be rewards.
-        has_rewards(source, names, options.rename, count)
         named = {names[role]: column for role, column in columns.items() if role not in IDS}
+        if not has_rewards(source, names, options.rename, count):
+            # Only an episode's own row shows whether an unknown array has one number a step.
+            unknown = ((name, source[name]) for name in source if name not in names.values())
+            named |= {name: x for name, x in unknown if _count_entries(x) == count}
         tables = [
             {name: _entry(name, named[name], i, count) for name in named} for i in range(count)
         ]
@@ -139,6 +141,10 @@ def _count_episode_rows(names: dict[str, str], columns: dict[str, Any]) -> int:
         f"{names[guide]} has shape {shape}, so its rows could be episodes or the steps of several "
         "environments. Save one row a step, or flag the end of each episode's row"
     )
+
+
+def _count_entries(column: Any) -> int:
+    return len(column) if holds_objects(column) or getattr(column, "shape", None) else 0
 
 
 def _entry(name: str, column: Any, index: int, episodes: int) -> Any:

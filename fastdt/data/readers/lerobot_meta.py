@@ -65,18 +65,7 @@ class Metadata:
         names = [name for name in self.features if options.rename.get(name, name)]
         readable = [name for name in names if self.kind(name) in ("numbers", "image", "video")]
         numeric = [name for name in names if self.kind(name) == "numbers"]
-        others = {
-            role: name
-            for name in numeric
-            if (role := role_of(options.rename.get(name, name.removeprefix("next."))))
-            in ("rewards", *END_FLAGS)
-        }
-        if options.rewards or options.success:
-            role = "rewards" if options.rewards else "success"
-            others.pop("rewards", None)
-            others[role], *more = choose(role, [getattr(options, role)], numeric)
-            if more:
-                raise ValueError(f"{role} matches both {others[role]!r} and {more[0]!r}")
+        others = _rewards_and_flags(numeric, options)
         observations = options.observations or _usual("observations", readable, "observation")
         actions = options.actions or _usual("actions", numeric, "action")
         roles = Roles(
@@ -160,6 +149,23 @@ def _parse(name: str, text: bytes) -> Any:
         return json.loads(text)
     except ValueError as error:
         raise ValueError(f"{name} is not valid JSON: {error}") from None
+
+
+def _rewards_and_flags(names: Sequence[str], options: ReadOptions) -> dict[str, str]:
+    """By role. LeRobot names what a step led to `next.reward` or `next.done`."""
+    chosen = {role: x for role in ("rewards", "success") if (x := getattr(options, role))}
+    found = {role: choose(role, [pattern], names) for role, pattern in chosen.items()}
+    for name in names:
+        role = role_of(options.rename.get(name, name.removeprefix("next.")))
+        if role in END_FLAGS or (role == "rewards" and not chosen):
+            found.setdefault(role, []).append(name)
+    for role, (first, *others) in found.items():
+        if others:
+            raise ValueError(
+                f"{first!r} and {others[0]!r} could both be the {role}: "
+                f"leave one out, as with rename={{{first!r}: None}}"
+            )
+    return {role: name for role, (name,) in found.items()}
 
 
 def _usual(option: str, names: Sequence[str], word: str) -> list[str]:

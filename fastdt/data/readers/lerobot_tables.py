@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow
 
 from fastdt.data.arrays import Array, Parts
@@ -30,9 +31,10 @@ def read_rows(
     for name, group in itertools.groupby(episodes, lambda episode: episode.table):
         sheet = read_parquet(meta.file(name), columns)._replace(file=name)
         listed = list(group)
-        tables.append(sheet.table[_find_rows(Cells([sheet]).labels("episode_index"), listed, name)])
+        indices = Cells([sheet]).labels("episode_index").astype(int)
+        tables += [sheet.table[rows] for rows in _find_rows(indices, listed, name)]
         joined += listed
-        n_bytes += tables[-1].get_total_buffer_size()
+        n_bytes += sheet.table.get_total_buffer_size()
         if n_bytes > BLOCK_BYTES or listed[-1] is episodes[-1]:
             table = pyarrow.concat_tables(tables, promote_options="permissive")
             encoded = [f"{image}.{field}" for image in images for field in ("bytes", "path")]
@@ -40,18 +42,26 @@ def read_rows(
             tables, joined, n_bytes = [], [], 0
 
 
-def _find_rows(indices: Array, episodes: list[Episode], file: str) -> slice:
-    """Where the episodes lie in their table, one after another."""
-    start = end = int((indices == episodes[0].number).argmax()) if len(indices) else 0
+def _find_rows(indices: Array, episodes: list[Episode], file: str) -> list[slice]:
+    """Where the episodes lie in their table. Neighbours share a slice."""
+    firsts = np.flatnonzero(np.diff(indices, prepend=-1))
+    sizes = np.diff(firsts, append=len(indices))
+    runs = {
+        number: run for number, *run in np.column_stack([indices[firsts], firsts, sizes]).tolist()
+    }
+    slices: list[slice] = []
     for number, length, *_ in episodes:
-        matches = indices[end : end + max(length, 0) + 1] == number  # with the row after it
-        if length < 1 or not matches.sum() == matches[:length].sum() == length:
+        start, size = runs.get(number, (0, 0))
+        if not 0 < length == size:
             raise ValueError(
-                f"the metadata gives episode {number} {length:,} consecutive rows of {file}, "
-                f"which has {(indices == number).sum():,} of that episode"
+                f"the metadata gives episode {number} {length:,} steps, "
+                f"but {file} has {size:,} consecutive rows of it"
             )
-        end += length
-    return slice(start, end)
+        end = start + size
+        if slices and slices[-1].stop == start:
+            start = slices.pop().start
+        slices.append(slice(start, end))
+    return slices
 
 
 def _as_arrays(table: Any, names: Sequence[str], episodes: list[Episode]) -> Parts:

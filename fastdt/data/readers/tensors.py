@@ -66,14 +66,18 @@ def load(path: Path) -> Any:
     return convert(content)
 
 
-def _is_legacy(path: Path) -> bool:
+def _start(path: Path) -> bytes:
     with path.open("rb") as file:
-        start = file.read(32)
+        return file.read(32)
+
+
+def _is_legacy(path: Path) -> bool:
+    start = _start(path)
     return start.startswith(b"\x80") and _MAGIC in start
 
 
 def _pickle_name(path: Path) -> str | None:
-    if not zipfile.is_zipfile(path):
+    if not _start(path).startswith(b"PK"):
         return None
     with zipfile.ZipFile(path) as archive:
         return next((name for name in archive.namelist() if name.endswith("/data.pkl")), None)

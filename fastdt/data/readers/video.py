@@ -1,5 +1,6 @@
 """The frames of an MP4 file at given times."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -32,7 +33,8 @@ class Video:
                 self._seek(time)
             while self._time < time - self._tolerance:
                 self._frame = next(self._decoded, None)
-                self._time = self._frame.time if self._frame else float("inf")
+                stamp = None if self._frame is None else self._frame.time
+                self._time = math.inf if stamp is None else stamp
             if self._frame is None or self._time > time + self._tolerance:
                 raise ValueError(f"{self.name} has no frame at {time:.3f} s")
             yield self._frame.to_ndarray(format="rgb24")
@@ -42,7 +44,7 @@ class Video:
         earliest = max(time - self._tolerance, 0)
         self._container.seek(int(earliest / self._stream.time_base), stream=self._stream)
         self._decoded = self._container.decode(self._stream)
-        self._frame, self._time = None, -float("inf")
+        self._frame, self._time = None, -math.inf
 
     def close(self) -> None:
         self._container.close()
