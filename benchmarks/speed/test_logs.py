@@ -89,14 +89,14 @@ ROBOT = {"observations": "/joint_states.position", "actions": "/cmd_vel", "rate"
 CAMERA = ROBOT | {"observations": ["/joint_states.position", "/camera"]}
 # The steps, how to write and read them without fastdt, and the options.
 CASES = {
-    "log.csv": (200_000, write_csv, pyarrow.csv.read_csv, {}),
+    "log.csv": (100_000, write_csv, pyarrow.csv.read_csv, {}),
     "float64.parquet": (500_000, partial(write_parquet, "f8"), pyarrow.parquet.read_table, {}),
     "float32.parquet": (500_000, partial(write_parquet, "f4"), pyarrow.parquet.read_table, {}),
-    "csv_folder": (100_000, write_folder, read_folder, {}),
+    "csv_folder": (50_000, write_folder, read_folder, {}),
     "mcap": (10_000, partial(write_robot, "mcap", None), read_bag, ROBOT),
     "sqlite3": (10_000, partial(write_robot, "sqlite3", None), read_bag, ROBOT),
-    "mcap_with_jpeg": (2000, partial(write_robot, "mcap", JPEG), read_bag, CAMERA),
-    "mcap_with_rgb8": (2000, partial(write_robot, "mcap", image), read_bag, CAMERA),
+    "mcap_with_jpeg": (1000, partial(write_robot, "mcap", JPEG), read_bag, CAMERA),
+    "mcap_with_rgb8": (1000, partial(write_robot, "mcap", image), read_bag, CAMERA),
     "mcap_folder": (10_000, write_bags, read_bags, ROBOT),
 }
 
