@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from fastdt._util.plain_data import check_range
-from fastdt.spec.model import MAX_CONTEXT, MAX_LAYERS, Attention, PolicySpec, Shape
+from fastdt.spec.model import MAX_CONTEXT, MAX_LAYERS, Attention, PolicySpec
+from fastdt.spec.spaces import Shape
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -59,8 +59,8 @@ class Space(PlainData):
     def discrete(cls, choices: Any, start: Any = 0, name: str = "") -> Self:
         """`choices` is a number, or an array of them."""
         counts = np.asarray(choices)
-        firsts = np.broadcast_to(start, counts.shape).ravel().tolist()
-        return cls(name, counts.shape, "discrete", False, counts.ravel().tolist(), firsts)
+        firsts = tuple(np.broadcast_to(start, counts.shape).ravel().tolist())
+        return cls(name, counts.shape, "discrete", False, tuple(counts.ravel().tolist()), firsts)
 
     @classmethod
     def of_array(cls, name: str, shape: Shape, dtype: DTypeLike) -> Self:

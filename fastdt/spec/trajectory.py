@@ -4,7 +4,8 @@ from dataclasses import dataclass, fields
 from typing import Literal
 
 from fastdt._util.plain_data import PlainData, check_range
-from fastdt.spec.model import MAX_CONTEXT, MAX_WIDTH, ModelSpec, Shape, TransformerSpec
+from fastdt.spec.model import MAX_CONTEXT, MAX_WIDTH, ModelSpec, TransformerSpec
+from fastdt.spec.spaces import Shape
 
 Objective = Literal["reward", "likelihood"]
 
