@@ -19,6 +19,7 @@ EXTRAS = {
     "data": ["h5py", "PIL"],
     "envs": ["envpool", "gymnasium"],
     "hub": ["huggingface_hub"],
+    "lerobot": ["av"],
     "onnx": ["onnx", "onnxscript"],
     "plot": ["matplotlib"],
     "ros": ["rosbags", "apsw"],

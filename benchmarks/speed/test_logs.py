@@ -124,6 +124,4 @@ def test_loading(benchmark, conclude, tmp_path, name):
         **seconds,
         megabytes=megabytes,
     )
-    if ratio > 2 and name.endswith(".parquet"):
-        pytest.xfail("Arrow reads these at the speed of a copy, and the buffer needs two more")
     assert ratio <= 2

@@ -276,7 +276,11 @@ IDL = "=" * 80 + "\nIDL: my/msg/Force\nmodule my { module msg { %s }; };"
 
 
 @pytest.mark.parametrize(
-    "text", ["uint8 MODE=1\nfloat64 newtons # measured", IDL % "struct Force { double newtons; };"]
+    "text",
+    [
+        "uint8 MODE=1\nfloat64 newtons # measured",
+        IDL % 'struct Force { /* 2 * 3 */ @verbatim(text="a << \\"b") double newtons; };',
+    ],
 )
 def test_types_that_the_bag_defines(load, text):
     definitions = {"/x": ("my/msg/Force", text), "/unused": ("my/msg/Broken", "???")}
@@ -289,6 +293,8 @@ def test_types_that_the_bag_defines(load, text):
     [
         (IDL % 'struct Force { sequence<double, "print(123)"> newtons; };', "not valid"),
         ("float64 __class__", "not valid"),
+        (IDL % "const long A = 1 << 3; struct Force { double newtons; };", "not valid"),
+        (IDL % "const long A = 2 * 3; struct Force { double newtons; };", "not valid"),
         ("Force inner", "nest more than"),
         ("string[1000000000] words", "over 100,000 fields"),
         ("Other inner", "no definition of my/msg/Other"),

@@ -25,6 +25,10 @@ _PRIMITIVE = re.compile(r"bool|byte|char|string|u?int(8|16|32|64)|float(32|64)")
 _IDL_HEADING = re.compile(r"^={80}\nIDL: .*\n", re.MULTILINE)
 
 
+# What an IDL parser does not compute with: text in quotes, and comments.
+_IDL_PROSE = re.compile(r'"(?:[^"\\]|\\.)*+"?|//[^\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)
+
+
 class UnreadableTopic(ValueError):
     def __init__(self, topic: "Topic", cause: str) -> None:
         super().__init__(f"{topic.name}, of the type {topic.type}, cannot be read: {cause}")
@@ -108,10 +112,18 @@ def _parse(message_type: str, text: str) -> dict[str, Any]:
     try:
         if not _IDL_HEADING.match(text):
             return get_types_from_msg(text, message_type)
-        parts = map(get_types_from_idl, _IDL_HEADING.split(text)[1:])
+        parts = map(_parse_idl, _IDL_HEADING.split(text)[1:])
         return {name: each for part in parts for name, each in part.items()}
     except Exception:  # The parser's own message repeats the whole text.
         raise ValueError("its definition is not valid") from None
+
+
+def _parse_idl(text: str) -> dict[str, Any]:
+    """rosbags computes constants, and shifts or products could make them fill the memory."""
+    code = _IDL_PROSE.sub(lambda found: '"text"' if found[0][0] == '"' else " ", text)
+    if "<<" in code or "*" in code:
+        raise ValueError("it computes a constant")
+    return get_types_from_idl(code)
 
 
 def _check_form(form: re.Pattern[str], name: str) -> None:
