@@ -97,7 +97,7 @@ def _flags(method: str, panel: str) -> dict[str, inspect.Parameter]:
         names = (name, FORMER_NAMES[name]) if name in FORMER_NAMES else ()
         spellings = (f"--{each.replace('_', '-')}" for each in names)
         make: Any = options.whole if kind | None == int | None else typer.Option
-        flags[name] = Annotated[kind | None, make(*spellings, **shown, rich_help_panel=panel)]  # type: ignore[valid-type]
+        flags[name] = Annotated[kind | None, make(*spellings, **shown, rich_help_panel=panel)]
     keyword = inspect.Parameter.KEYWORD_ONLY
     return {
         name: inspect.Parameter(name, keyword, default=None, annotation=annotation)

@@ -18,6 +18,7 @@ from fastdt.spec import Space
 from fastdt.spec.spaces import action_space_of, spaces_of
 from fastdt.training.parts.batches import ToModelUnits
 from fastdt.training.parts.losses import action_loss, entropy
+from fastdt.training.run import learner
 from tests.episodes import SMALL, random_checkpoint
 from tests.spaces import ACTIONS, OBSERVATIONS, ROBOT, checkpoint_for, image, samples
 from tests.training.runs import TINY, TINY_FLAGS
@@ -242,6 +243,14 @@ def test_only_numbers_are_scaled_clipped_and_ignored(tmp_path):
     assert np.flatnonzero(unused).tolist() == [policy.model.n_state_features - 1]
 
 
+def test_a_board_of_bytes_is_not_scaled_as_pixels(tmp_path):
+    boards = np.random.default_rng(0).integers(3, size=(24, 3, 3), dtype=np.uint8)
+    train(arrays(boards, np.arange(24) % 3), tmp_path, **QUICK)
+    np.testing.assert_allclose(
+        load_checkpoint(tmp_path).acting.state_std, boards.std(0).ravel(), 0.05
+    )
+
+
 @pytest.mark.parametrize(
     ("observed", "keys", "size"),
     [
@@ -254,6 +263,15 @@ def test_a_policy_may_read_any_array_as_plain_numbers(use, observed, keys, size)
     use(observed, Box(-np.inf, np.inf, (3,)))
     start = random_checkpoint(replace(SMALL, state_shape=(size,)), observation_keys=keys)
     assert evaluate(Policy(start, num_envs=2), ENV, 2).mean_return == N_STEPS
+
+
+def test_a_run_that_hashed_images_and_choices_as_floats_resumes(tmp_path, monkeypatch):
+    pixels = np.random.default_rng(0).integers(256, size=(24, 6, 6, 3), dtype=np.uint8)
+    data, fingerprint = arrays({"camera": pixels}, pixels[:, 0, 0] % 3), learner.fingerprint
+    with monkeypatch.context() as patch:
+        patch.setattr(learner, "fingerprint", lambda data: fingerprint(data, as_floats=True))
+        train(data, tmp_path, **QUICK)
+    assert train(data, tmp_path, resume=True, steps=3).steps == 3
 
 
 def test_a_tuple_comes_as_a_dict_and_text_is_left_out(use):

@@ -208,6 +208,13 @@ def _moments(
 ) -> tuple[Array, Array]:
     """The mean and the standard deviation to normalise each channel by."""
     mean, std = (np.array(x, float)[sensor_channels(observed)] for x in data.normalization[:2])
+    if any(space.name in data.layout.uint8_keys for space in steps.sensors(observed)):
+        # The buffer scales any grid of bytes as pixels, but this one is numbers, such as a board.
+        seen = _sampled_states(data, observed).astype(float)
+        mean, std = (
+            seen.mean(0),
+            np.where(np.ptp(seen, 0), seen.std(0), channels.high - channels.low),
+        )
     constant, tiny = channels.constant, _is_tiny(channels)
     mean[constant] = channels.middle[constant]
     std[constant] = np.maximum(abs(mean[constant]), 1)
