@@ -41,7 +41,7 @@ def test_eval_takes_facts_options_and_seeds(fastdt, hopper, tmp_path):
     [
         ("--env Hopper-v4", "no default target"),
         ("--target 1", "names no environment"),
-        ("--target 1 --env Walker2d-v4", "the environment's are (17,)"),
+        ("--target 1 --env Walker2d-v4", "the environment's are Box(17)"),
         ("--target 1 --env Hopper-v4 --env-option fast", "expected NAME=VALUE"),
         ("--target 1 --env gymnasium:CartPole-v1 --env-option size=3", "can make"),
         ("--target nan --env Hopper-v4", "target_return must be a finite number"),
