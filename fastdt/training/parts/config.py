@@ -127,6 +127,7 @@ class DatasetConfig(RunConfig):
     episode: str | None = None
     rate: float | None = None
     image_size: tuple[int, ...] | None = None
+    filter_key: Setting[str | None, "The list of a robomimic file's demonstrations to read."] = None
     action_low: Setting[Numbers, "A continuous action's limits: one, or one a dimension."] = None
     action_high: Setting[Numbers, "By default, the environment's or the data's."] = None
     best_fraction: Setting[float, "Keep this share of steps, best first.", POSITIVE_SHARE] = 1

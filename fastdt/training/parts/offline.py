@@ -16,7 +16,7 @@ from fastdt.training.run.learner import Setup
 # The settings that `TrajectoryBuffer.load` takes under the same name.
 _READING = (
     *("max_episode_steps", "discrete", "observations", "actions", "rewards", "success"),
-    *("episode", "rate", "image_size"),
+    *("episode", "rate", "image_size", "filter_key"),
 )
 
 
