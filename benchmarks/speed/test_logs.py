@@ -14,7 +14,7 @@ from rosbags.highlevel import AnyReader
 from benchmarks.harness import Schedule, median_seconds
 from benchmarks.speed.common import run_script
 from fastdt import TrajectoryBuffer
-from tests.data.bags import compressed, image, joints, twist, write_bag
+from support.bags import compressed, image, joints, twist, write_bag
 
 SCHEDULE = Schedule(5)
 MOST_GROWTH = 15  # at ten times the size, of which only a tenth may fit in the caches

@@ -12,7 +12,7 @@ from rosbags.rosbag2 import CompressionFormat, CompressionMode
 
 from fastdt import TrajectoryBuffer
 from fastdt.data.readers import ros_types
-from tests.data.bags import HEADER, compressed, image, joints, message, number, twist, write_bag
+from support.bags import HEADER, compressed, image, joints, message, number, twist, write_bag
 
 PIXELS = np.arange(6 * 8 * 3, dtype=np.uint8).reshape(6, 8, 3)
 

@@ -2,7 +2,7 @@
 
 import pyarrow as pa
 
-from tests.data.bags import compressed, image, joints, number, twist, write_bag
+from support.bags import compressed, image, joints, number, twist, write_bag
 from tests.data.test_frames import (
     INTERLEAVED,
     LOG,

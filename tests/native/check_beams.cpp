@@ -63,8 +63,7 @@ TokenProgram small_program() {
   TokenProgram program{std::make_unique<Program>(*simd::available_kernels()[0], 0)};
   Program& blocks = *program.blocks;
   const auto pack = [&](int outputs) {
-    return blocks.pack(random_floats(kWidth * outputs, 0.05), random_floats(outputs, 0.1),
-                       simd::Packing::kDense);
+    return blocks.pack(random_floats(kWidth * outputs, 0.05), random_floats(outputs, 0.1), {});
   };
   const Columns x{0, kWidth}, y{kWidth, kWidth}, wide{kWidth, 2 * kWidth};
   const Linear widen{x, wide, {pack(2 * kWidth)}, simd::Activation::kTanh, false};

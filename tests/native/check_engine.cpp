@@ -21,8 +21,7 @@ std::unique_ptr<Program> small_program(int context = kContext) {
   auto program = std::make_unique<Program>(*simd::available_kernels()[0], 0);
   const auto linear = [&](Columns source, Columns target) {
     const auto weight = random_floats(source.width * target.width, 0.5 / std::sqrt(source.width));
-    const auto packed =
-        program->pack(weight, random_floats(target.width, 0.1), simd::Packing::kDense);
+    const auto packed = program->pack(weight, random_floats(target.width, 0.1), {});
     return Linear{source, target, {packed}, simd::Activation::kTanh, false};
   };
   const Columns x{0, kWidth}, y{kWidth, kWidth}, wide{kWidth, 2 * kWidth};
@@ -98,8 +97,8 @@ std::vector<float> play_windows(int n_threads) {
   program->encode = {{}, 4 * kWidth};
   for (int i = 0; const Columns source : {Columns{0, kActions}, {kActions, 1}, {3, kState}}) {
     program->tokens[i] = {(i + 1) * kWidth, kWidth};
-    const auto weights = program->pack(random_floats(source.width * kWidth), random_floats(kWidth),
-                                       simd::Packing::kDense);
+    const auto weights =
+        program->pack(random_floats(source.width * kWidth), random_floats(kWidth), {});
     program->encode.ops.push_back(
         Linear{source, program->tokens[i++], {weights}, simd::Activation::kTanh, false});
   }

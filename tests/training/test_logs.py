@@ -5,6 +5,7 @@ import pytest
 
 from fastdt import Policy, finetune, train
 from fastdt.interop import load_checkpoint
+from support.robot_files import write_nested_hdf5
 from tests.training.runs import TINY, TINY_FLAGS, random_data
 
 pytestmark = pytest.mark.usefixtures("no_curves")
@@ -109,3 +110,12 @@ def test_bad_settings_are_refused(tmp_path, data, settings, message):
         train(
             random_data(**data), tmp_path, **TINY | {"action_low": -1, "action_high": 1} | settings
         )
+
+
+def test_a_filter_key_chooses_robomimics_demonstrations(tmp_path):
+    steps = {"obs": {"arm": np.eye(3)}, "actions": np.eye(3) / 2}
+    demos = {f"demo_{n}": steps | {"rewards": np.full(3, float(n))} for n in (1, 2)}
+    file = write_nested_hdf5(tmp_path / "lift.hdf5", {"data": demos, "mask": {"one": [b"demo_1"]}})
+    for filter_key, best_return in ((None, 6), ("one", 3)):
+        run = train(file, tmp_path / str(filter_key), filter_key=filter_key, **TINY)
+        assert load_checkpoint(run.checkpoint).acting.dataset_best_return == best_return
