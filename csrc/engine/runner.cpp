@@ -55,9 +55,10 @@ struct OpRunner : Runner {
 
   // Runs work(first, end, thread) over items [0, n_items), which cost `cost` multiply-adds in all.
   template <typename Work>
-  void split(std::int64_t n_items, double cost, const Work& work) const {
-    // With few rows an op is bound by memory, which is fastest if each thread reads one long range.
-    const int tasks_each = n_rows <= kRowsPerRead ? 1 : 4;
+  void split(std::int64_t n_items, double cost, const Work& work, int uses_per_row = 1) const {
+    // An op that uses each weight only a few times is bound by memory, which is fastest if each
+    // thread reads one long range. Otherwise small tasks even out the threads' speeds.
+    const int tasks_each = n_rows * uses_per_row <= kRowsPerRead ? 1 : 4;
     const int most = std::min<std::int64_t>(n_items, tasks_each * scratch.size());
     const int n_tasks = pool ? std::min<double>(most, cost / kMinTaskCost) : 1;
     if (n_tasks <= 1) return work(0, n_items, thread);
@@ -119,7 +120,7 @@ struct OpRunner : Runner {
   void operator()(const Conv& op) const {
     const int n_pixels = op.origins.size(), channels = op.weights.outputs;
     const double cost = double(n_rows) * op.target.width * op.weights.inputs;
-    split(n_rows * n_pixels, cost, [&](int first, int end, int task_thread) {
+    const auto convolve = [&](int first, int end, int task_thread) {
       const Rows patches = scratch[task_thread]->patches;
       const simd::QuantisedRows quantised{scratch[task_thread]->quantised.data(),
                                           row_blocks(op.weights)};
@@ -136,7 +137,8 @@ struct OpRunner : Runner {
                  {patches, pixels.from(pixel), n_patches, op.activation, false}, 0,
                  op.weights.n_panels());
       }
-    });
+    };
+    split(n_rows * n_pixels, cost, convolve, n_pixels);
   }
 
   void operator()(const Norm& op) const {
