@@ -37,6 +37,14 @@ def resized_block(block: EpisodeBlock, spaces: Sequence[Space]) -> EpisodeBlock:
     )
 
 
+def resized_frame(frame: Array, size: Size | None) -> Array:
+    """One image of [height, width, channels]. Without a size it stays as it is."""
+    if not size:
+        return frame
+    space = Space("", (*size, frame.shape[2]), "image", channels_last=True)
+    return resized_images(frame[None], space)[0]
+
+
 def _row_axis(space: Space) -> int:
     return 0 if len(space.shape) == 2 or (len(space.shape) == 3 and space.channels_last) else 1
 

@@ -50,7 +50,6 @@ def load_store(
         reward_function,
     )
     if minari.is_dataset(source):
-        reading.refuse("a Minari dataset")
         return loader.fill(lambda: minari.open_object(source, reading))
     if not isinstance(source, str | os.PathLike):
         return loader.fill(lambda: nullcontext(readers.read_object(source, reading)))
@@ -60,8 +59,6 @@ def load_store(
         if path.is_file() and storage.is_buffer_file(path):
             reading.refuse("a saved buffer", also=("rewards", "success"))
             return loader.read_saved(path, memory_map)
-        if minari.data_folder(path):
-            reading.refuse("a Minari dataset")
         return loader.fill(lambda: readers.open_dataset(path, reading))
     except (FileNotFoundError, PermissionError, ImportError):
         raise

@@ -9,7 +9,7 @@ from fastdt.data.arrays import Array
 from fastdt.data.readers.flags import of_next_row
 from fastdt.data.readers.frame_cells import Cells
 from fastdt.data.readers.frame_columns import Columns
-from fastdt.data.readers.ordering import order_by_ids
+from fastdt.data.readers.ordering import ends_of_runs, order_by_ids
 
 
 class Order(NamedTuple):
@@ -110,7 +110,7 @@ def _by_episode(
 ) -> Order:
     (name,) = columns["episode_ids"]
     keys, split_by = _episode_keys(cells, columns), f"the column {name!r}"
-    is_last = _changes(keys)
+    is_last = ends_of_runs(keys)
     firsts = np.flatnonzero(np.roll(is_last, 1))
     distinct, earliest = np.unique(keys[firsts], return_index=True)
     recur = len(distinct) < len(firsts)
@@ -120,7 +120,7 @@ def _by_episode(
         if are_whole and not step.miscounts(None, is_last).any():
             return Order(None, is_last, split_by)
         rows = np.lexsort((step.values, keys))
-        return Order(rows, _changes(keys[rows]), f"{split_by}, in the order of {step.name!r}")
+        return Order(rows, ends_of_runs(keys[rows]), f"{split_by}, in the order of {step.name!r}")
     if not recur:
         return Order(None, is_last, split_by)
     try:
@@ -133,7 +133,7 @@ def _by_episode(
                 "that counts each episode's rows"
             ) from None
     rows = np.argsort(keys, kind="stable")
-    return Order(rows, _changes(keys[rows]), split_by)
+    return Order(rows, ends_of_runs(keys[rows]), split_by)
 
 
 def _episode_keys(cells: Cells, columns: Columns) -> Array:
@@ -147,7 +147,3 @@ def _episode_keys(cells: Cells, columns: Columns) -> Array:
         keys, owner = (np.unique(each, return_inverse=True)[1] for each in (keys, owner))
         keys = owner * len(keys) + keys
     return keys
-
-
-def _changes(keys: Array) -> Array:
-    return np.append(keys[1:] != keys[:-1], True)

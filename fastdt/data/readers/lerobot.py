@@ -21,7 +21,6 @@ from fastdt.data.readers.names import END_FLAGS
 from fastdt.data.readers.rewards import step_rewards
 from fastdt.data.readers.tables import Dataset, ReadOptions
 from fastdt.data.store import block_ranges
-from fastdt.spec import Space
 
 if TYPE_CHECKING:
     from fastdt.data.readers.video import Video
@@ -123,10 +122,7 @@ class _Reader:
 
     def _fit(self, frame: Array) -> Array:
         """Resizes a frame at once, since an episode at a camera's own size can take gigabytes."""
-        if not (size := self._options.image_size):
-            return frame
-        space = Space("", (*size, frame.shape[2]), "image", channels_last=True)
-        return images.resized_images(frame[None], space)[0]
+        return images.resized_frame(frame, self._options.image_size)
 
     def _video(self, camera: str, file: str) -> "Video":
         from fastdt.data.readers.video import Video

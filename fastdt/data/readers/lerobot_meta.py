@@ -73,7 +73,7 @@ class Metadata:
             choose("actions", actions, numeric),
             others,
         )
-        for name in (name for name in roles.observations if self._is_depth_video(name)):
+        if name := next(filter(self._is_depth_video, roles.observations), None):
             raise ValueError(
                 f"{name} is a video of quantised depths, which fastdt does not decode. Choose "
                 f"other features with observations=, or pass rename={{{name!r}: None}}"

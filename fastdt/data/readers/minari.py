@@ -51,6 +51,7 @@ def open_object(dataset: Any, options: ReadOptions) -> AbstractContextManager[Da
 def open_dataset(
     folder: Path, options: ReadOptions, numbers: Sequence[int] | None = None
 ) -> Iterator[Dataset]:
+    options.refuse("a Minari dataset")
     file = folder / "metadata.json"
     try:
         metadata = json.loads(file.read_bytes()) if file.exists() else {}

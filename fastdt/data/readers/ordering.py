@@ -36,23 +36,23 @@ def order_by_ids(
     if not ids:
         return None, np.zeros(len(flagged), bool)
     if "env_ids" not in ids:  # usually each episode's rows lie together
-        changes = _changes(ids["episode_ids"])
+        changes = ends_of_runs(ids["episode_ids"])
         if changes.sum() == len(np.unique(ids["episode_ids"][changes])):
             return None, changes
     rows, breaks = np.arange(len(flagged)), np.zeros(len(flagged), bool)
     if "env_ids" in ids:
         rows = np.argsort(ids["env_ids"], kind="stable")
-        breaks = _changes(ids["env_ids"][rows])
+        breaks = ends_of_runs(ids["env_ids"][rows])
     if "episode_ids" in ids:
         episodes = ids["episode_ids"][rows]
-        changes = _changes(episodes)
+        changes = ends_of_runs(episodes)
         recur = changes.sum() > len(np.unique(episodes))
         # Numbers also recur in joined files, and when each environment counts its own episodes.
         if not recur or "env_ids" in ids or flagged[changes][:-1].all():
             breaks |= changes
         else:
             grouped = np.argsort(episodes, kind="stable")
-            changes = _changes(episodes[grouped])
+            changes = ends_of_runs(episodes[grouped])
             if (has_next or flagged.any()) and not (flagged[grouped] & ~changes).any():
                 rows, breaks = grouped, changes
             elif not has_next:
@@ -63,7 +63,7 @@ def order_by_ids(
     return None if (np.diff(rows) == 1).all() else rows, breaks
 
 
-def _changes(ids: Array) -> Array:
+def ends_of_runs(ids: Array) -> Array:
     return np.append(ids[1:] != ids[:-1], True)
 
 

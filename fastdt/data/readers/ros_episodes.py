@@ -124,7 +124,9 @@ def _read_bag(
     observed = {field.topic for field in fields["observations"]}
     every_field = [field for each in fields.values() for field in each]
     found, ticks = read_series(reader, topics, every_field, observed, period, options.image_size)
-    observations, actions = (_spoken(fields[key], found) for key in ("observations", "actions"))
+    observations, actions = (
+        _filled_series(fields[key], found) for key in ("observations", "actions")
+    )
     steps = resample(observations, actions, ticks, options.max_episode_steps)
     if steps.gap:
         warnings.warn(
@@ -146,13 +148,13 @@ def _read_bag(
     return block, names
 
 
-def _spoken(fields: list[Field], found: dict[Field, list[Series]]) -> list[Series]:
+def _filled_series(fields: list[Field], found: dict[Field, list[Series]]) -> list[Series]:
     """An array that is always empty, as a JointState's effort may be, is left out of its topic."""
-    spoken = [series for field in fields for series in found[field] if len(series.times)]
+    filled = [series for field in fields for series in found[field] if len(series.times)]
     for field in fields:
-        if not any(series.topic == field.topic for series in spoken):
+        if not any(series.topic == field.topic for series in filled):
             raise ValueError(f"no message has a value for {field.label}")
-    return spoken
+    return filled
 
 
 def _parts(all_series: list[Series], picks: list[Array], names: list[str]) -> Parts:

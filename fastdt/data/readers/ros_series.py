@@ -8,12 +8,11 @@ import numpy as np
 
 from fastdt._util.memory import check_fits_in_memory
 from fastdt.data.arrays import Array
-from fastdt.data.images import Size, resized_images
+from fastdt.data.images import Size, resized_frame
 from fastdt.data.readers.resampling import Series, Ticks
 from fastdt.data.readers.ros_fields import Field
 from fastdt.data.readers.ros_images import decode_image
 from fastdt.data.readers.ros_types import Topic
-from fastdt.spec import Space
 
 _MOST_JOINTS = 4096
 _CHECK_EVERY = 2**24  # bytes
@@ -45,17 +44,14 @@ def read_series(
     period: int,
     image_size: Size | None,
 ) -> tuple[dict[Field, list[Series]], Ticks]:
-    """The ticks start once all the `observed` topics have spoken."""
+    """The ticks start once each `observed` topic has had a message."""
     tracks = {name: _Track(topics[name]) for name in {field.topic for field in fields}}
     cameras = {field.topic for field in fields if not field.path}
     silent, ticks, latest, n_bytes, checked = set(observed), None, 0, 0, 0
 
     def pixels(track: _Track) -> Array:
         image = decode_image(track.topic.name, track.decode(track.messages[-1]))
-        if not image_size:
-            return image
-        space = Space("", (*image_size, image.shape[2]), "image", channels_last=True)
-        return resized_images(image[None], space)[0]
+        return resized_frame(image, image_size)
 
     connections = [each for each in reader.connections if each.topic in tracks]
     for connection, time, data in reader.messages(connections):
