@@ -11,11 +11,13 @@ __all__ = [
     "Policy",
     "TrajectoryBuffer",
     "accelerate",
+    "compare",
     "explain",
     "finetune",
     "learn",
     "trace",
     "train",
+    "validate",
 ]
 
 # Acting pays for importing none of these.
@@ -27,11 +29,15 @@ _LAZY = {
     "train": "fastdt.training.api",
     "finetune": "fastdt.training.api",
     "learn": "fastdt.training.api",
+    "compare": "fastdt.experiments.runs",
+    "validate": "fastdt.experiments.validation",
     "Planner": "fastdt.training.methods.tdm",
 }
 
 if TYPE_CHECKING:
     from fastdt.data import TrajectoryBuffer
+    from fastdt.experiments.runs import compare
+    from fastdt.experiments.validation import validate
     from fastdt.interop.accelerate import accelerate, explain
     from fastdt.tracing import trace
     from fastdt.training.api import finetune, learn, train

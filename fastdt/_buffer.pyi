@@ -85,6 +85,7 @@ class Buffer:
         seed: int | None,
         arrays: tuple[_Array, ...],
         reward_function: Callable[[_Array, _Array], _Array] | None,
+        steps: NDArray[np.int64] | None = None,  # each row's, in place of a drawn one
         /,
     ) -> None: ...
     def copy(self, indices: NDArray[np.int64], /) -> tuple[_Array, ...]: ...

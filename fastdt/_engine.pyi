@@ -91,6 +91,7 @@ class Actor:
         first: ArrayLike | None,
         env_ids: ArrayLike | None,
         action_mask: ArrayLike | None = None,
+        greedy: bool = False,  # even if the rules say to sample
         /,
     ) -> Any: ...
     def act_without_obs(
@@ -109,6 +110,12 @@ class Actor:
     def clear_health(self) -> None: ...
     def episodes(self) -> tuple[NDArray[Any], ...]:
         """Each environment's timestep, return-to-go and target."""
+
+    def distributions(self) -> NDArray[np.float32]:
+        """[num_envs, 2 * n_actions + 1], of each last step: see csrc/engine/units.h."""
+
+    def window(self, env: int, /) -> NDArray[np.float32]:
+        """The inputs of the steps that the last action depended on, as `Engine.step` took them."""
 
     def save(self) -> bytes: ...
     def restore(self, state: bytes, /) -> None: ...

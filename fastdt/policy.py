@@ -22,7 +22,8 @@ from fastdt.compiler.rules import EpisodeRules
 from fastdt.engines import Engine, EngineOptions, Precision
 from fastdt.engines.create import create_engine, refill_engine
 from fastdt.health import Health, warn_out_of_range
-from fastdt.interop import load_checkpoint, program_file
+from fastdt.interop import load_checkpoint, program_file, stable_baselines
+from fastdt.introspection import AttentionMaps, Distribution, attention_of, distribution_of
 from fastdt.overrides import Overrides
 from fastdt.planning.engine import Plan, PlanningEngine
 from fastdt.spec import Attention
@@ -327,6 +328,34 @@ class Policy:
             self._warn_of_rewards()
         return action
 
+    def predict(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: ArrayLike | None = None,
+        deterministic: bool = False,
+        action_masks: Any = None,
+    ) -> tuple[Any, Any]:
+        """`act` without a reward, as Stable-Baselines3 calls it. It returns the action and `state`.
+
+        It takes one observation, or a batch of up to `num_envs`. With `deterministic`, even a
+        policy that samples takes its likeliest action.
+        """
+
+        def act(obs: Any, first: Any, env_ids: Any, mask: Any) -> Any:
+            with self._turn():
+                if self._needs_seed:
+                    self._reseed()
+                return self._actor.act(obs, None, None, first, env_ids, mask, bool(deterministic))
+
+        spaces = self._checkpoint.acting.observation_spaces(self._checkpoint.model)
+        actions = stable_baselines.predict(
+            act, self._num_envs, spaces, observation, episode_start, action_masks
+        )
+        if self._warns_of_rewards and self._actor.missed_reward:
+            self._warn_of_rewards()
+        return actions, state
+
     def _joined(self, mask: Any) -> Any:
         if not isinstance(mask, tuple):
             return mask
@@ -376,6 +405,32 @@ class Policy:
             raise ValueError("only a Trajectory Transformer plans")
         env_id = whole_number("env_id", env_id, 0, self._options.num_envs - 1)
         return self._engine.plan(env_id)
+
+    def distribution(self) -> Distribution:
+        """The last step's logits, or mean and spread, and the log-probability of its action.
+
+        An environment whose episode has not begun has NaN.
+        """
+        model, acting = self._checkpoint.model, self._checkpoint.acting
+        if self._checkpoint.plans or model.head not in ("categorical", "gaussian"):
+            raise ValueError(
+                "this policy gives its actions directly, with no distribution. "
+                "For continuous actions, train a Decision Transformer with --head gaussian"
+            )
+        with self._turn():
+            rows = self._actor.distributions()
+            rows[self._actor.episodes()[0] == 0] = np.nan
+        return distribution_of(rows if self._num_envs else rows[0], acting.action_space_for(model))
+
+    def attention_maps(self, env_id: int = 0) -> AttentionMaps:
+        """Runs the PyTorch model on the steps that this episode's last action depended on."""
+        env_id = whole_number("env_id", env_id, 0, self._options.num_envs - 1)
+        with self._changing_model, self._turn():
+            checkpoint, inputs = self._checkpoint, self._actor.window(env_id)
+            n_steps = int(self._actor.episodes()[0][env_id])
+        if not n_steps:
+            raise ValueError("this episode has taken no step yet")
+        return attention_of(checkpoint, inputs, n_steps)
 
     def prepare(self) -> None:
         """Rebuilds the next window now, on this thread, so that the next `act` is short.

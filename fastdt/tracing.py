@@ -20,7 +20,7 @@ from fastdt.compiler.tracing.values import Values
 from fastdt.interop.accelerate.original import own_code
 from fastdt.interop.facts import Facts
 from fastdt.policy import Policy
-from fastdt.spec import ActingSpec, CompiledSpec
+from fastdt.spec import ActingSpec, CompiledSpec, Head
 
 Forward = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
@@ -66,22 +66,28 @@ def trace(
     """
     engine_options = {name: options.pop(name) for name in _ENGINE_OPTIONS if name in options}
     facts = Facts(options)
-    spec = CompiledSpec(tuple(observation_shape), n_actions, context, head="linear", n_bytes=0)
+    head: Head = "categorical" if discrete else "linear"
+    spec = CompiledSpec(tuple(observation_shape), n_actions, context, head=head, n_bytes=0)
+    return Policy(facts.applied_to(compile_forward(forward, spec)), **engine_options)
+
+
+def compile_forward(
+    forward: Forward, spec: CompiledSpec, select: Callable[[Any], Tensor] = lambda result: result
+) -> Checkpoint:
+    """A checkpoint without units. `select` picks the head's outputs from `forward`'s result."""
     check_fits_in_memory("tracing a window", 64 * spec.context * spec.state_size)
-    is_module = isinstance(forward, nn.Module)
+    module = forward if isinstance(forward, nn.Module) else None
+    like = next(module.parameters(), None) if module is not None else None
     try:
-        with own_code(forward, evaluating=True) if is_module else nullcontext():  # type: ignore[arg-type]
-            checkpoint = _compile(forward, spec, discrete)
+        with nullcontext() if module is None else own_code(module, evaluating=True):
+            return _compile(lambda *window: select(forward(*window)), spec, like)
     except UnsupportedError as error:
         name = getattr(forward, "__qualname__", type(forward).__name__)
         raise ValueError(f"cannot trace {name}: {error}") from None
-    if discrete:
-        checkpoint = replace(checkpoint, model=replace(checkpoint.model, head="categorical"))
-    return Policy(facts.applied_to(checkpoint), **engine_options)
 
 
-def _compile(forward: Forward, spec: CompiledSpec, discrete: bool) -> Checkpoint:
-    episode = _Episode(forward, spec, discrete)
+def _compile(forward: Forward, spec: CompiledSpec, like: Tensor | None) -> Checkpoint:
+    episode = _Episode(forward, spec, torch.empty(0) if like is None else like)
     full, outputs = _record(forward, episode.window(spec.context))
     per_step = 0  # it stays so if the model pads every window to the same length
     if spec.context > 1:
@@ -96,7 +102,7 @@ def _compile(forward: Forward, spec: CompiledSpec, discrete: bool) -> Checkpoint
         weights: Any = {"program": program}
         checkpoint = Checkpoint(replace(spec, n_bytes=len(program)), ActingSpec(), weights)
         try:
-            episode.check(Policy(checkpoint, background=False))
+            episode.check(checkpoint)
             return checkpoint
         except UnsupportedError as error:
             errors.append(error)
@@ -113,14 +119,13 @@ def _record(forward: Forward, window: list[Tensor]) -> tuple[Trace, Ids]:
 class _Episode:
     """Random steps in the model's units, enough to fill the window and to slide it all the way."""
 
-    def __init__(self, forward: Forward, spec: CompiledSpec, discrete: bool) -> None:
+    def __init__(self, forward: Forward, spec: CompiledSpec, like: Tensor) -> None:
         self._forward, self._spec, rng = forward, spec, np.random.default_rng(0)
         self._length = length = 2 * spec.context + 2
-        weights = forward.parameters() if isinstance(forward, nn.Module) else ()
-        self._like = next(iter(weights), torch.empty(0))  # has the device and the type
+        self._like = like  # has the device and the type
         shapes = (), spec.state_shape, (spec.n_actions,)
         self._steps = [rng.standard_normal((length, *shape), np.float32) for shape in shapes]
-        if discrete:
+        if spec.head == "categorical":
             self._steps[2] = np.eye(spec.n_actions, dtype=np.float32)[self._steps[2].argmax(1)]
         try:
             self._expected(spec.context)
@@ -135,7 +140,11 @@ class _Episode:
         *floats, timesteps = (torch.from_numpy(x)[None].to(self._like.device) for x in arrays)
         return [*(x.to(self._like.dtype) for x in floats), timesteps]
 
-    def check(self, policy: Policy) -> None:
+    def check(self, checkpoint: Checkpoint) -> None:
+        # A linear head shows the outputs as they are. A Gaussian one shows its means.
+        is_gaussian = self._spec.head == "gaussian"
+        shown = replace(checkpoint.model, head="gaussian" if is_gaussian else "linear")
+        policy = Policy(replace(checkpoint, model=shown), background=False)
         returns, states, actions = self._steps
         rewards = -np.diff(returns.astype(float), prepend=0)
         policy.reset(returns[0])
@@ -149,6 +158,8 @@ class _Episode:
                 return  # its table of timesteps ends here
             actual = policy.act(states[step], rewards[step], executed=actions[step - 1])
             if expected is not None:
+                if is_gaussian:
+                    actual, expected = policy.distribution().mean, expected[: actual.size]
                 error = np.abs(actual - expected).max()
                 if not error <= _TOLERANCE * max(1.0, float(np.abs(expected).max())):
                     raise UnsupportedError(
@@ -159,8 +170,8 @@ class _Episode:
 
     @torch.no_grad()
     def _expected(self, end: int) -> NDArray[np.float32]:
-        window, n_actions = self.window(end), self._spec.n_actions
-        outputs, shapes = self._forward(*window), [(*window[0].shape, n_actions), (1, n_actions)]
+        window, size = self.window(end), self._spec.n_outputs
+        outputs, shapes = self._forward(*window), [(*window[0].shape, size), (1, size)]
         if not isinstance(outputs, Tensor) or outputs.shape not in shapes:
             got = (
                 f"the shape {tuple(outputs.shape)}"
@@ -170,4 +181,4 @@ class _Episode:
             raise UnsupportedError(
                 f"it must give a tensor of shape {shapes[0]} or {shapes[1]}, and gave {got}"
             )
-        return outputs.reshape(-1, n_actions)[-1].float().cpu().numpy()
+        return outputs.reshape(-1, size)[-1].float().cpu().numpy()

@@ -7,7 +7,11 @@ import typer
 
 from benchmarks.harness import timed
 
-_MODULES = {file.stem for file in Path(__file__).parent.glob("[a-z]*.py")} - {"common", "memory"}
+_MODULES = {file.stem for file in Path(__file__).parent.glob("[a-z]*.py")} - {
+    "common",
+    "locomotion",
+    "memory",
+}
 Name = Literal[*sorted(module.replace("_", "-") for module in _MODULES)]
 
 

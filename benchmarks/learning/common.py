@@ -35,4 +35,4 @@ def learned(method: Callable[..., Result], *inputs: Any, **settings: Any) -> Che
 
 
 def trained(data: fastdt.TrajectoryBuffer, **settings: Any) -> Checkpoint:
-    return learned(fastdt.train, data, eval_episodes=0, **settings)
+    return learned(fastdt.train, data, eval_episodes=0, validation=0, **settings)

@@ -16,11 +16,11 @@ class BoundActor {
       : BoundActor(read_rules(view_of(encoded_rules)), num_envs, engine, deadline) {}
 
   py::object act(py::handle obs, py::handle reward, py::handle executed, py::handle first,
-                 py::handle env_ids, py::handle action_mask) {
+                 py::handle env_ids, py::handle action_mask, bool greedy) {
     const Clock::time_point start = Clock::now();
     const Selection rows = select(env_ids);
     const auto observations = reader_.read(obs, rows.count);
-    return finish({.observations = observations.values}, rows,
+    return finish({.observations = observations.values, .greedy = greedy}, rows,
                   {reward, executed, first, action_mask}, start);
   }
 
@@ -79,6 +79,9 @@ class BoundActor {
     return py::make_tuple(timesteps, returns_to_go, targets);
   }
 
+  py::array distributions() { return in_rows(actor_.distributions(), 2 * rules().n_actions + 1); }
+  py::array window(int env) { return in_rows(actor_.window(env), rules().n_inputs()); }
+
   Actor& core() { return actor_; }
 
   // The stub documents these two.
@@ -105,6 +108,10 @@ class BoundActor {
         native_(is_native(engine)) {}
 
   const EpisodeRules& rules() const { return actor_.rules; }
+
+  static py::array in_rows(const std::vector<float>& values, py::ssize_t width) {
+    return py::array_t<float>({std::ssize(values) / width, width}, values.data());
+  }
 
   template <typename Work>
   void run(const Work& work) {

@@ -150,8 +150,10 @@ Batch batch_in(const py::tuple& arrays, const Layout& layout, const Request& req
   return batch;
 }
 
-void fill_batch(Buffer& buffer, const Request& request, std::optional<uint64_t> seed,
-                const py::tuple& arrays, const py::object& reward_function) {
+void fill_batch(Buffer& buffer, Request request, std::optional<uint64_t> seed,
+                const py::tuple& arrays, const py::object& reward_function,
+                const py::object& steps) {
+  if (!steps.is_none()) request.given_steps = memory<const int64_t>(steps);
   Batch batch = batch_in(arrays, buffer.layout(), request);
   PendingRewards pending = released([&] { return buffer.sample(request, seed, batch); });
   if (pending.tails.empty()) return;
@@ -314,7 +316,8 @@ PYBIND11_MODULE(_buffer, module) {
              without_gil([&] { buffer.set_return_rule({discount, delayed}); });
            })
       .def("freeze", &freeze)
-      .def("sample", &fill_batch)
+      .def("sample", &fill_batch, "request"_a, "seed"_a, "arrays"_a, "reward_function"_a,
+           "steps"_a = py::none())
       .def("copy", &copy)
       .def("episode_table", &episode_table)
       .def("statistics", &statistics)

@@ -110,7 +110,7 @@ PYBIND11_MODULE(_engine, module) {
           },
           "rules"_a, "num_envs"_a, "engine"_a, "deadline"_a = 0)
       .def("act", &BoundActor::act, "obs"_a, "reward"_a, "executed"_a, "first"_a, "env_ids"_a,
-           "action_mask"_a = py::none())
+           "action_mask"_a = py::none(), "greedy"_a = false)
       .def("act_without_obs", &BoundActor::act_without_obs)
       .def("reset", &BoundActor::reset, "target_return"_a, "env_ids"_a, "horizon"_a = py::none())
       .def("prepare", &BoundActor::prepare)
@@ -118,6 +118,8 @@ PYBIND11_MODULE(_engine, module) {
       .def("swap", &BoundActor::swap)
       .def("health", &BoundActor::health)
       .def("episodes", &BoundActor::episodes)
+      .def("distributions", &BoundActor::distributions)
+      .def("window", &BoundActor::window)
       .def("clear_health", [](BoundActor& self) { self.core().health.clear(); })
       .def("restart", [](BoundActor& self, std::uint64_t seed) { self.core().restart(seed); })
       .def("reseed", [](BoundActor& self, std::uint64_t seed) { self.core().reseed(seed); })

@@ -24,8 +24,16 @@ const Episode* episode_near(const Ring& ring, const Request& request, int64_t in
   return request.by_length ? ring.episode_near(index) : &ring.episodes()[index];
 }
 
-// Returns a window of one step. If `index` leads to no usable step, another is drawn.
-Window draw_step(const Ring& ring, const Request& request, int64_t index, bool relabelled,
+// The position of a row's given step. It is read once, since another thread could change it.
+int64_t given_index(const Ring& ring, const Request& request, size_t row) {
+  const int64_t step = request.given_steps[row];
+  if (step < 0 || step >= ring.steps()) refuse("there is no step ", step, " among ", ring.steps());
+  return ring.episodes().front().start + step;
+}
+
+// Returns a window of one step. If `index` leads to no usable step, another is drawn. A given step
+// is kept, and is not relabelled if it has no outcome.
+Window draw_step(const Ring& ring, const Request& request, int64_t index, bool& relabelled,
                  Random& random) {
   for (int attempt = 0; attempt < kMaxAttempts; ++attempt) {
     if (attempt > 0) index = draw_index(ring, request, random);
@@ -37,7 +45,8 @@ Window draw_step(const Ring& ring, const Request& request, int64_t index, bool r
     const Episode& episode = *found;
     const int64_t usable = usable_steps(episode, request.transitions, relabelled);
     const int64_t step = request.by_length ? index - episode.start : random.below(usable);
-    if (step >= usable) continue;
+    if (step >= usable && request.given_steps.empty()) continue;
+    relabelled &= step < usable;
     const int64_t end = relabelled ? usable : episode.length;
     const bool terminated = (episode.flags & kTerminated) && end == episode.length;
     return {&episode, step, 1, end, end, -1, terminated};
@@ -71,11 +80,16 @@ void draw_goal(Window& window, GoalStrategy strategy, Random& random) {
 
 std::vector<Window> draw_windows(const Ring& ring, const Request& request, uint64_t seed) {
   if (ring.episodes().empty()) refuse("the buffer holds no finished episode to sample");
+  const bool is_given = !request.given_steps.empty();
+  if (is_given && (!request.by_length || request.transitions ||
+                   std::ssize(request.given_steps) != request.batch_size)) {
+    refuse("given steps are for windows, one for each row, and leave nothing to weight");
+  }
   Random random(seed);
   // The work is done in three loops, so that the cache misses of all rows overlap.
   std::vector<int64_t> indices(request.batch_size);
-  for (int64_t& index : indices) {
-    index = draw_index(ring, request, random);
+  for (size_t row = 0; int64_t& index : indices) {
+    index = is_given ? given_index(ring, request, row++) : draw_index(ring, request, random);
     if (request.by_length) ring.prefetch_mark(index);
   }
   for (const int64_t index : indices) {
@@ -85,7 +99,7 @@ std::vector<Window> draw_windows(const Ring& ring, const Request& request, uint6
   std::vector<Window> windows;
   windows.reserve(request.batch_size);
   for (const int64_t index : indices) {
-    const bool relabelled = request.hindsight && random.chance(request.hindsight->probability);
+    bool relabelled = request.hindsight && random.chance(request.hindsight->probability);
     Window& window = windows.emplace_back(draw_step(ring, request, index, relabelled, random));
     widen(window, request);
     if (relabelled) draw_goal(window, request.hindsight->strategy, random);

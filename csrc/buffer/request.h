@@ -43,6 +43,8 @@ struct Request {
   bool normalize = true;
   int64_t max_horizon = 0;  // if positive, horizons are redrawn up to this
   std::optional<Hindsight> hindsight = std::nullopt;
+  // If there are any, each row's step is this one, counted from the oldest, and is not drawn.
+  std::span<const int64_t> given_steps = {};
 
   int64_t slots() const { return batch_size * context; }
 };

@@ -94,6 +94,21 @@ void Actor::restore(Bytes state) {
   episodes_.restore(state, newest_model());
 }
 
+std::vector<float> Actor::distributions() {
+  const BusyFlag::Guard guard(busy_);
+  std::vector<float> all;
+  for (int env = 0; env < num_envs(); ++env) {
+    std::ranges::copy(episodes_.distribution(env), std::back_inserter(all));
+  }
+  return all;
+}
+
+std::vector<float> Actor::window(int env) {
+  if (env < 0 || env >= num_envs()) throw std::invalid_argument("there is no such environment");
+  const BusyFlag::Guard guard(busy_);
+  return episodes_.window(env, newest_model());
+}
+
 void Actor::check_swap(const EpisodeRules& next) const {
   require(!rules.reads_rewards && !next.reads_rewards,
           "a Trajectory Transformer follows a plan that only it can have made");

@@ -31,6 +31,8 @@ class Actor {
   void reseed(std::uint64_t seed);
   std::string save();
   void restore(Bytes state);
+  std::vector<float> distributions();  // of all environments, one after another
+  std::vector<float> window(int env);
   bool missed_reward() const { return episodes_.missed_reward(); }
 
   // Any thread may use the rest.

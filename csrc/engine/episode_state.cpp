@@ -61,6 +61,7 @@ void EpisodeTracker::transfer(Archive& archive, Model& model) {
   }
   copy_all(last_actions_);
   copy_all(reward_slopes_);
+  copy_all(distributions_);
   copy_all(generators_);
 }
 

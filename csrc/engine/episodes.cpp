@@ -31,12 +31,13 @@ EpisodeTracker::EpisodeTracker(const EpisodeRules& rules, int num_envs)
       history_(rules, num_envs),
       buffer_(history_.buffer()) {
   const std::size_t n = num_envs;
-  claim_memory(n * (24. * n_actions_ + sizeof(Env) + sizeof(RawStep) +
+  claim_memory(n * (32. * n_actions_ + sizeof(Env) + sizeof(RawStep) +
                     rules.sample * sizeof(std::mt19937_64)));
   envs_.resize(n);
   for (auto* values : {&last_actions_, &reward_slopes_, &staged_actions_}) {
     values->resize(n * n_actions_);
   }
+  distributions_.resize(n * (2 * n_actions_ + 1));
   generators_.resize(rules.sample ? n : 0);
   env_ids_.resize(n);
   steps_.resize(n);
@@ -245,13 +246,14 @@ void EpisodeTracker::commit(const ActCall& call, int row, const Model& model, He
 
   const float* outputs = model.outputs(row);
   double* fed_back = &last_actions_[id * n_actions_];
-  std::mt19937_64* generator = generators_.empty() ? nullptr : &generators_[id];
+  std::mt19937_64* generator = generators_.empty() || call.greedy ? nullptr : &generators_[id];
   if (rules_.discrete()) {
     const double* mask = call.action_mask ? call.action_mask + row * n_actions_ : nullptr;
     std::int64_t* action = call.choices + row * rules_.action_space.choices.size();
-    model.units.choose(outputs, mask, generator, action, fed_back);
+    model.units.choose(outputs, mask, generator, action, fed_back, distribution(id).data());
   } else {
-    model.units.decode(outputs, generator, call.actions + row * n_actions_, fed_back);
+    model.units.decode(outputs, generator, call.actions + row * n_actions_, fed_back,
+                       distribution(id).data());
   }
   Env& env = envs_[id];
   env.predicted_reward =
@@ -260,6 +262,17 @@ void EpisodeTracker::commit(const ActCall& call, int row, const Model& model, He
   env.return_left = step.return_to_go;
   env.return_to_go = model.rules().delayed_rewards ? step.target : step.return_to_go;
   missed_reward_ |= !call.rewards && step.timestep > 0;
+}
+
+std::vector<float> EpisodeTracker::window(int env, const Model& model) {
+  const std::size_t n_inputs = model.rules().n_inputs();
+  const int n_steps = std::min<std::int64_t>(model.rules().history_steps, envs_[env].timestep);
+  const auto [first, end] = history_.newest(env, n_steps);
+  std::vector<float> inputs((end - first) * n_inputs);
+  for (std::int64_t index = first; index < end; ++index) {
+    model.units.encode(*history_.read(env, index, buffer_), &inputs[(index - first) * n_inputs]);
+  }
+  return inputs;
 }
 
 void EpisodeTracker::act(const ActCall& call, Model& model, Health& health) {

@@ -25,6 +25,7 @@ struct ActCall {
   const double* action_mask;  // [n_rows][n_actions]: 1 for each choice that is legal
   float* actions;             // The result, [n_rows][action size], is here if it is continuous,
   std::int64_t* choices;      // and here if it is discrete.
+  bool greedy;                // take the likeliest action, even if the rules say to sample
 };
 
 // Bad input throws std::invalid_argument before any episode has changed.
@@ -56,6 +57,12 @@ class EpisodeTracker {
   int num_envs() const { return envs_.size(); }
   const Episode& episode(int env) const { return envs_[env]; }
   const History& history() const { return history_; }
+  // What the environment's last action was drawn from: see Units::choose.
+  std::span<float> distribution(int env) {
+    return std::span(distributions_).subspan(env * (2 * n_actions_ + 1), 2 * n_actions_ + 1);
+  }
+  // The inputs of the steps that the last action depended on, oldest first: [steps][n_inputs].
+  std::vector<float> window(int env, const Model& model);
   // Whether any step after an episode's first has come without a reward.
   bool missed_reward() const { return missed_reward_; }
 
@@ -86,6 +93,7 @@ class EpisodeTracker {
   History::Buffer buffer_;
   std::vector<Env> envs_;
   std::vector<double> last_actions_, reward_slopes_;  // [num_envs][n_actions]
+  std::vector<float> distributions_;
   std::vector<std::mt19937_64> generators_;
   std::uint64_t n_selections_ = 0;
   bool missed_reward_ = false;

@@ -30,7 +30,7 @@ void load_words(std::byte* target, std::uint64_t* source, std::size_t first, std
 }  // namespace
 
 History::History(const EpisodeRules& rules, int num_envs)
-    : n_kept(std::max(rules.history_steps - 1, 1)),
+    : n_kept(rules.history_steps),
       n_values_(rules.observation_size()),
       observation_offset_(sizeof(Header) + rules.n_actions * sizeof(double)),
       record_words_(observation_offset_ / sizeof(Word) + n_values_),

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <numbers>
 #include <utility>
 
 #include "engine/engine.h"
@@ -19,6 +20,13 @@ void broadcast(std::vector<double>& values, int size) {
 }
 
 double clip(double value, double low, double high) { return std::min(std::max(value, low), high); }
+
+double log_normal(double x) { return -(x * x + std::log(2 * std::numbers::pi)) / 2; }
+
+// log(1 - tanh(x)^2), in a form that stays finite where tanh rounds to 1.
+double log_tanh_slope(double x) {
+  return 2 * (std::numbers::ln2 - std::abs(x) - std::log1p(std::exp(-2 * std::abs(x))));
+}
 
 }  // namespace
 
@@ -132,7 +140,7 @@ bool Units::count_out_of_range(Observation observation,
 }
 
 void Units::choose(const float* logits, const double* mask, std::mt19937_64* generator,
-                   std::int64_t* action, double* fed_back) const {
+                   std::int64_t* action, double* fed_back, float* distribution) const {
   const Space& space = rules_.action_space;
   std::fill_n(fed_back, rules_.n_actions, 0.);
   for (int first = 0, value = 0; first < rules_.n_actions; first += space.choices[value++]) {
@@ -141,22 +149,30 @@ void Units::choose(const float* logits, const double* mask, std::mt19937_64* gen
     for (int i = first; i < first + space.choices[value]; ++i) {
       float score = logits[i];
       // The largest logit after adding Gumbel noise is a draw from the softmax.
-      if (rules_.sample) score += std::extreme_value_distribution<double>()(*generator);
+      if (generator) score += std::extreme_value_distribution<double>()(*generator);
       if ((!mask || mask[i]) && (score > best || best == -INFINITY)) best = score, choice = i;
+      distribution[i] = !mask || mask[i] ? logits[i] : -INFINITY;
     }
     fed_back[choice] = 1;
     action[value] = space.start[value] + choice - first;
   }
+  std::copy_n(fed_back, rules_.n_actions, distribution + rules_.n_actions);
 }
 
 void Units::decode(const float* outputs, std::mt19937_64* generator, float* action,
-                   double* fed_back) const {
+                   double* fed_back, float* distribution) const {
   const int n = rules_.n_actions;
+  double log_density = rules_.head == Head::kGaussian ? 0 : NAN;
   for (int i = 0; i < n; ++i) {
     float value = outputs[i];
-    if (rules_.head == Head::kGaussian && rules_.sample) {
+    if (rules_.head == Head::kGaussian) {
       const double log_std = -5 + 3.5 * (std::tanh(outputs[n + i]) + 1);
-      value += std::exp(log_std) * std::normal_distribution<double>()(*generator);
+      const double deviation = std::exp(log_std);
+      const double noise = generator ? std::normal_distribution<double>()(*generator) : 0;
+      distribution[i] = value, distribution[n + i] = deviation;
+      value += deviation * noise;
+      log_density +=
+          log_normal(noise) - log_std - log_tanh_slope(value) - std::log(rules_.action_scale[i]);
     }
     if (rules_.head != Head::kLinear) value = std::tanh(value);
     const double unclipped = rules_.action_offset[i] + rules_.action_scale[i] * value;
@@ -164,6 +180,7 @@ void Units::decode(const float* outputs, std::mt19937_64* generator, float* acti
     action[i] = clipped;
     fed_back[i] = rules_.feed_back_clipped ? clipped : unclipped;
   }
+  distribution[2 * n] = log_density;
 }
 
 double Units::predict_reward(const float* outputs, const double* action, double* slopes) const {

@@ -36,11 +36,14 @@ class Units {
   bool count_out_of_range(Observation observation, std::span<Relaxed<std::uint64_t>> counts) const;
 
   // These turn the head's outputs into an action, and write it to `fed_back` as the next step is to
-  // see it. They use `generator` only if the rules say to sample.
+  // see it. With a `generator` they sample, and otherwise take the likeliest action.
+  // `distribution` has 2 * n_actions + 1 values. `choose` writes the masked logits and the action
+  // as one-hot. `decode` writes a Gaussian's means, its deviations and the action's log-density,
+  // which is NaN for any other head.
   void choose(const float* logits, const double* mask, std::mt19937_64* generator,
-              std::int64_t* action, double* fed_back) const;
-  void decode(const float* outputs, std::mt19937_64* generator, float* action,
-              double* fed_back) const;
+              std::int64_t* action, double* fed_back, float* distribution) const;
+  void decode(const float* outputs, std::mt19937_64* generator, float* action, double* fed_back,
+              float* distribution) const;
   // Returns the reward that the reward head predicts for `action`, and writes how that changes with
   // each of the action's values. Without such a head, all are 0.
   double predict_reward(const float* outputs, const double* action, double* slopes) const;

@@ -30,6 +30,8 @@ class PlainData:
 def convert(name: str, value: Any, kind: Any) -> Any:
     """`value` as the type `kind`, from the forms that JSON, NumPy and PyTorch give it."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if kind is Any:
+        return value
     if hasattr(value, "tolist"):
         value = value.tolist()
 

@@ -9,8 +9,9 @@ import typer
 
 from fastdt import comparison
 from fastdt._util.progress import progress_bar
+from fastdt._util.tables import format_table
 from fastdt.cli import options
-from fastdt.cli.output import print_json, print_table
+from fastdt.cli.output import print_json
 
 
 def run(
@@ -117,7 +118,7 @@ def _print(report: Mapping[str, Any], reference: str) -> None:
         ]
         for row in (report, *report["variants"])
     ]
-    print_table(headings, rows)
+    print(format_table(headings, rows))
     if played:
         print("\nreturns are means over episodes that each row plays, ± their standard errors")
 

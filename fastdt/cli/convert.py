@@ -1,5 +1,6 @@
 """`fastdt convert`"""
 
+from contextlib import ExitStack
 from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
@@ -12,7 +13,7 @@ from fastdt._util.files import reserve
 from fastdt.checkpoint import FILE_NAME, Checkpoint
 from fastdt.cli import options
 from fastdt.cli.output import print_json
-from fastdt.interop import FILE_SUFFIXES, program_file
+from fastdt.interop import FILE_SUFFIXES, program_file, transformers_export
 from fastdt.spec import TransformerSpec
 
 
@@ -20,6 +21,7 @@ class Format(StrEnum):
     fastdt = "fastdt"
     program = "program"
     onnx = "onnx"
+    transformers = "transformers"
 
 
 _FILE_NAMES = {
@@ -46,9 +48,14 @@ def run(
     overwrite: options.Overwrite = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """Rewrite any checkpoint, with the facts it lacks, as fastdt's, for C, or as ONNX."""
+    """Rewrite any checkpoint, with the facts it lacks, as fastdt's, for C, ONNX or transformers."""
     file, to = _output_file(destination.expanduser(), to)
-    with reserve(file, overwrite):
+    is_folder = to == Format.transformers
+    with ExitStack() as stack:
+        for each in (
+            [file / name for name in transformers_export.FILE_NAMES] if is_folder else [file]
+        ):
+            stack.enter_context(reserve(each, overwrite))
         checkpoint = options.open_checkpoint(
             source, facts_file, fact, target_return=target_return, env_id=env
         )
@@ -60,6 +67,8 @@ def run(
             checkpoint = replace(checkpoint, acting=acting)
         if to == Format.onnx:
             _export_onnx(checkpoint, file)
+        elif to == Format.transformers:
+            transformers_export.export_transformers(checkpoint, file)
         elif to == Format.program:
             program_file.write(checkpoint, file)
         else:
@@ -76,8 +85,12 @@ def run(
 
 
 def _output_file(destination: Path, to: Format | None) -> tuple[Path, Format]:
-    """The file to write and its format, from DEST and --to."""
+    """The file or folder to write and its format, from DEST and --to."""
     suffix = destination.suffix
+    if to == Format.transformers:
+        if destination.is_file() or suffix in (*FILE_SUFFIXES, ".onnx"):
+            raise ValueError(f"--to {to} writes a folder, which {destination} cannot be")
+        return destination, to
     implied = next((key for key, name in _FILE_NAMES.items() if name.suffix == suffix), None)
     to = to or implied or Format.fastdt
     if not destination.is_dir():

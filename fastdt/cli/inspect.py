@@ -23,12 +23,7 @@ def run(
         str,
         typer.Argument(metavar="SOURCE", help="A dataset or a checkpoint: a file, folder or id."),
     ],
-    data_option: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="NAME=VALUE", help="For TrajectoryBuffer.load, such as max_steps=500000."
-        ),
-    ] = None,
+    data_option: options.DataOption = None,
     observations: options.Observations = None,
     actions: options.Actions = None,
     rewards: options.Rewards = None,
@@ -45,17 +40,17 @@ def run(
         checkpoint = options.open_checkpoint(source, facts, fact)
         report, show = summarize_program(checkpoint), print_program
     else:
-        reading = {
-            "observations": observations,
-            "actions": actions,
-            "rewards": rewards,
-            "success": success,
-            "episode": episode,
-            "rate": rate,
-            "image_size": None if image_size is None else options.parse_image_size(image_size),
-        }
-        given = {name: value for name, value in reading.items() if value is not None}
-        report = _summarize_dataset(source, options.parse_assignments(data_option) | given)
+        reading = options.reading_options(
+            data_option,
+            observations=observations,
+            actions=actions,
+            rewards=rewards,
+            success=success,
+            episode=episode,
+            rate=rate,
+            image_size=image_size,
+        )
+        report = _summarize_dataset(source, reading)
         show = print_dataset
     if as_json:
         print_json(report)

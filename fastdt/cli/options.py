@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import ast
+import itertools
 import json
 import math
 from contextlib import suppress
@@ -9,9 +10,12 @@ from typing import Annotated, Any
 
 import typer
 
+from fastdt._util import plots
+from fastdt._util.extras import require
+from fastdt._util.files import reserve
 from fastdt._util.plain_data import convert
 from fastdt.checkpoint import Checkpoint
-from fastdt.interop import load_checkpoint
+from fastdt.interop import check_fact_names, load_checkpoint
 from fastdt.interop.facts_file import read_facts, with_files
 
 
@@ -92,6 +96,31 @@ ImageSize = Annotated[
 ]
 
 
+DataOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME=VALUE", help="For TrajectoryBuffer.load, such as max_steps=500000."),
+]
+
+
+def reading_options(data_option: list[str] | None, **flags: Any) -> dict[str, Any]:
+    """The keywords for `TrajectoryBuffer.load`, from those of the flags above that were given."""
+    if flags["image_size"] is not None:
+        flags["image_size"] = parse_image_size(flags["image_size"])
+    return parse_assignments(data_option) | {k: x for k, x in flags.items() if x is not None}
+
+
+def reserve_plot(given: Path | None, stem: str, overwrite: bool, context: typer.Context) -> Path:
+    """By default it is STEM.png, or STEM-2.png and so on, and never replaces a file."""
+    require("matplotlib", extra="plot")  # fail before the work
+    names = itertools.chain([f"{stem}.png"], (f"{stem}-{n}.png" for n in itertools.count(2)))
+    while given is None:
+        with suppress(FileExistsError, IsADirectoryError):
+            return context.with_resource(reserve(Path(next(names)), overwrite=False))
+    if given.suffix.lower() not in plots.FORMATS:
+        raise ValueError(f"--plot must end in one of {', '.join(plots.FORMATS)}")
+    return context.with_resource(reserve(given, overwrite))
+
+
 def parse_image_size(text: str) -> tuple[int, int]:
     """From HEIGHTxWIDTH."""
     height, _, width = text.lower().partition("x")
@@ -118,15 +147,25 @@ def _parse_value(text: str) -> Any:
     return text
 
 
-def open_checkpoint(
-    source: str, facts_file: Path | None, facts: list[str] | None, **overrides: Any
-) -> Checkpoint:
+def gather_facts(
+    facts_file: Path | None, facts: list[str] | None, **overrides: Any
+) -> dict[str, Any]:
     given = read_facts(facts_file) if facts_file else {}
     given |= with_files(parse_assignments(facts), Path())
     given |= {name: value for name, value in overrides.items() if value is not None}
     try:
-        checkpoint = load_checkpoint(source, **given)
-    except TypeError as error:  # There is no fact of that name.
+        check_fact_names(given)
+    except TypeError as error:
+        raise ValueError(error) from error
+    return given
+
+
+def open_checkpoint(
+    source: str, facts_file: Path | None, facts: list[str] | None, **overrides: Any
+) -> Checkpoint:
+    try:
+        checkpoint = load_checkpoint(source, **gather_facts(facts_file, facts, **overrides))
+    except TypeError as error:  # A fact has the wrong type.
         raise ValueError(error) from error
     if overrides.get("target_return") is not None and not checkpoint.model.return_token:
         raise ValueError("the policy reads no return-to-go, so a target would change nothing")

@@ -56,7 +56,14 @@ def _command(
     print(f"{result.steps:,} updates in {result.seconds:,.0f} s")
     if result.mean_return is not None:
         print(f"mean return {result.mean_return:,.5g}")
+    if result.validation_loss is not None:
+        print(f"loss {result.loss:.4g}, and {result.validation_loss:.4g} on held-out episodes")
     print(f"wrote {result.checkpoint}")
+    if result.best_validation_loss is not None and result.best_step != result.steps:
+        print(
+            f"update {result.best_step:,} had the least held-out loss, "
+            f"{result.best_validation_loss:.4g}: {result.checkpoint.parent} loads that policy"
+        )
     if result.best_return not in (None, result.mean_return):
         print(f"{result.best_checkpoint} evaluated better: {result.best_return:,.5g}")
         if result.checkpoint.name != FILE_NAME:

@@ -1,18 +1,9 @@
 """`fastdt eval --targets`: achieved against requested return."""
 
-import itertools
 import math
 import re
 from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
-
-import typer
-
-from fastdt._util import plots
-from fastdt._util.extras import require
-from fastdt._util.files import reserve
 
 
 def parse(texts: Sequence[str]) -> list[float]:
@@ -31,18 +22,6 @@ def parse(texts: Sequence[str]) -> list[float]:
 def is_number_list(text: str) -> bool:
     """Whether a word on the command line could have been meant as targets."""
     return re.fullmatch(r"[-+.,\d][-+.,\d_eE ]*", text) is not None
-
-
-def reserve_plot(given: Path | None, overwrite: bool, context: typer.Context) -> Path:
-    """By default it is returns.png, or returns-2.png and so on, and never replaces a file."""
-    require("matplotlib", extra="plot")  # fail before the episodes are played
-    names = itertools.chain(["returns.png"], (f"returns-{n}.png" for n in itertools.count(2)))
-    while given is None:
-        with suppress(FileExistsError, IsADirectoryError):
-            return context.with_resource(reserve(Path(next(names)), overwrite=False))
-    if given.suffix.lower() not in plots.FORMATS:
-        raise ValueError(f"--plot must end in one of {', '.join(plots.FORMATS)}")
-    return context.with_resource(reserve(given, overwrite))
 
 
 def print_report(summary: dict[str, Any]) -> None:

@@ -33,6 +33,7 @@ from fastdt.data.ownership import StoreOwner
 from fastdt.data.read_options import RewardFunction, check_options
 from fastdt.data.steps import Autoreset, parse_reset, parse_step
 from fastdt.data.store import MAX_SEED, BufferSettings, Store
+from fastdt.data.window_dataset import WindowDataset, draw_steps
 
 
 class Normalization(NamedTuple):
@@ -238,6 +239,7 @@ class TrajectoryBuffer(StoreOwner):
         normalize: bool = True,
         hindsight: Hindsight | None = None,
         max_horizon: int | None = None,
+        episodes: ArrayLike | None = None,
         seed: int | None = None,
         out: Windows | None = None,
     ) -> Windows:
@@ -251,11 +253,34 @@ class TrajectoryBuffer(StoreOwner):
             normalize: whether to apply `normalization` to observations and returns-to-go.
             hindsight: how to relabel goals, with their rewards, returns-to-go and horizons.
             max_horizon: redraws the horizon of each row's last step from 1 to this.
+            episodes: the indices of those to draw from, if not all.
             seed: makes the batch a function of this number and the stored episodes alone.
             out: arrays or CPU tensors, pinned or not, to fill and return.
         """
-        options = (weighting, anchor, padding, normalize, hindsight, max_horizon)
-        return self._sample((Windows, batch_size, context, *options), seed, out)
+        options = (anchor, padding, normalize, hindsight, max_horizon)
+        arguments = (Windows, batch_size, context, weighting, *options)
+        if episodes is None:
+            return self._sample(arguments, seed, out)
+        core, count = self._require_store().core, self._request(*arguments).shapes[0][0]
+        seed = self._checked_seed(seed)
+        seed = core.spawn_seed() if seed is None else seed
+        steps = draw_steps(self.episodes.lengths, episodes, count, weighting, seed)
+        return self._sample((Windows, batch_size, context, "length", *options), seed, out, steps)
+
+    def dataset(
+        self,
+        context: int,
+        *,
+        anchor: Anchor = "start",
+        padding: Padding = "left",
+        normalize: bool = True,
+        hindsight: Hindsight | None = None,
+    ) -> WindowDataset:
+        """A PyTorch dataset with one window for each step. The arguments are those of `sample`."""
+        options = (context, "length", anchor, padding, normalize, hindsight, None)
+        self._require_store()
+        self._request(Windows, 1, *options)  # Bad arguments fail here, and not in a worker.
+        return WindowDataset(self, options)
 
     def sample_transitions(
         self,
@@ -393,14 +418,20 @@ class TrajectoryBuffer(StoreOwner):
     def _layout_of_rows(self, observations: Parts, actions: Array) -> Layout:
         return self._settings.infer_layout(observations, actions, self._stated, consecutive=False)
 
-    def _sample(self, arguments: tuple[Any, ...], seed: int | None, out: Any) -> Any:
-        core, request = self._require_store().core, self._request(*arguments)
+    def _checked_seed(self, seed: int | None) -> int | None:
+        """None stands for the next one of a seeded buffer's stream."""
         if seed is not None:
             check_range("seed", seed := operator.index(seed), 0, MAX_SEED)
         elif self._settings.seed is None:  # a stored random state would repeat in forked workers
             seed = int.from_bytes(os.urandom(8))
+        return seed
+
+    def _sample(
+        self, arguments: tuple[Any, ...], seed: int | None, out: Any, steps: Array | None = None
+    ) -> Any:
+        core, request = self._require_store().core, self._request(*arguments)
         arrays = request.allocate() if out is None else request.borrow(out)
-        core.sample(request.core, seed, arrays, request.reward_function)
+        core.sample(request.core, self._checked_seed(seed), arrays, request.reward_function, steps)
         return arrays if out is None else out
 
 

@@ -16,6 +16,22 @@ from fastdt.models import DecisionTransformer, Memory
 from fastdt.spec import CompiledSpec, ModelSpec
 
 
+def model_arguments(
+    spec: ModelSpec, inputs: NDArray[np.floating], steps: NDArray[np.int64]
+) -> tuple[Tensor, ...]:
+    """From windows of `Engine.step`'s inputs. `steps` [n, T] are negative on padding."""
+    last_actions, returns, states = torch.from_numpy(inputs).split(
+        [spec.n_actions, 1, spec.state_size], -1
+    )
+    return (
+        returns[..., 0],
+        states.unflatten(-1, spec.state_shape),
+        last_actions.roll(-1, 1),  # a step's action arrives with the next step
+        torch.from_numpy(steps.clip(0)),
+        torch.from_numpy(steps >= 0),
+    )
+
+
 class ReferenceEngine:
     """For `window` attention: runs the model on the whole window, for every action."""
 
@@ -48,17 +64,7 @@ class ReferenceEngine:
         steps = timesteps[:, None] + np.arange(1 - length, 1)  # [n, T], negative on padding
         window = self._history[env_ids[:, None], steps % spec.context]
         window[steps < 0] = 0
-        last_actions, returns, states = torch.from_numpy(window).split(
-            [spec.n_actions, 1, spec.state_size], -1
-        )
-        outputs = self._model(
-            returns[..., 0],
-            states.unflatten(-1, spec.state_shape),
-            last_actions.roll(-1, 1),  # a step's action arrives with the next step
-            torch.from_numpy(steps.clip(0)),
-            torch.from_numpy(steps >= 0),
-            all_heads=True,
-        )
+        outputs = self._model(*model_arguments(spec, window, steps), all_heads=True)
         return outputs[:, -1].numpy()
 
     def prepare(self) -> None:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, nullcontext
 from typing import Any, NamedTuple, Protocol
 
 import gymnasium
@@ -15,7 +16,7 @@ from fastdt.spec.spaces import spaces_of
 
 Ids = NDArray[np.int64]
 Observations = NDArray[Any] | dict[str, Any]  # with a leading axis of environments
-EnvSource = str | Callable[..., gymnasium.Env[Any, Any]]
+EnvSource = str | gymnasium.Env[Any, Any] | Callable[..., gymnasium.Env[Any, Any]]
 
 
 class StepResult(NamedTuple):
@@ -48,10 +49,17 @@ BATCHED_ENVS: dict[str, Callable[..., Envs]] = {}
 
 
 def make_envs(env: EnvSource, num_envs: int, seed: int, /, **options: Any) -> Envs:
-    """EnvPool's `env` if it has one of that id; else Gymnasium's, or those that `env()` makes."""
+    """EnvPool's `env` if it has one of that id; else Gymnasium's, or those that `env()` makes.
+
+    An environment that is already made is a batch of one, and stays open for its owner.
+    """
     # EnvPool would give environment i the seed `seed + i`, so nearby seeds would share streams.
     seeds = (np.random.SeedSequence(seed).generate_state(num_envs) >> 1).tolist()
     if not isinstance(env, str):
+        if not callable(env):
+            if options:
+                raise ValueError("env_options cannot change an environment that is already made")
+            return _GymnasiumEnvs("the environment", [env], seeds[:1], owned=False)
         name = getattr(env, "__name__", "the environment")
         return _GymnasiumEnvs(name, [env(**options) for _ in seeds], seeds)
 
@@ -65,6 +73,14 @@ def make_envs(env: EnvSource, num_envs: int, seed: int, /, **options: Any) -> En
     except (gymnasium.error.Error, ImportError, TypeError, RuntimeError) as error:
         reason = str(error).partition("\n")[0]
         raise ValueError(f"neither EnvPool nor Gymnasium can make {env!r}: {reason}") from error
+
+
+def declared_time_limit(env: Any, options: Mapping[str, Any]) -> int | None:
+    """Of a Gymnasium environment, or of one that this function makes."""
+    with closing(env(**options)) if callable(env) else nullcontext(env) as made:
+        while isinstance(made, gymnasium.Wrapper) and "_max_episode_steps" not in vars(made):
+            made = made.env
+        return getattr(made, "_max_episode_steps", None)
 
 
 def map_observations(function: Callable[..., NDArray[Any]], *observations: Any) -> Observations:
@@ -119,9 +135,16 @@ class _EnvPoolEnvs:
 
 class _GymnasiumEnvs:
     def __init__(
-        self, name: str, envs: Sequence[gymnasium.Env[Any, Any]], seeds: list[int]
+        self,
+        name: str,
+        envs: Sequence[gymnasium.Env[Any, Any]],
+        seeds: list[int],
+        owned: bool = True,
     ) -> None:
-        self._name, self._envs = name, envs
+        self._name, self._envs, self._owned = name, envs, owned
+        if isinstance(envs[0], gymnasium.vector.VectorEnv) or hasattr(envs[0], "step_async"):
+            self.close()
+            raise ValueError(f"{name} is a vector environment: give a function that makes one env")
         if hasattr(envs[0], "possible_agents"):  # PettingZoo's interface
             self.close()
             raise refusal(name, SEVERAL_AGENTS)
@@ -158,7 +181,7 @@ class _GymnasiumEnvs:
         return np.asarray(self._envs[0].render())
 
     def close(self) -> None:
-        for env in self._envs:
+        for env in self._envs if self._owned else ():
             env.close()
 
 

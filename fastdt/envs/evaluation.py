@@ -64,7 +64,7 @@ def evaluate(
     """Plays whole episodes, as many at once as the policy has environments.
 
     Args:
-        env: an EnvPool or Gymnasium id, or a function that makes a Gymnasium environment.
+        env: an EnvPool or Gymnasium id, a Gymnasium environment, or a function that makes one.
             By default, the id that the checkpoint stores.
         env_options: they override those that the checkpoint stores for that id.
         seed: of the environments. Sampled actions follow the policy's own.

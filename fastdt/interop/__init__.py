@@ -3,6 +3,7 @@
 import difflib
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,13 +23,18 @@ FILE_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".d3", program_
 
 def load_checkpoint(source: str | os.PathLike[str] | Checkpoint, **given: Any) -> Checkpoint:
     """Reads a folder, file or Hub id. Facts that are None count as not given."""
+    check_fact_names(given)
     search = {name: given.pop(name) for name in SEARCH_OPTIONS if name in given}
-    for name in given.keys() - NAMES:
-        for close in difflib.get_close_matches(name, SEARCH_OPTIONS, 1, 0.8):
-            raise TypeError(f"{name} is not an option or a fact; did you mean {close}?")
     facts = Facts(given)
     checkpoint = source if isinstance(source, Checkpoint) else _read(_locate(source), facts)
     return _with_search(facts.applied_to(checkpoint), checkpoint, search)
+
+
+def check_fact_names(names: Iterable[str]) -> None:
+    for name in {*names} - {*NAMES, *SEARCH_OPTIONS}:
+        for close in difflib.get_close_matches(name, SEARCH_OPTIONS, 1, 0.8):
+            raise TypeError(f"{name} is not an option or a fact; did you mean {close}?")
+        Facts({name: None})  # which names the closest fact
 
 
 def _read(file: Path, facts: Facts) -> Checkpoint:

@@ -1,6 +1,6 @@
 """The Decision Transformer (Chen et al., 2021), with the options of its later codebases."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -83,6 +83,25 @@ class DecisionTransformer(BaseTransformer[ModelSpec]):
             inputs = (roll_rows(each, -n_padded) for each in (x[:, at_states], features))
             features = roll_rows(self.recurrence(*inputs)[0], n_padded)
         return self.all_heads(features) if all_heads else self.head(features)
+
+    def attention_maps(
+        self,
+        returns: Tensor,
+        states: Tensor,
+        actions: Tensor,
+        timesteps: Tensor,
+        mask: Tensor | None = None,
+    ) -> Tensor:
+        """For `forward`'s arguments: [B, layers, heads, N queries, N keys], without dropout.
+
+        A step's tokens are its return-to-go, its state and its action, in that order.
+        """
+        x, mask = self.embed(returns, states, actions, timesteps, mask)
+        visible, maps = self._visible(mask), []
+        for block in self.blocks:
+            maps.append(cast(Block, block).attention_weights(x, visible))
+            x = block(x, visible)
+        return torch.stack(maps, 1)
 
     def all_heads(self, features: Tensor) -> Tensor:
         """What an engine computes: [..., n_outputs + n_reward_outputs]."""

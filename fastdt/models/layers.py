@@ -128,17 +128,18 @@ class Block(nn.Module):
         wanted: slice = ALL_TOKENS,
         both_ways: bool = False,
     ) -> Tensor:
-        # Every token gives a key and a value, but only the wanted ones need a query.
-        inputs = x[:, wanted].contiguous(), x, x
-        qkv = map(self.linear, inputs, self.qkv.weight.chunk(3), self.qkv.bias.chunk(3))
-        queries, keys, values = (part.unflatten(-1, (self.spec.n_heads, -1)) for part in qkv)
-        bias = None
-        if self.spec.scores_by_distance:
-            bias = self._distance_scores(queries, x.shape[1], wanted, both_ways)
-        if self.positions is not None:
-            queries = queries + self.positions.content_bias.to(queries.dtype)
+        queries, keys, values, bias = self._attention_inputs(x, wanted, both_ways)
         attended = self.attention(queries, keys, values, visible, dropout, bias)
         return self.attention_out(attended.flatten(2))
+
+    def attention_weights(self, x: Tensor, visible: Tensor) -> Tensor:
+        """From the block's input: [B, heads, N queries, N keys]."""
+        queries, keys, _, bias = self._attention_inputs(
+            x if self.spec.post_norm else self.attention_norm(x), ALL_TOKENS, both_ways=False
+        )
+        # If each key's value is its own one-hot row, attention returns its weights.
+        rows = torch.eye(x.shape[1]).to(x)[:, None].expand(len(x), -1, self.spec.n_heads, -1)
+        return masked_attention(queries, keys, rows, visible, bias=bias).transpose(1, 2)
 
     def mlp(self, x: Tensor) -> Tensor:
         activation, hidden = ACTIVATIONS[self.spec.activation], self.mlp_in(x)
@@ -151,6 +152,21 @@ class Block(nn.Module):
         if gate is None:
             return x + functional.dropout(update, dropout)
         return gate(x, functional.dropout(update.relu(), dropout))
+
+    def _attention_inputs(
+        self, x: Tensor, wanted: slice, both_ways: bool
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """The queries, keys, values and bias of `masked_attention`."""
+        # Every token gives a key and a value, but only the wanted ones need a query.
+        inputs = x[:, wanted].contiguous(), x, x
+        qkv = map(self.linear, inputs, self.qkv.weight.chunk(3), self.qkv.bias.chunk(3))
+        queries, keys, values = (part.unflatten(-1, (self.spec.n_heads, -1)) for part in qkv)
+        bias = None
+        if self.spec.scores_by_distance:
+            bias = self._distance_scores(queries, x.shape[1], wanted, both_ways)
+        if self.positions is not None:
+            queries = queries + self.positions.content_bias.to(queries.dtype)
+        return queries, keys, values, bias
 
     def _distance_scores(
         self, queries: Tensor, n_keys: int, wanted: slice, both_ways: bool

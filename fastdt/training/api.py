@@ -2,17 +2,20 @@
 
 from typing import Any, Literal
 
+from torch import nn
+
 from fastdt._util.plain_data import convert
 from fastdt.checkpoint import Checkpoint
 from fastdt.data import TrajectoryBuffer
 from fastdt.data.loading import Source
 from fastdt.interop import load_checkpoint
 from fastdt.policy import Policy
+from fastdt.spec import CompiledSpec
 from fastdt.training.methods import load
 from fastdt.training.parts.config import Model, field_names
 from fastdt.training.parts.offline import Dataset
 from fastdt.training.run.launch import FilePath, Plan, launch
-from fastdt.training.run.loop import Result
+from fastdt.training.run.loop import Callbacks, Result
 from fastdt.training.run.settings import gather_settings
 
 Method = Literal["upside-down", "her", "tdm", "ppo"]
@@ -26,6 +29,7 @@ def train(
     init: FilePath | Policy | Checkpoint | None = None,
     resume: bool = False,
     overwrite: bool = False,
+    callbacks: Callbacks = (),
     **settings: Any,
 ) -> Result:
     """Trains a policy into the folder `out`, which `Policy.load` then takes.
@@ -36,20 +40,36 @@ def train(
         init: the policy to start from. A foreign file that needs facts comes as a `Policy`.
         resume: continue the run in `out`, if there is one, with its settings.
         overwrite: replace the run in `out`.
-        settings: `env`, `steps`, `preset` and the others of docs/training.md. With
-            `model="trajectory"` it is a Trajectory Transformer: see docs/planning.md.
-            `rewards` may be a function, as in `TrajectoryBuffer.load`.
+        callbacks: functions that get each step's logged metrics as a dict. One that returns True
+            ends the run early.
+        settings: `env`, `steps`, `preset` and the others of docs/training.md. `env` may be a
+            Gymnasium environment or a function that makes one, `model` a PyTorch module, and
+            `loss` a function of a `Prediction`: see docs/experiments.md. `rewards` may be a
+            function, as in `TrajectoryBuffer.load`. With `model="trajectory"` it is a
+            Trajectory Transformer: see docs/planning.md.
     """
     data, given = _dataset_and_settings(dataset, config, settings)
+    if isinstance(given.get("model"), nn.Module):
+        if init is not None:
+            raise ValueError("init is for fastdt's own models: load your module's weights yourself")
+
+        def plan_module(resumed: Checkpoint | None) -> Plan:
+            return Plan("custom_model", given, (data, resumed), has_model=True)
+
+        return launch(plan_module, out, config, resume, overwrite, callbacks)
+    if callable(given.get("model")):
+        raise ValueError("model must be an instance of torch.nn.Module, not a class or a function")
     model = convert("model", given.pop("model", None), Model | None)
 
     def plan(resumed: Checkpoint | None) -> Plan:
+        if resumed and isinstance(resumed.model, CompiledSpec):
+            raise ValueError("the run trains a module of yours: pass it again (model=) to resume")
         # A run that resumes does not open `init`, which may be gone by then.
         start = resumed or (None if init is None else _as_checkpoint(init))
         method = f"{_model_to_train(model, start, given)}_transformer"
         return Plan(method, given, (data, start), has_model=init is not None)
 
-    return launch(plan, out, config, resume, overwrite)
+    return launch(plan, out, config, resume, overwrite, callbacks)
 
 
 def finetune(
@@ -60,6 +80,7 @@ def finetune(
     config: FilePath | None = None,
     resume: bool = False,
     overwrite: bool = False,
+    callbacks: Callbacks = (),
     **settings: Any,
 ) -> Result:
     """Improves a policy in the environment `env`, starting from the dataset's best episodes.
@@ -68,7 +89,7 @@ def finetune(
     """
     data, given = _dataset_and_settings(dataset, config, settings)
     plan = Plan("online_dt", given, (data, _as_checkpoint(checkpoint)), has_model=True)
-    return launch(lambda _: plan, out, config, resume, overwrite)
+    return launch(lambda _: plan, out, config, resume, overwrite, callbacks)
 
 
 def learn(
@@ -78,6 +99,7 @@ def learn(
     config: FilePath | None = None,
     resume: bool = False,
     overwrite: bool = False,
+    callbacks: Callbacks = (),
     **settings: Any,
 ) -> Result:
     """Learns a policy in the environment `env`, from no data.
@@ -85,7 +107,7 @@ def learn(
     The other arguments are those of `train`. docs/methods.md and docs/memory.md have the settings.
     """
     plan = Plan(convert("method", method, Method), gather_settings(config, settings))
-    return launch(lambda _: plan, out, config, resume, overwrite)
+    return launch(lambda _: plan, out, config, resume, overwrite, callbacks)
 
 
 def _dataset_and_settings(

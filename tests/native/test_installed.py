@@ -3,8 +3,10 @@
 import functools
 import os
 import re
+import runpy
 import shlex
 import shutil
+from pathlib import Path
 
 import envpool
 import numpy as np
@@ -131,6 +133,14 @@ def test_the_shared_library_is_small_and_keeps_to_itself(installed, configuratio
 def test_the_example_runs_its_loop(project, policy_files):
     output = run(project("examples/cpp") / "control_loop", policy_files("hopper"))
     assert output.startswith("1000 steps")
+
+
+def test_the_example_runs_a_policy_from_robot_logs(project, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    file = runpy.run_path(str(Path(__file__).parents[2] / "examples/validate_on_robot_logs.py"))[
+        "file"
+    ]
+    assert run(project("examples/cpp") / "control_loop", file.resolve()).startswith("1000 steps")
 
 
 def test_the_tree_builds_the_example_and_the_benchmarks():

@@ -65,6 +65,9 @@ def compile_steps(trace: Trace, outputs: Ids, per_step: int, short_window: Short
     if (arrival[outputs.clip(0)] > steps[:, None]).any():
         raise UnsupportedError("it is not causal: an action depends on itself or on a later step")
 
+    if not values.n_tokens:
+        raise UnsupportedError("its actions pass through no linear layer")
+
     # The step at which each token is known. Those of a prompt, which come first, always are.
     known_at = np.full(values.n_tokens, n_steps + 1)
     labelled = (values.token >= 0) & (arrival >= 0)

@@ -61,6 +61,7 @@ class CudaActor:
         first: Any,
         env_ids: Any,
         action_mask: Any = None,
+        greedy: bool = False,
         /,
     ) -> Any:
         on_gpu = type(obs) is not np.ndarray and self._takes_on_gpu(obs)
@@ -74,7 +75,9 @@ class CudaActor:
             self._use(self._newest_engine)
             self._episodes.restart(self._seed)
         if not on_gpu:
-            action = self.host.act(obs, reward, executed, first, env_ids, action_mask)
+            action = self.host.act(obs, reward, executed, first, env_ids, action_mask, greedy)
+        elif greedy and self._engine.checkpoint.acting.sample:
+            raise ValueError("with CUDA tensors, load the policy with sample=False to act greedily")
         elif self._busy.acquire(blocking=False):
             try:
                 with self._gpu.callers_turn():
@@ -98,6 +101,14 @@ class CudaActor:
     def save(self) -> bytes:
         self._require_host("be copied")
         return self.host.save()
+
+    def distributions(self) -> NDArray[np.float32]:
+        self._require_host("show their last step")
+        return self.host.distributions()
+
+    def window(self, env: int, /) -> NDArray[np.float32]:
+        self._require_host("show their attention")
+        return self.host.window(env)
 
     def restore(self, state: bytes, /) -> None:
         self.host.restore(state)

@@ -5,6 +5,7 @@ from fastdt.interop.codebases import gpt2
 from fastdt.interop.config import Config, ConfigFile
 from fastdt.interop.facts import UNITS, Facts, activation
 from fastdt.interop.state_dict import StateDict, spec_for
+from fastdt.interop.transformers_export import UNITS_KEY
 from fastdt.spec import ActingSpec
 
 _ALIASES = {"num_attention_heads": "n_head", "num_hidden_layers": "n_layer"}
@@ -36,7 +37,13 @@ def convert(tensors: StateDict, facts: Facts) -> Checkpoint:
         action_tanh=config.read("action_tanh", bool),
         context=config.get("max_length"),
     )
-    facts.require("transformers", "n_heads", "activation", "context", *UNITS)
+    acting, discrete = ActingSpec(), False
+    if UNITS_KEY in config:  # fastdt exported it
+        acting, discrete = config.read(UNITS_KEY, ActingSpec), config.read("discrete", bool)
+        facts.add_stored(context=config.read("context", int))
+    facts.require(
+        "transformers", "n_heads", "activation", "context", *UNITS * (UNITS_KEY not in config)
+    )
 
     weights = gpt2.read(tensors, facts, "encoder.")
     weights |= tensors.layers({"head": "predict_action.0"})
@@ -45,7 +52,7 @@ def convert(tensors: StateDict, facts: Facts) -> Checkpoint:
     tensors.finish(gpt2.UNUSED)
     spec = spec_for(
         weights,
-        head="tanh" if facts.flag("action_tanh") else "linear",
+        head="categorical" if discrete else "tanh" if facts.flag("action_tanh") else "linear",
         norm_eps=config.read("layer_norm_epsilon", float, 1e-5),
         **facts.among("n_heads", "activation"),
     )
@@ -56,7 +63,7 @@ def convert(tensors: StateDict, facts: Facts) -> Checkpoint:
         act_dim=spec.n_actions,
         max_ep_len=spec.n_timesteps,
     )
-    checkpoint = Checkpoint(spec, ActingSpec(), weights)  # checks the shapes used below
+    checkpoint = Checkpoint(spec, acting, weights)  # checks the shapes used below
     if positions.shape[1] != spec.width:
         raise ValueError(f"the weight encoder.wpe.weight has shape {positions.shape}")
 

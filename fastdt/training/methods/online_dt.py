@@ -58,12 +58,13 @@ def prepare(setup: Setup[FinetuneConfig], dataset: offline.Dataset, start: Check
         raise ValueError("the checkpoint has no return token, so it cannot be asked for more")
     config = setup.config = environment.with_policy_options(setup.config, start)
     with open_envs(config, 1, np.random.default_rng(0)) as envs:
-        environment.check_fits(start, envs, f"the checkpoint does not fit {config.env}")
+        environment.check_fits(start, envs, f"the checkpoint does not fit {config.env_name}")
         data = offline.read(dataset, config)
         offline.require_rewards(data, "fine-tuning", "collect episodes (fastdt collect)")
         start = setup.resumed(data) or start
         if config.target_return is None:
             config = replace(config, target_return=start.acting.target_return)
+        matching.check_names_agree(data, start)
         start = specs.adapt(start, data, config)
         matching.check_data_fits(data, start)
         specs.check_actions_fit(data, start, envs, config)

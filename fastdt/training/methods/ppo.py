@@ -6,7 +6,8 @@ Each round has three phases:
 2. `_begin_round` runs the same weights over those episodes, for the old policy's log-probabilities
    and the values. From them it computes the advantages and the returns.
 3. Each `update` takes one optimiser step on the clipped loss of one minibatch. An epoch is
-   `minibatches` updates, and a round is `updates_per_round`.
+   `minibatches` updates, and a round is `updates_per_round`. Once a minibatch's `approx_kl` passes
+   `target_kl`, the round's remaining updates take no step.
 
 Unlike CleanRL's, a minibatch holds whole episodes, because a step's output depends on the memory of
 those before it. Every pass rebuilds that memory with the current weights, a segment at a time.
@@ -56,7 +57,8 @@ _EPSILON = 1e-8
 _MAX_LOG_RATIO = math.log(10)
 _FIRST_RAW_LOG_STD = 0.3  # The head maps x to log std -5 + 3.5 (tanh x + 1), so std is 0.62.
 _SHUFFLE_STREAM, _LOSS_STREAM = 3, 4  # They keep the run's random streams apart.
-_TRAINER, _TARGETS = "trainer.", "targets"  # These are names in the run's state file.
+# These are names in the run's state file.
+_TRAINER, _TARGETS, _STOPPED = "trainer.", "targets", "kl_stop"
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,7 @@ class PPOConfig(ScratchConfig, OptimizerConfig, BlockConfig, SizeConfig):
     discount: Setting[float, "The discount of future rewards, gamma.", SHARE] = 0.99
     gae_lambda: Setting[float, "The lambda of generalised advantage estimation.", SHARE] = 0.9
     clip: Setting[float, "The probability ratio is clipped to 1 ± this.", POSITIVE_SHARE] = 0.2
+    target_kl: Setting[float | None, "An approx_kl that ends a round's updates.", POSITIVE] = None
     value_weight: Setting[float, "The coefficient of the value loss.", NOT_NEGATIVE] = 0.5
     entropy_weight: Setting[float, "The coefficient of the entropy bonus.", NOT_NEGATIVE] = 0.01
     contrastive_weight: Setting[float, "Weighs CoBERL's loss. Try 0.05.", NOT_NEGATIVE] = 0
@@ -181,6 +184,8 @@ class PPO(OnlineLearner):
         self._rollouts = RolloutBatch(data, self._units, device)
         # The rows are each step's old negative log-probability, its advantage and its return.
         self._targets = torch.zeros(3, len(self._rollouts.rewards), device=device)
+        self._stopped = torch.tensor(False)  # by `target_kl`, for the rest of this round
+        self._metrics: dict[str, float] = {}  # of the last minibatch
 
     def explore(self, policy: Policy, rng: np.random.Generator) -> Policy:
         """PPO is on-policy, so each round's episodes go into an empty buffer."""
@@ -196,9 +201,18 @@ class PPO(OnlineLearner):
     def update(self, step: int) -> dict[str, float]:
         if step % self._config.updates_per_round == 0:
             self._begin_round()
-        metrics = self._run_minibatch(step)
-        norm, rate = self._optimizer.update(step), learning_rate(self._config, step)
-        return metrics | {"gradient_norm": float(norm), "learning_rate": rate}
+            self._stopped.fill_(False)
+        if not (self._stopped and self._metrics):  # A run that has just resumed has no metrics.
+            self._metrics = self._run_minibatch(step)
+        config, norm = self._config, 0.0
+        if config.target_kl and self._metrics["approx_kl"] > config.target_kl:
+            self._stopped.fill_(True)
+        if self._stopped:
+            self._optimizer.discard_gradients()
+        else:
+            norm = float(self._optimizer.update(step))
+        metrics = {"gradient_norm": norm, "learning_rate": learning_rate(config, step)}
+        return self._metrics | metrics | {"skipped": float(self._stopped)}
 
     @torch.no_grad()
     def _begin_round(self) -> None:
@@ -279,11 +293,13 @@ class PPO(OnlineLearner):
         return Checkpoint(self._model.spec, self._acting, self._model.unchecked_weights())
 
     def tensors(self) -> dict[str, Tensor]:
-        own = self._heads.state_dict(prefix=_TRAINER) | {_TARGETS: self._targets}
-        return own | self._optimizer.tensors()
+        return self._own_tensors() | self._optimizer.tensors()
 
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
         self._rollouts = RolloutBatch(self.data, self._units, self._device)
         self._targets = torch.zeros(3, len(self._rollouts.rewards), device=self._device)
+        self._optimizer.restore(copy_into(self._own_tensors(), tensors))
+
+    def _own_tensors(self) -> dict[str, Tensor]:
         own = self._heads.state_dict(prefix=_TRAINER) | {_TARGETS: self._targets}
-        self._optimizer.restore(copy_into(own, tensors))
+        return own | ({_STOPPED: self._stopped} if self._config.target_kl else {})

@@ -44,9 +44,13 @@ class TDMConfig(OffPolicyConfig):
 def prepare(setup: Setup[TDMConfig]) -> Learner:
     def is_continuous(envs: Envs) -> None:
         if action_space_of(envs.action_space).all_choices:
-            raise ValueError(f"TDM needs continuous actions, but {setup.config.env}'s are discrete")
+            raise ValueError(
+                f"TDM needs continuous actions, but {setup.config.env_name}'s are discrete"
+            )
         if any(x.choices for x in spaces_of(envs.observation_space) if x.name == ACHIEVED):
-            raise ValueError(f"TDM needs continuous goals, but {setup.config.env}'s are discrete")
+            raise ValueError(
+                f"TDM needs continuous goals, but {setup.config.env_name}'s are discrete"
+            )
 
     data, envs, env_steps = random_episodes(setup.config, is_continuous)
     return Rounds(TDM(data, envs, setup), setup, env_steps)

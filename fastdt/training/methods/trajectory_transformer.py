@@ -30,14 +30,15 @@ from fastdt.spec.spaces import describe
 from fastdt.training.parts import channels, offline
 from fastdt.training.parts.config import (
     POSITIVE,
-    DatasetConfig,
     GoalConfig,
     SizeConfig,
     SupervisedConfig,
+    ValidationConfig,
     field_names,
     hindsight_of,
 )
 from fastdt.training.parts.goals import ACHIEVED, DESIRED
+from fastdt.training.parts.held_out import Split
 from fastdt.training.parts.specs import check_can_train
 from fastdt.training.parts.steps import sensors
 from fastdt.training.parts.supervised import SupervisedLearner
@@ -58,7 +59,7 @@ PAPER_MODEL: dict[str, Any] = {
 
 
 @dataclass(frozen=True)
-class TrajectoryConfig(SupervisedConfig, SizeConfig, GoalConfig, DatasetConfig):
+class TrajectoryConfig(SupervisedConfig, SizeConfig, GoalConfig, ValidationConfig):
     """With `init`, the defaults of the model, its bins and its search are the checkpoint's."""
 
     model: Literal["trajectory"] = "trajectory"
@@ -95,8 +96,8 @@ def prepare(
     by_likelihood = "rank plans by likelihood (--objective likelihood)"
     by_likelihood *= search.objective == "reward"
     new_policy = partial(_new_policy, config=config)
-    start, data = offline.begin(setup, dataset, init, new_policy, by_likelihood)
-    return TokenPrediction(start, data, config, setup.device, setup.processes)
+    start, data, split = offline.begin(setup, dataset, init, new_policy, by_likelihood)
+    return TokenPrediction(start, data, config, setup.device, setup.processes, split)
 
 
 def _new_policy(
@@ -167,16 +168,19 @@ class TokenPrediction(SupervisedLearner[TrajectoryConfig]):
         config: TrajectoryConfig,
         device: torch.device,
         processes: Processes,
+        split: Split | None = None,
     ) -> None:
         spec = start.spec(TrajectorySpec)
         data = _with_absorbing_states(data, spec, start.acting, config)
-        super().__init__(start, data, config, device, processes)
+        super().__init__(start, data, config, device, processes, split)
         self._bins = Bins.of(start.weights)
         self._loss_weights = torch.ones(spec.tokens_per_step, device=device)
         self._loss_weights[spec.state_size : -2] = config.action_weight
         self._loss_weights[list(goal_dimensions(start))] = 0
 
-    def _summed_losses(self, size: int, seed: int, model: nn.Module) -> Tensor:
+    def _summed_losses(
+        self, episodes: Array | None, size: int, seed: int, model: nn.Module
+    ) -> Tensor:
         # Every step is labelled: one near a window's start is like one early in an episode.
         windows = self.data.sample(
             size,
@@ -184,6 +188,7 @@ class TokenPrediction(SupervisedLearner[TrajectoryConfig]):
             weighting=self._config.weighting,
             padding="right",
             hindsight=self._hindsight,
+            episodes=episodes,
             normalize=False,
             seed=seed,
         )

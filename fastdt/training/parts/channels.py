@@ -127,7 +127,7 @@ def share_goal_range(low: Array, high: Array, observed: Sequence[Space], config:
 
 def with_channel_units(new: Checkpoint, data: TrajectoryBuffer, config: RunConfig) -> Checkpoint:
     """An untrained policy that ignores constant channels, and whose units ignore outliers."""
-    model, acting = new.spec(ModelSpec), new.acting
+    model, acting = new.model, new.acting
     observed = acting.observation_spaces(model)
     if not len(columns := sensor_channels(observed)):
         return new
@@ -143,6 +143,8 @@ def with_channel_units(new: Checkpoint, data: TrajectoryBuffer, config: RunConfi
     if not online and (high < UNBOUNDED).any():
         acting = replace(acting, state_low=tuple(low), state_high=tuple(high))
 
+    if not isinstance(model, ModelSpec):
+        return replace(new, acting=acting)
     # An input of zero gives no gradient, so its weights stay zero until it varies.
     weights = dict(new.weights)
     first = f"embed_state.{'dense.0' if model.dense else 'project'}.weight"

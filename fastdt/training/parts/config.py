@@ -7,6 +7,7 @@ is optional. To change only a default, a method writes `name: type = default`.
 import dataclasses
 import difflib
 import inspect
+import reprlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated as Setting
@@ -20,6 +21,14 @@ Model = Literal["decision", "trajectory"]
 # As a flag, each of these lists is text with commas.
 Names = tuple[str, ...] | None
 Numbers = tuple[float, ...] | None
+Env = Any  # An id or None. From Python, also an environment or a function that makes one.
+# These may be Python objects, of which a run stores only the name.
+CODE_SETTINGS = "env", "loss", "model"
+# The settings that `TrajectoryBuffer.load` takes under the same name.
+READING_SETTINGS = (
+    *("max_episode_steps", "discrete", "observations", "actions", "rewards", "success"),
+    *("episode", "rate", "image_size", "filter_key"),
+)
 NAME_SETTINGS = "observation_names", "action_names"
 LIMIT_SETTINGS = "action_low", "action_high"
 
@@ -45,7 +54,7 @@ POSITIVE_SHARE = Limit("above 0 and at most 1", lambda x: 0 < x <= 1)
 class RunConfig(PlainData):
     """What every run has. Each of the other groups includes it."""
 
-    env: Setting[str | None, "An EnvPool or Gymnasium id, for action bounds and evaluation."] = None
+    env: Setting[Env, "An EnvPool or Gymnasium id, for action bounds and evaluation."] = None
     env_options: dict[str, Any] = field(default_factory=dict)
     steps: Setting[int, "The number of updates.", COUNT] = 20_000
     seed: Setting[int, "Seeds weights, batches, dropout and evaluation.", between(0, 2**63 - 1)] = 0
@@ -60,7 +69,23 @@ class RunConfig(PlainData):
     action_names: Setting[Names, "One for each dimension or choice, separated by commas."] = None
 
     evaluates_start: ClassVar[bool] = False  # whether the policy is evaluated before any update
-    loads_best: ClassVar[bool] = False  # whether the folder loads the best policy, not the latest
+
+    @property
+    def evaluates(self) -> bool:
+        return bool(self.env and self.eval_episodes)
+
+    @property
+    def loads_best(self) -> bool:
+        """Whether the folder loads the best policy, and not the latest."""
+        return False
+
+    @property
+    def env_id(self) -> str | None:
+        return self.env if isinstance(self.env, str) else None
+
+    @property
+    def env_name(self) -> str:
+        return self.env_id or name_of(self.env)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -68,6 +93,13 @@ class RunConfig(PlainData):
             for limit in limits:
                 if (value := getattr(self, name)) is not None and not limit.allows(value):
                     raise ValueError(f"{name} must be {limit.text}, not {value}")
+        if not (
+            isinstance(self.env, str | None) or callable(self.env) or hasattr(self.env, "step")
+        ):
+            raise ValueError(
+                "env must be an id or, from Python, a Gymnasium environment or a function that "
+                f"makes one, not {reprlib.repr(self.env)}"
+            )
         if self.env_options and not self.env:
             raise ValueError("env_options describe an environment, but there is none (--env)")
         object.__setattr__(self, "env_options", storable("env_options", self.env_options))
@@ -81,7 +113,7 @@ class RunConfig(PlainData):
                     kind, *others = get_args(annotation)
                     yield (
                         name,
-                        (str | None if kind in (Names, Numbers) else kind, *others),
+                        (str | None if kind in (Names, Numbers, Env) else kind, *others),
                     )  # as a flag
 
     @classmethod
@@ -136,6 +168,21 @@ class DatasetConfig(RunConfig):
         super().__post_init__()
         if (self.action_low is None) != (self.action_high is None):
             raise ValueError("action_low and action_high must be given together")
+
+
+@dataclass(frozen=True)
+class ValidationConfig(DatasetConfig):
+    validation: Setting[
+        float | None, "The share of episodes held out; 0.1 without --env, or else 0.", BELOW_ONE
+    ] = None
+
+    @property
+    def validation_share(self) -> float:
+        return (0 if self.env else 0.1) if self.validation is None else self.validation
+
+    @property
+    def loads_best(self) -> bool:
+        return self.validation_share > 0 and not self.evaluates
 
 
 @dataclass(frozen=True)
@@ -216,13 +263,19 @@ class ImitationConfig(SupervisedConfig):
     anchor: Setting[Literal["start", "end", "full"], "How windows lie in their episode."] = "full"
     reward_weight: Setting[float, "Weighs the reward head's loss; 0 omits it.", NOT_NEGATIVE] = 0.1
     span_penalty: Setting[float, "The loss for each step of a layer's span.", NOT_NEGATIVE] = 2e-6
+    loss: Any = None  # the user's, in place of the loss on actions: see custom_loss.py
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (self.loss is None or callable(self.loss)):
+            raise ValueError(f"loss must be a Python function, not {reprlib.repr(self.loss)}")
 
 
 @dataclass(frozen=True)
 class RoundsConfig(RunConfig):
     """Learning online: each round plays episodes, then makes updates."""
 
-    env: Setting[str | None, "An EnvPool or Gymnasium id, to play and evaluate in."] = None
+    env: Setting[Env, "An EnvPool or Gymnasium id, to play and evaluate in."] = None
     episodes_per_round: Setting[int, "Up to 64 are played at once.", between(0, MAX_BATCH)] = 8
     updates_per_round: Setting[int, "Updates after each round's episodes.", COUNT] = 100
     buffer_steps: Setting[int, "The most steps that the buffer keeps.", COUNT] = 1_000_000
@@ -230,7 +283,9 @@ class RoundsConfig(RunConfig):
         Literal["float32", "int16", "bfloat16", "int8"], "Of the policy that plays the rounds."
     ] = "float32"
 
-    loads_best = True  # A policy that gathers its own data can get worse at any time.
+    @property
+    def loads_best(self) -> bool:
+        return True  # A policy that gathers its own data can get worse at any time.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -275,6 +330,19 @@ class OffPolicyConfig(ScratchConfig, HindsightConfig, OptimizerConfig):
 
 def field_names(kind: Any) -> list[str]:
     return [each.name for each in dataclasses.fields(kind)]
+
+
+def name_of(code: Any) -> str:
+    """Of a function, a class or an object. A wrapped environment has the inner one's."""
+    code = code if isinstance(code, type) else getattr(code, "unwrapped", code)
+    return getattr(code, "__name__", type(code).__name__)
+
+
+def reading_options(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a run's settings that say how to read its dataset, for `TrajectoryBuffer.load`."""
+    rename = {name: new or None for name, new in (settings.get("rename") or {}).items()}
+    options = {name: settings.get(name) for name in READING_SETTINGS} | {"rename": rename or None}
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def hindsight_of(config: RunConfig) -> Hindsight | None:

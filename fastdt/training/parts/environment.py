@@ -21,6 +21,10 @@ def time_limit(config: RunConfig) -> int | None:
     """The environment's limit on an episode's steps, if it declares one."""
     if not config.env:
         return None
+    if not config.env_id:
+        from fastdt.envs.adapters import declared_time_limit
+
+        return declared_time_limit(config.env, config.env_options)
     import gymnasium
 
     module, _, name = config.env.rpartition(":")
@@ -69,6 +73,8 @@ def with_stated_options(config: RunConfig, data: TrajectoryBuffer) -> dict[str, 
 
 def to_store(config: RunConfig, data: TrajectoryBuffer) -> dict[str, Any]:
     """The fields of `ActingSpec` that let `fastdt eval` make the same environment again."""
+    if config.env and not config.env_id:  # A checkpoint holds no code.
+        return {"env_id": None, "env_options": {}}
     if config.env:
         return {"env_id": config.env, "env_options": _options_used(config.env, config.env_options)}
     return {"env_id": data.environment.env_id, "env_options": data.environment.env_options}

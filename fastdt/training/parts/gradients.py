@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fastdt._util.memory import check_fits_in_memory
-from fastdt.spec import ModelSpec, TrajectorySpec
+from fastdt.spec import ModelSpec, PolicySpec, TrajectorySpec
 from fastdt.training.parts.config import SupervisedConfig
 
 # It runs the model on one part, and returns sums over its labels. The first is the objective.
@@ -21,7 +21,7 @@ _CACHED_VALUES = 2**20
 
 
 def split_batch(
-    spec: ModelSpec | TrajectorySpec,
+    spec: PolicySpec,
     n_steps: int,
     config: SupervisedConfig,
     device: torch.device,
@@ -31,7 +31,7 @@ def split_batch(
     if config.batch_size < n_processes:
         raise ValueError(f"batch_size {config.batch_size} is less than the {n_processes} processes")
     largest, multiple = config.micro_batch or config.batch_size, n_processes
-    if device.type == "cpu":
+    if device.type == "cpu" and isinstance(spec, ModelSpec | TrajectorySpec):
         n_tokens = n_steps * spec.tokens_per_step
         widest = max(  # This is for one window. Images are read once, so they count for less.
             n_tokens * max(spec.hidden_width, spec.n_heads * n_tokens),
@@ -48,9 +48,11 @@ def split_batch(
 class Sequential:
     """One part after another, averaged over the processes if there are several."""
 
-    def __init__(self, model: nn.Module, n_processes: int) -> None:
+    def __init__(self, model: nn.Module, n_processes: int, may_skip_weights: bool = False) -> None:
         self.threads_per_op = torch.get_num_threads()
-        self._model = DistributedDataParallel(model) if n_processes > 1 else model
+        self._model = model
+        if n_processes > 1:
+            self._model = DistributedDataParallel(model, find_unused_parameters=may_skip_weights)
 
     def backward(self, parts: Sequence[MicroBatch]) -> Tensor:
         """Fills each `grad`, and returns the sum of the parts' results."""

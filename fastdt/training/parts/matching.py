@@ -62,6 +62,17 @@ def check_data_fits(data: TrajectoryBuffer, policy: Checkpoint) -> None:
         _check_choices(steps.action_rows(data), given, "action")
 
 
+def check_names_agree(data: TrajectoryBuffer, policy: Checkpoint) -> None:
+    """The same channels in another order would be misread, with no other error."""
+    for kind in ("observation", "action"):
+        held, read = (getattr(each, f"{kind}_names") for each in (data, policy.acting))
+        if held != read and {*held} == {*read}:
+            raise ValueError(
+                f"the dataset has the {kind}s {', '.join(held)}, but the policy's order is "
+                f"{', '.join(read)}. Name them in that order (--{kind}s)"
+            )
+
+
 def _preferred(held: Space, offered: Space | None, is_stated: bool) -> Space:
     """A space that does not fit stays the dataset's, so that the refusal can name both."""
     if offered is None or _axes(offered) != _axes(held):

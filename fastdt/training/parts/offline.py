@@ -10,14 +10,9 @@ from fastdt.data import TrajectoryBuffer
 from fastdt.data.loading import Source
 from fastdt.spec import ActingSpec, ModelSpec
 from fastdt.training.parts import data_range, environment, goals, matching, specs
-from fastdt.training.parts.config import DatasetConfig
+from fastdt.training.parts.config import DatasetConfig, reading_options
+from fastdt.training.parts.held_out import Split, split_episodes
 from fastdt.training.run.learner import Setup
-
-# The settings that `TrajectoryBuffer.load` takes under the same name.
-_READING = (
-    *("max_episode_steps", "discrete", "observations", "actions", "rewards", "success"),
-    *("episode", "rate", "image_size", "filter_key"),
-)
 
 
 class Dataset(NamedTuple):
@@ -33,10 +28,10 @@ def begin(
     start: Checkpoint | None,
     new_policy: Callable[[ModelSpec, ActingSpec, TrajectoryBuffer], Checkpoint],
     without_rewards: str,
-) -> tuple[Checkpoint, TrajectoryBuffer]:
-    """The policy to train and the episodes to train it on, checked against the environment.
+) -> tuple[Checkpoint, TrajectoryBuffer, Split]:
+    """The policy to train, checked against the environment, and the episodes to train it on.
 
-    The config has the groups `DatasetConfig` and `GoalConfig`. If there is no policy to `start`
+    The config has the groups `ValidationConfig` and `GoalConfig`. If there is no policy to `start`
     from, `new_policy` makes one from the specs that the data call for. If the policy needs
     rewards, `without_rewards` says how to train one that does not.
     """
@@ -58,6 +53,7 @@ def begin(
             config = replace(config, env_options=environment.with_stated_options(config, data))
             envs = stack.enter_context(closing(make_envs(config.env, 1, 0, **config.env_options)))
         if start:
+            matching.check_names_agree(data, start)
             start = specs.adapt(start, data, config)
         else:
             start = new_policy(*specs.derive_specs(data, envs, config), data)
@@ -65,20 +61,18 @@ def begin(
             start = goals.with_relabelled_target(start, data, config)
         matching.check_data_fits(data, start)
         if envs:
-            environment.check_fits(start, envs, f"the dataset does not fit {config.env}")
+            environment.check_fits(start, envs, f"the dataset does not fit {config.env_name}")
         specs.check_actions_fit(data, start, envs, config)
     if config.best_fraction < 1:
         data = data.best(config.best_fraction)
-    return data_range.storing(start, data_range.surveyed(start, data, config)), data
+    split = split_episodes(data, config)
+    setup.seen_episodes = split.seen_episodes(data)
+    return data_range.storing(start, data_range.surveyed(start, data, config)), data, split
 
 
 def read(dataset: Dataset, config: DatasetConfig) -> TrajectoryBuffer:
-    options: dict[str, Any] = {name: getattr(config, name) for name in _READING} | {
-        "data_steps": config.data_steps,
-        "rewards": dataset.reward_function or config.rewards,
-        "rename": {name: new or None for name, new in config.rename.items()} or None,
-    }
-    given = {name: value for name, value in options.items() if value is not None}
+    own: dict[str, Any] = {"data_steps": config.data_steps, "rewards": dataset.reward_function}
+    given = reading_options(vars(config)) | {name: x for name, x in own.items() if x is not None}
     if not isinstance(source := dataset.source, TrajectoryBuffer):
         steps, limit = given.pop("data_steps", None), environment.time_limit(config)
         return TrajectoryBuffer.load(source, max_steps=steps, env_time_limit=limit, **given)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fastdt.training.parts.config import OptimizerConfig
+from fastdt.training.parts.muon import Muon
 
 # A parameter has no state yet, or AdamW's, or Muon's.
 _STATE_KEYS = set[str](), {"step", "exp_avg", "exp_avg_sq"}, {"momentum_buffer"}
@@ -27,10 +28,11 @@ def learning_rate(config: OptimizerConfig, step: int) -> float:
 class Optimizer:
     def __init__(self, model: nn.Module, config: OptimizerConfig, decay_all: bool = False) -> None:
         self._config, self._parameters = config, dict(model.named_parameters())
+        uses_muon = config.optimizer == "muon"
         by_muon, decayed, others = list[Tensor](), list[Tensor](), list[Tensor]()
         for name, parameter in self._parameters.items():
             is_matrix = name.endswith(".weight") and parameter.ndim > 1
-            if is_matrix and "blocks" in name.split(".") and config.optimizer == "muon":
+            if is_matrix and parameter.ndim == 2 and "blocks" in name.split(".") and uses_muon:
                 by_muon.append(parameter)
             else:
                 (decayed if is_matrix or decay_all else others).append(parameter)
@@ -39,9 +41,8 @@ class Optimizer:
         self._optimizers: list[torch.optim.Optimizer] = [
             torch.optim.AdamW(groups, betas=betas, weight_decay=decay, fused=True)
         ]
-        if by_muon:  # Its steps are scaled to AdamW's, so that one learning rate serves both.
-            muon = torch.optim.Muon(by_muon, weight_decay=decay, adjust_lr_fn="match_rms_adamw")
-            self._optimizers.append(muon)
+        if by_muon:
+            self._optimizers.append(Muon(by_muon, decay))
 
     def update(self, step: int, gradient_scale: Tensor | float = 1.0) -> Tensor:
         """Steps on the scaled gradients and clears them. Returns their norm before clipping."""
@@ -58,6 +59,10 @@ class Optimizer:
             if name.endswith(".spans"):  # Beyond these bounds, the task gives a span no gradient.
                 parameter.data.clamp_(0, 1)
         return norm
+
+    def discard_gradients(self) -> None:
+        for optimizer in self._optimizers:
+            optimizer.zero_grad()
 
     def tensors(self) -> dict[str, Tensor]:
         return {

@@ -1,7 +1,7 @@
 """The update of the methods that learn from windows of episodes, on any device."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,15 +11,22 @@ from torch import Tensor, nn
 
 from fastdt.checkpoint import Checkpoint
 from fastdt.data import TrajectoryBuffer
+from fastdt.data.arrays import Array
+from fastdt.interop.accelerate.original import own_code
+from fastdt.spec import CompiledSpec
 from fastdt.training.parts.config import SupervisedConfig, hindsight_of
 from fastdt.training.parts.cuda_graph import Graphed, PinnedSampler, WithKeywords
 from fastdt.training.parts.dropout import seed_dropout
 from fastdt.training.parts.fused_model import fuse
 from fastdt.training.parts.gradients import MicroBatch, Sequential, Threaded, split_batch
+from fastdt.training.parts.held_out import Split
 from fastdt.training.parts.losses import span_metrics
 from fastdt.training.parts.optimizer import Optimizer, learning_rate
 from fastdt.training.run.learner import Learner
 from fastdt.training.run.processes import Processes, use_threads
+
+_VALIDATION_BATCHES = 8
+_VALIDATION_STREAM = 1  # It keeps the run's random streams apart.
 
 
 class SupervisedLearner[Config: SupervisedConfig](Learner):
@@ -27,6 +34,7 @@ class SupervisedLearner[Config: SupervisedConfig](Learner):
 
     _model_type: Any
     _metric_names: tuple[str, ...] = ("loss",)
+    _term_names: tuple[str, ...] = ()  # further metrics, which only the loss itself reveals
 
     def __init__(
         self,
@@ -35,13 +43,13 @@ class SupervisedLearner[Config: SupervisedConfig](Learner):
         config: Config,
         device: torch.device,
         processes: Processes,
+        split: Split | None = None,
     ) -> None:
-        self._acting, self.data, self._config = start.acting, data, config
+        self._spec, self._acting, self.data, self._config = start.model, start.acting, data, config
         self._device, self._processes, self._hindsight = device, processes, hindsight_of(config)
-        self._model = fuse(self._model_type.from_checkpoint(start, config.dropout)).train()
-        self._model.to(device, memory_format=torch.channels_last)
+        self._split, spec = split or Split(), start.model
+        self._forward = self._model = self._build_model(start).train()
         self._optimizer = Optimizer(self._model, config, decay_all=config.decay == "all")
-        self._forward, spec = self._model, self._model.spec
         if spec.reward_head:
             self._forward = WithKeywords(self._model, all_heads=True)
             self._metric_names += ("reward_loss",)
@@ -53,38 +61,48 @@ class SupervisedLearner[Config: SupervisedConfig](Learner):
         # Every labelled step of a sliding model needs all the history that it has when acting.
         self._n_steps = spec.history_steps + (spec.context - 1) * (spec.attention == "sliding")
         self._sizes = split_batch(spec, self._n_steps, config, device, processes.count)
-        n_workers = min(len(self._sizes), torch.get_num_threads())
-        whole_on_gpu = device.type == "cuda" and len(self._sizes) == 1
-        self._sample = PinnedSampler() if whole_on_gpu else TrajectoryBuffer.sample
+        n_workers = 1 if self._runs_user_code else min(len(self._sizes), torch.get_num_threads())
+        graphed = device.type == "cuda" and len(self._sizes) == 1 and not self._runs_user_code
+        self._sample = PinnedSampler() if graphed else TrajectoryBuffer.sample
         self._gradients: Sequential | Threaded
         if device.type == "cpu" and processes.count == 1 and n_workers > 1:
             self._gradients = Threaded(self._forward, n_workers)
         else:
-            model = Graphed(self._forward) if whole_on_gpu else self._forward
-            self._gradients = Sequential(model, processes.count)
+            model = Graphed(self._forward) if graphed else self._forward
+            self._gradients = Sequential(model, processes.count, self._runs_user_code)
 
     def update(self, step: int) -> dict[str, float]:
         with use_threads(self._gradients.threads_per_op):
             own_sums = self._gradients.backward(self._micro_batches(step))
             _, *sums, n_labels = self._processes.total(own_sums)
-            head_norm = self._model.head.weight.grad.norm()  # It is zero if a tanh has saturated.
-            # DistributedDataParallel has averaged the processes' sums.
-            norm = self._optimizer.update(step, self._processes.count / n_labels)
+            scale = self._processes.count / n_labels  # DistributedDataParallel has averaged them.
+            head = self._model.head.weight.grad if self._is_stock else None
+            # The head's gradient is zero if a tanh has saturated.
+            norms = {} if head is None else {"head_gradient_norm": head.norm() * scale}
+            norms["gradient_norm"] = self._optimizer.update(step, scale)
+        names = self._metric_names + self._term_names
         return {
-            **{name: float(x / n_labels) for name, x in zip(self._metric_names, sums, strict=True)},
-            "gradient_norm": float(norm),
-            "head_gradient_norm": float(head_norm * self._processes.count / n_labels),
+            **{name: float(x / n_labels) for name, x in zip(names, sums, strict=True)},
+            **{name: float(norm) for name, norm in norms.items()},
             "learning_rate": learning_rate(self._config, step),
-            **span_metrics(self._model),
+            **(span_metrics(self._model) if self._is_stock else {}),
         }
 
-    @torch.no_grad()
     def probe(self, step: int) -> float:
-        sums = torch.stack([run(self._forward) for run in self._micro_batches(step)]).sum(0)
-        return float(sums[1] / sums[-1])
+        return self._mean_loss(self._micro_batches(step))
+
+    def validate(self) -> float | None:
+        """Every call draws the same windows, and runs without dropout."""
+        if (episodes := self._split.validation) is None:
+            return None
+        sizes = self._sizes * _VALIDATION_BATCHES
+        seeds = _seeds([0, 0, _VALIDATION_STREAM], len(sizes))
+        parts = [partial(self._summed_losses, episodes, *x) for x in zip(sizes, seeds, strict=True)]
+        with own_code(self._model, evaluating=True):
+            return self._mean_loss(parts)
 
     def checkpoint(self) -> Checkpoint:
-        return Checkpoint(self._model.spec, self._acting, self._model.unchecked_weights())
+        return Checkpoint(self._spec, self._acting, self._model.unchecked_weights())
 
     def tensors(self) -> dict[str, Tensor]:
         return self._optimizer.tensors()
@@ -92,25 +110,52 @@ class SupervisedLearner[Config: SupervisedConfig](Learner):
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
         self._optimizer.restore(tensors)
 
+    @property
+    def _is_stock(self) -> bool:
+        """Whether the model is one of fastdt's own."""
+        return not isinstance(self._spec, CompiledSpec)
+
+    @property
+    def _runs_user_code(self) -> bool:
+        """Such code may be unsafe on threads or in a CUDA graph, and may draw random numbers."""
+        return False
+
+    def _build_model(self, start: Checkpoint) -> Any:
+        model = fuse(self._model_type.from_checkpoint(start, self._config.dropout))
+        return model.to(self._device, memory_format=torch.channels_last)
+
     @abstractmethod
-    def _summed_losses(self, size: int, seed: int, model: nn.Module) -> Tensor:
-        """Samples `size` windows, and runs the model on them.
+    def _summed_losses(
+        self, episodes: Array | None, size: int, seed: int, model: nn.Module
+    ) -> Tensor:
+        """Samples `size` windows from these episodes or from all, and runs the model on them.
 
         The result holds the objective and then each metric, summed over the labels. Its last value
         is the number of labels.
         """
 
-    def _run(self, model: nn.Module, seed: int, *inputs: Tensor) -> Tensor:
+    def _run(self, model: nn.Module, seed: int, *inputs: Tensor) -> Any:
         """The forward pass, with seeded dropout and in the run's precision."""
         seed_dropout(seed, self._device)
+        if self._runs_user_code:
+            torch.default_generator.manual_seed(seed)
         with torch.autocast(self._device.type, torch.bfloat16, self._mixed):
             return model(*inputs)
 
     def _micro_batches(self, step: int) -> list[MicroBatch]:
         """This process's share of the step's batch."""
         sizes, processes = self._sizes, self._processes
-        seeds = np.random.SeedSequence([self._config.seed, step]).generate_state(len(sizes), "u8")
+        seeds = _seeds([self._config.seed, step], len(sizes))
         return [
-            partial(self._summed_losses, sizes[index], int(seeds[index]) >> 1)
+            partial(self._summed_losses, self._split.training, sizes[index], seeds[index])
             for index in range(processes.rank, len(sizes), processes.count)
         ]
+
+    @torch.no_grad()
+    def _mean_loss(self, parts: Sequence[MicroBatch]) -> float:
+        sums = torch.stack([run(self._forward) for run in parts]).sum(0)
+        return float(sums[1] / sums[-1])
+
+
+def _seeds(entropy: list[int], count: int) -> list[int]:
+    return (np.random.SeedSequence(entropy).generate_state(count, "u8") >> 1).tolist()

@@ -13,18 +13,19 @@ import filelock
 import safetensors.torch
 import tomli_w
 from safetensors import SafetensorError, safe_open
-from torch import from_numpy
+from torch import from_numpy, tensor
 
 from fastdt._util.files import atomic_write, remove_abandoned_drafts
 from fastdt._util.plain_data import convert
 from fastdt.checkpoint import FILE_NAME, Checkpoint, read_specs
 from fastdt.training.run.learner import Position, State, add_prefix, split_prefix
+from fastdt.training.run.record import BEST, HEADER_KEY, LATEST, SEEN, STATE
+from fastdt.training.run.settings import is_code
 
-STATE, BEST, LATEST = "state.safetensors", "best.safetensors", "latest.safetensors"
 CONFIG, METRICS, CURVE, EVENTS = "config.toml", "metrics.jsonl", "curve.png", "tensorboard"
 _RECORDS = (BEST, METRICS, CURVE, EVENTS)
 _RESULTS = (STATE, FILE_NAME, LATEST, *_RECORDS)
-_HEADER_KEY = "fastdt_run"
+
 _WEIGHT, _LEARNER = "weights.", "learner."
 
 
@@ -81,9 +82,10 @@ class RunFolder:
         def without_none(table: Mapping[str, Any]) -> dict[str, Any]:  # TOML has no None.
             return {name: value for name, value in table.items() if value is not None}
 
+        plain = {name: value for name, value in settings.items() if not is_code(name, value)}
         options = {"env_options": without_none(settings["env_options"])}
         with atomic_write(self.path / CONFIG) as file:
-            tomli_w.dump(without_none(settings) | options, file)
+            tomli_w.dump(without_none(plain) | options, file)
 
     def save(self, state: State) -> None:
         """The state is written first. After a crash, resuming from it writes the policy again."""
@@ -93,14 +95,16 @@ class RunFolder:
             "data_fingerprint": state.data_fingerprint,
             "position": dataclasses.asdict(state.position),
         }
-        tensors = {_WEIGHT + name: from_numpy(x) for name, x in checkpoint.weights.items()}
+        tensors = {_WEIGHT + name: tensor(x) for name, x in checkpoint.weights.items()}
         tensors |= add_prefix(state.tensors, _LEARNER)
+        if state.seen_episodes is not None:
+            tensors[SEEN] = from_numpy(state.seen_episodes)
         tensors = {name: x.cpu().contiguous() for name, x in tensors.items()}
         with atomic_write(self.path / STATE) as file:
-            file.write(safetensors.torch.save(tensors, {_HEADER_KEY: json.dumps(header)}))
+            file.write(safetensors.torch.save(tensors, {HEADER_KEY: json.dumps(header)}))
         checkpoint.save(self.latest)
         if self.loads_best:
-            has_best = state.position.best_return is not None and (self.path / BEST).exists()
+            has_best = state.position.has_best and (self.path / BEST).exists()
             with atomic_write(self.path / FILE_NAME) as file:
                 file.write((self.path / (BEST if has_best else LATEST)).read_bytes())
 
@@ -110,7 +114,7 @@ class RunFolder:
             return None
         try:
             with safe_open(file, "pt") as stored:
-                header = json.loads(stored.metadata()[_HEADER_KEY])
+                header = json.loads(stored.metadata()[HEADER_KEY])
                 specs = read_specs(header)
                 tensors = {name: stored.get_tensor(name).clone() for name in stored.keys()}  # noqa: SIM118
             weights = {name: x.numpy() for name, x in split_prefix(tensors, _WEIGHT)[0].items()}

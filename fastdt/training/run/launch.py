@@ -10,12 +10,17 @@ from typing import Any, NamedTuple
 from fastdt._util.extras import require
 from fastdt.checkpoint import Checkpoint
 from fastdt.training import methods
-from fastdt.training.parts.config import RunConfig, field_names
+from fastdt.training.parts.config import RunConfig, ValidationConfig, field_names
 from fastdt.training.run import loop
 from fastdt.training.run.folder import CONFIG, RunFolder
 from fastdt.training.run.learner import Position, Setup, State
 from fastdt.training.run.processes import join_processes, use_device
-from fastdt.training.run.settings import resumed_settings, with_current_names, with_preset
+from fastdt.training.run.settings import (
+    resumed_settings,
+    stored_settings,
+    with_current_names,
+    with_preset,
+)
 
 FilePath = str | os.PathLike[str]
 
@@ -35,6 +40,7 @@ def launch(
     config: FilePath | None,
     resume: bool,
     overwrite: bool,
+    callbacks: loop.Callbacks,
 ) -> loop.Result:
     """Starts or resumes the run in `out`. No file is replaced before the learner has been made.
 
@@ -42,7 +48,7 @@ def launch(
     """
     if resume and overwrite:
         raise ValueError("give either --resume or --overwrite")
-    folder = RunFolder(out)
+    listeners, folder = loop.checked_callbacks(callbacks), RunFolder(out)
     with ExitStack() as stack:
         processes = stack.enter_context(join_processes())
         if processes.rank == 0:
@@ -60,7 +66,7 @@ def launch(
             require("tensorboard", extra="tensorboard")
         device = stack.enter_context(use_device(asked.device, asked.threads))
 
-        used = dict(vars(asked))
+        used = stored_settings(vars(asked))
         if saved and asked.env == (acting := saved.checkpoint.acting).env_id:
             # The policy also has the defaults that applied when the run began.
             asked = replace(asked, env_options=acting.env_options | asked.env_options)
@@ -68,22 +74,28 @@ def launch(
         learner = prepare(setup, *plan.inputs)
         if saved:
             learner.restore(saved.tensors)
+        elif getattr(asked, "loss", None):  # A mistake in it must not cost the run that is there.
+            learner.probe(0)
         position = saved.position if saved else Position()
         checkpoint, tensors = learner.checkpoint(), learner.tensors()
-        start = State(used, setup.data_fingerprint, position, checkpoint, tensors)
+        start = State(
+            used, setup.data_fingerprint, position, checkpoint, tensors, setup.seen_episodes
+        )
         if processes.rank == 0:
             folder.save(start)  # If this fails, the run that it was to replace is still whole.
             if position == Position():
                 folder.clear_records()
             if not _is_same_file(config, folder.path / CONFIG):
                 folder.write_config(start.settings)
-        return loop.run(learner, start, asked, folder, processes)
+        return loop.run(learner, start, asked, folder, processes, listeners)
 
 
 def _continued(kind: type[RunConfig], saved: State, given: Mapping[str, Any]) -> RunConfig:
     stored = with_current_names(saved.settings)
     if foreign := sorted(stored.keys() - field_names(kind)):
         raise ValueError(f"the run is another method's: it has the setting {foreign[0]}")
+    if issubclass(kind, ValidationConfig):  # A run from before this setting trains on everything.
+        stored.setdefault("validation", 0)
     kind.check_names(given)
     config = kind.of(resumed_settings(stored, given, saved.checkpoint))
     if config.steps < saved.position.step:

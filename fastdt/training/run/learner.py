@@ -13,6 +13,7 @@ from torch import Tensor
 from fastdt._util.plain_data import PlainData
 from fastdt.checkpoint import Checkpoint
 from fastdt.data import TrajectoryBuffer
+from fastdt.data.arrays import Array
 from fastdt.training.parts.config import RunConfig
 from fastdt.training.run.processes import Processes
 
@@ -35,6 +36,14 @@ class Learner(Protocol):
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
         """Takes back what `tensors` gave."""
 
+    def validate(self) -> float | None:
+        """The loss on the held-out episodes, if there are any. It changes nothing."""
+        return None
+
+    def note_best(self) -> None:
+        """Says that the policy as it is now is the best so far."""
+        return None
+
     def progress(self) -> dict[str, float]:
         """Counters to add to every line of metrics."""
         return {}
@@ -49,6 +58,12 @@ class Position(PlainData):
     first_loss: float | None = None
     best_return: float | None = None
     metrics_bytes: int = 0
+    best_validation_loss: float | None = None
+    best_step: int | None = None
+
+    @property
+    def has_best(self) -> bool:
+        return self.best_return is not None or self.best_validation_loss is not None
 
 
 @dataclass(frozen=True)
@@ -60,6 +75,7 @@ class State:
     position: Position
     checkpoint: Checkpoint
     tensors: Mapping[str, Tensor]  # from `Learner.tensors`
+    seen_episodes: Array | None = None  # see `RunRecord`
     sampled_fingerprint: bool = False  # Format version 1 hashed only a sample of the steps.
 
 
@@ -73,6 +89,7 @@ class Setup[Config: RunConfig]:
     cleanup: ExitStack  # It closes when the run ends.
     saved: State | None  # of the run that resumes
     data_fingerprint: str  # Without a dataset, it is the method's name.
+    seen_episodes: Array | None = None  # see `RunRecord`
 
     def resumed(self, dataset: TrajectoryBuffer | None = None) -> Checkpoint | None:
         """The policy to go on from, if the run resumes. Another dataset than its own is refused."""

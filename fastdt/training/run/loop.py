@@ -1,18 +1,18 @@
 """The loop around any method's update: progress, metrics, evaluation, saving and stopping."""
 
-import dataclasses
 import math
 import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 import torch
 
 from fastdt._util.progress import progress_bar
@@ -20,14 +20,19 @@ from fastdt.checkpoint import Checkpoint
 from fastdt.policy import Policy
 from fastdt.training.parts import data_range
 from fastdt.training.parts.config import RunConfig
-from fastdt.training.run.folder import BEST, RunFolder
-from fastdt.training.run.learner import Learner, Position, State
+from fastdt.training.run.folder import RunFolder
+from fastdt.training.run.learner import Learner, State
 from fastdt.training.run.metrics import Metrics
 from fastdt.training.run.processes import Processes
+from fastdt.training.run.record import BEST
 
 _DIVERGED_GROWTH = 100  # A loss this many times the first one counts as divergence.
 _SMALL_LOSS = 0.01
 _EVAL_ENVS = 32
+
+
+Callback = Callable[[dict[str, float]], object]
+Callbacks = Callback | Iterable[Callback]
 
 
 @dataclass(frozen=True)
@@ -37,34 +42,62 @@ class Result:
     seconds: float  # over all resumptions
     loss: float | None = None
     mean_return: float | None = None
-    best_checkpoint: Path | None = None  # the policy that evaluated best
+    # The policy that evaluated best or, without evaluation, had the least validation loss.
+    best_checkpoint: Path | None = None
     best_return: float | None = None
+    validation_loss: float | None = None
+    best_validation_loss: float | None = None
+    best_step: int | None = None
+
+
+def checked_callbacks(callbacks: Callbacks) -> list[Callback]:
+    listed = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
+    if not all(map(callable, listed)):
+        raise ValueError("callbacks must be functions that take a dict of metrics")
+    return listed
 
 
 def run(
-    learner: Learner, start: State, config: RunConfig, folder: RunFolder, processes: Processes
+    learner: Learner,
+    start: State,
+    config: RunConfig,
+    folder: RunFolder,
+    processes: Processes,
+    callbacks: list[Callback],
 ) -> Result:
     """Goes on from `start`, which the folder already holds."""
     with _stop_requests() as stop:
         if processes.rank == 0:
             with closing(Metrics(folder, start.position, config.tensorboard)) as metrics:
-                return _MainProcess(learner, start, config, folder, metrics).run(processes, stop)
-        for step in range(start.position.step, config.steps):
+                main = _MainProcess(learner, start, config, folder, metrics, callbacks)
+                return main.run(processes, stop)
+        step = start.position.step
+        while step < config.steps:
             learner.update(step)
+            step += 1
             if processes.any(stop.is_set()):
                 raise KeyboardInterrupt
-    return Result(folder.latest, config.steps, 0.0)
+            if callbacks and processes.any(False):  # A callback has ended the run.
+                break
+    return Result(folder.latest, step, 0.0)
 
 
 class _MainProcess:
     """The first process, which alone reports, evaluates and writes."""
 
     def __init__(
-        self, learner: Learner, start: State, config: RunConfig, folder: RunFolder, metrics: Metrics
+        self,
+        learner: Learner,
+        start: State,
+        config: RunConfig,
+        folder: RunFolder,
+        metrics: Metrics,
+        callbacks: list[Callback],
     ) -> None:
         self._learner, self._saved, self._config = learner, start, config
-        self._folder, self._metrics = folder, metrics
-        self._first_loss, self._best_return = start.position.first_loss, start.position.best_return
+        self._folder, self._metrics, self._callbacks = folder, metrics, callbacks
+        self._position = start.position  # Its step and seconds are those of the last save.
+        self._unreported: dict[str, float] = {}  # what was logged since the callbacks last ran
         self._saved_at = time.perf_counter()
         self._began = self._saved_at - start.position.seconds
         self._bar = progress_bar()
@@ -77,6 +110,7 @@ class _MainProcess:
             checkpoint = self._checked_checkpoint(first)
             self._evaluate(checkpoint, first, stop)
             self._save(checkpoint, first)
+            self._report(first)
             if first == 0 and stop.is_set():  # An update would replace the unevaluated policy.
                 self._say("stopped before the first update: continue with --resume")
                 raise KeyboardInterrupt
@@ -95,45 +129,87 @@ class _MainProcess:
                 description = f"loss {means['loss']:.4g}, {1 / means['seconds']:.1f} updates/s"
                 bar.update(task, completed=step, description=description)
                 if step % config.log_every == 0 or last:
-                    self._log(step, recent)
+                    self._log_updates(step, recent)
                 stopping = processes.any(stop.is_set())
-                evaluates = self._evaluates_after(step)
-                overdue = time.perf_counter() - self._saved_at >= config.save_seconds
-                if evaluates or overdue or last or stopping:
-                    checkpoint = self._checked_checkpoint(step)
-                    if evaluates:
-                        self._evaluate(checkpoint, step, stop)
-                    stopping |= last and stop.is_set()  # The request came in the last evaluation.
-                    self._save(checkpoint, step)
-                if stopping:
+                self._assess_and_save(step, stop, must_save=last or stopping)
+                if stopping or (last and stop.is_set()):  # It may come in the last evaluation.
                     self._say(f"stopped after update {step:,}: continue with --resume")
                     raise KeyboardInterrupt
-        lines = (line for line in self._metrics.lines() if line["step"] == config.steps)
+                if self._callbacks and processes.any(self._report(step)):
+                    self._say(f"a callback ended the run after update {step:,}")
+                    break
+        return self._result()
+
+    def _result(self) -> Result:
+        position = self._saved.position
+        lines = (line for line in self._metrics.lines() if line["step"] == position.step)
         latest = {name: value for line in lines for name, value in line.items()}
         return Result(
             self._folder.latest,
-            self._saved.position.step,
-            self._saved.position.seconds,
+            position.step,
+            position.seconds,
             latest.get("loss"),
             latest.get("mean_return"),
-            None if self._best_return is None else self._folder.path / BEST,
-            self._best_return,
+            self._folder.path / BEST if position.has_best else None,
+            position.best_return,
+            latest.get("validation_loss"),
+            position.best_validation_loss,
+            position.best_step,
         )
+
+    def _assess_and_save(self, step: int, stop: threading.Event, must_save: bool) -> None:
+        evaluates = self._evaluates_after(step)
+        loss = self._validate(step) if self._validates_after(step) else None
+        least = self._position.best_validation_loss
+        # A return says more than a loss, so the loss decides only where there is none.
+        decides = not self._config.evaluates and self._position.best_return is None
+        improved = decides and loss is not None and (least is None or loss < least)
+        overdue = time.perf_counter() - self._saved_at >= self._config.save_seconds
+        if evaluates or improved or overdue or must_save:
+            checkpoint = self._checked_checkpoint(step)
+            if evaluates:
+                self._evaluate(checkpoint, step, stop)
+            if improved:
+                self._keep_as_best(checkpoint, step, best_validation_loss=loss)
+            self._save(checkpoint, step)
+
+    def _report(self, step: int) -> bool:
+        """Gives the callbacks what was logged at this step. Returns whether one ends the run."""
+        line, self._unreported, ends = self._unreported, {}, True
+        try:
+            answers = [call({"step": step, **line}) for call in self._callbacks if line]
+            ends = any(answer is True or answer is np.True_ for answer in answers)
+        finally:  # An error in a callback loses no work either.
+            if ends and self._saved.position.step < step:
+                self._save(self._checked_checkpoint(step), step)
+        return ends
 
     def _evaluates_after(self, step: int) -> bool:
         config = self._config
         period = config.eval_every or math.ceil(config.steps / 10)
-        return bool(config.env and config.eval_episodes) and (
-            step % period == 0 or step == config.steps
-        )
+        return config.evaluates and (step % period == 0 or step == config.steps)
+
+    def _validates_after(self, step: int) -> bool:
+        """It costs about three updates, and a small dataset can be overfitted within hundreds."""
+        config = self._config
+        period = config.eval_every or min(math.ceil(config.steps / 10), config.log_every)
+        return step % period == 0 or step == config.steps
+
+    def _validate(self, step: int) -> float | None:
+        loss = self._learner.validate()
+        if loss is None or not math.isfinite(loss):  # Divergence has its own check.
+            return None
+        self._log(step, {"validation_loss": loss})
+        return loss
 
     def _check_divergence(self, values: Mapping[str, float], step: int) -> None:
         loss, finite = values["loss"], all(map(math.isfinite, values.values()))
-        if self._first_loss is None and finite:
-            self._first_loss = loss
+        if self._position.first_loss is None and finite:
+            self._position = replace(self._position, first_loss=loss)
+        limit = _DIVERGED_GROWTH * max(abs(self._position.first_loss or 0), 1)
         # A tanh head bounds the loss, so its divergence shows as a gradient of zero.
         saturated = values.get("head_gradient_norm") == 0 and loss > _SMALL_LOSS
-        if saturated or not finite or loss > _DIVERGED_GROWTH * max(abs(self._first_loss or 0), 1):
+        if saturated or not finite or loss > limit:
             raise ValueError(
                 f"training diverged at update {step:,}, with a loss of {loss:.3g}"
                 f"{' and no gradient' * saturated}. "
@@ -146,10 +222,15 @@ class _MainProcess:
         self._check_divergence({"loss": self._learner.probe(step)}, step)
         return self._learner.checkpoint()
 
-    def _log(self, step: int, recent: list[dict[str, float]]) -> None:
+    def _log(self, step: int, values: Mapping[str, float]) -> None:
+        line = {**values, **self._learner.progress()}
+        self._metrics.log(step, line)
+        self._unreported |= line
+
+    def _log_updates(self, step: int, recent: list[dict[str, float]]) -> None:
         means = {name: fmean(each[name] for each in recent) for name in recent[0]}
         timing = {"updates_per_second": 1 / means["seconds"], "seconds": self._seconds()}
-        self._metrics.log(step, means | timing | self._learner.progress())
+        self._log(step, means | timing)
         recent.clear()
 
     def _evaluate(self, checkpoint: Checkpoint, step: int, stop: threading.Event) -> None:
@@ -181,18 +262,23 @@ class _MainProcess:
             for name in ("mean_return", "standard_error", "normalized_score")
         }
         known = {name: value for name, value in values.items() if value is not None}
-        self._metrics.log(step, known | self._learner.progress())
+        self._log(step, known)
         self._say(f"update {step:,}: mean return {result.mean_return:,.5g}")
         # Where returns have a ceiling, the policy that has trained longer wins a tie.
-        if self._best_return is None or result.mean_return >= self._best_return:
-            checkpoint.save(self._folder.path / BEST)
-            self._best_return = result.mean_return
+        if (best := self._position.best_return) is None or result.mean_return >= best:
+            self._keep_as_best(checkpoint, step, best_return=result.mean_return)
+
+    def _keep_as_best(self, checkpoint: Checkpoint, step: int, **score: Any) -> None:
+        checkpoint.save(self._folder.path / BEST)
+        self._learner.note_best()
+        self._position = replace(self._position, best_step=step, **score)
 
     def _save(self, checkpoint: Checkpoint, step: int) -> None:
-        position = Position(
-            step, self._seconds(), self._first_loss, self._best_return, self._metrics.commit()
+        n_bytes = self._metrics.commit()
+        position = replace(
+            self._position, step=step, seconds=self._seconds(), metrics_bytes=n_bytes
         )
-        state = dataclasses.replace(
+        state = replace(
             self._saved, position=position, checkpoint=checkpoint, tensors=self._learner.tensors()
         )
         self._folder.save(state)

@@ -195,7 +195,7 @@ def random_episodes(
         if not (observed := spaces_of(envs.observation_space)):
             raise ValueError(f"observations must hold numbers, but are {envs.observation_space}")
         if hindsight_of(config):
-            check_has_goals(observed, str(config.env))
+            check_has_goals(observed, config.env_name)
         _check_actions(envs)
         check(envs)
         data = TrajectoryBuffer(

@@ -11,17 +11,19 @@ from fastdt._util.plain_data import convert
 from fastdt.checkpoint import Checkpoint
 from fastdt.spec import ActingSpec, ModelSpec
 from fastdt.training.parts.config import (
+    CODE_SETTINGS,
     LIMIT_SETTINGS,
     NAME_SETTINGS,
     RunConfig,
     field_names,
+    name_of,
     storable,
 )
 
 MAX_FILE_BYTES = 2**20
 
 # A resumed run may change these. The others decide what it has learned so far.
-_ADJUSTABLE = {*field_names(RunConfig), "micro_batch", "target_return"} - {
+ADJUSTABLE = {*field_names(RunConfig), "micro_batch", "target_return"} - {
     "env",
     "env_options",
     "seed",
@@ -116,17 +118,34 @@ def with_preset(
     return recipe | given
 
 
+def stored_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A Python object among them becomes its name in angle brackets."""
+    code = (name for name in CODE_SETTINGS if not isinstance(settings.get(name), str | None))
+    return {**settings, **{name: f"<{name_of(settings[name])}>" for name in code}}
+
+
+def is_code(name: str, stored: Any) -> bool:
+    return name in CODE_SETTINGS and str(stored).startswith("<")
+
+
 def resumed_settings(
     stored: Mapping[str, Any], given: Mapping[str, Any], checkpoint: Checkpoint
 ) -> dict[str, Any]:
     _check_imports_nothing(stored, given)
+    code = {name for name, value in stored.items() if is_code(name, value)}
+    for name in sorted(code):
+        if isinstance(given.get(name), str | None):
+            raise ValueError(
+                f"the run's {name} was the Python object {stored[name]}: pass it again to resume"
+            )
+    named = stored_settings(given)
     derived = vars(checkpoint.model) | vars(checkpoint.acting)
-    for name in sorted(given.keys() - _ADJUSTABLE):
+    for name in sorted(given.keys() - ADJUSTABLE - code):
         used = derived.get(name) if stored.get(name) is None else stored[name]
-        if storable(name, given[name]) != (list(used) if isinstance(used, tuple) else used):
+        if storable(name, named[name]) != (list(used) if isinstance(used, tuple) else used):
             raise ValueError(
                 f"the run has {name} = {used!r}, which resuming cannot change to "
-                f"{given[name]!r}. To go on with other settings, start a new run from its policy"
+                f"{named[name]!r}. To go on with other settings, start a new run from its policy"
             )
     return {**stored, **given}
 

@@ -1,0 +1,1 @@
+"""Judging trained policies: on logged episodes, and against each other."""

@@ -1,0 +1,8 @@
+import pytest
+
+from tests.training.conftest import no_curves  # noqa: F401
+
+
+@pytest.fixture(autouse=True)
+def in_its_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
