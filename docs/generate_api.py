@@ -18,6 +18,8 @@ SECTIONS = {
     "Acting": [
         "fastdt.Policy",
         "fastdt.health.Health",
+        "fastdt.introspection.Distribution",
+        "fastdt.introspection.AttentionMaps",
         "fastdt.trace",
         "fastdt.accelerate",
         "fastdt.explain",
@@ -35,7 +37,15 @@ SECTIONS = {
         "fastdt.finetune",
         "fastdt.learn",
         "fastdt.Planner",
+        "fastdt.training.Prediction",
         "fastdt.training.fuse",
+    ],
+    "Experiments": [
+        "fastdt.validate",
+        "fastdt.experiments.validation.Validation",
+        "fastdt.compare",
+        "fastdt.experiments.runs.Comparison",
+        "fastdt.experiments.runs.Group",
     ],
     "Environments": [
         "fastdt.envs.evaluate",
@@ -69,7 +79,7 @@ MEMBERS = {
     "fastdt.spec.ModelSpec": [],
     "fastdt.spec.ActingSpec": [],
     "fastdt.spec.TrajectorySpec": [],
-    "fastdt.models.DecisionTransformer": ["forward"],
+    "fastdt.models.DecisionTransformer": ["forward", "attention_maps"],
     "fastdt.interop.state_dict.StateDict": ["take", "table", "layers", "finish"],
 }
 

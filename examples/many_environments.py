@@ -7,7 +7,7 @@ import numpy as np
 
 import fastdt
 
-targets = [2400, 2400, 3700, 3700]
+targets = [800, 1600, 2400, 3200]
 hopper = str(files("fastdt") / "bundled" / "hopper.safetensors")
 policy = fastdt.Policy.load(hopper, num_envs=len(targets))
 policy.reset(target_return=targets)

@@ -116,6 +116,10 @@ class Checkpoint:
         """Whether it is a Trajectory Transformer, which acts by a search."""
         return isinstance(self.model, TrajectorySpec)
 
+    def check_takes_target(self, target_return: object) -> None:
+        if target_return is not None and (self.plans or not self.model.return_token):
+            raise ValueError("the policy reads no return-to-go, so a target would change nothing")
+
     def header(self) -> dict[str, Any]:
         """What `read_specs` reads."""
         kind = next(name for name, kind in _KINDS.items() if isinstance(self.model, kind))

@@ -32,6 +32,8 @@ def distribution_of(rows: Floats, action: Space) -> Distribution:
     first, second = np.split(rows[..., :-1], 2, -1)
     if not action.all_choices:
         shape = (*rows.shape[:-1], *action.shape)
+        for values in (first, second):  # Before a swap, the head may have been another.
+            values[np.isnan(rows[..., -1])] = np.nan
         return Distribution(rows[..., -1][()], None, first.reshape(shape), second.reshape(shape))
     starts = np.cumsum([0, *action.all_choices[:-1]])
     with np.errstate(invalid="ignore"):  # An environment that has taken no step has NaN.

@@ -159,7 +159,7 @@ class _Episode:
             actual = policy.act(states[step], rewards[step], executed=actions[step - 1])
             if expected is not None:
                 if is_gaussian:
-                    actual, expected = policy.distribution().mean, expected[: actual.size]
+                    actual, expected = policy.distribution().mean, np.split(expected, 2)[0]
                 error = np.abs(actual - expected).max()
                 if not error <= _TOLERANCE * max(1.0, float(np.abs(expected).max())):
                     raise UnsupportedError(

@@ -2,11 +2,13 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from fastdt.envs import demo
+from fastdt import Policy
+from fastdt.envs import demo, make_envs, rollout
 from tests.episodes import SMALL, VARIANTS, random_checkpoint
 
 HOPPER = replace(SMALL, state_shape=(11,))
@@ -69,14 +71,17 @@ def test_bench(fastdt, tmp_path, variant):
 
 
 def test_demo(fastdt):
-    assert "Asked for a return of 2,400" in fastdt("demo", "--steps", 2)
+    assert "Asked for a return of 2,000" in fastdt("demo", "--steps", 2)
     assert json.loads(fastdt("demo", "--steps", 30, "--json"))["largest_difference"] < 1e-4
 
 
-def test_the_bundled_policy_is_small_and_follows_its_target(fastdt, tmp_path):
+@pytest.mark.parametrize("rewards", [True, False])
+def test_the_bundled_policy_is_small_and_follows_its_target(rewards):
     assert demo.HOPPER.stat().st_size < 4_000_000
-    sweep = "--targets", *demo.TARGETS, "--plot", tmp_path / "returns.svg"
-    low, high = json.loads(fastdt("eval", demo.HOPPER, "--episodes=6", "--json", *sweep))[
-        "mean_returns"
-    ]
-    assert low < 2800 < 3200 < high
+    targets = np.array([600, *demo.TARGETS, 3400])
+    policy, returns = Policy.load(demo.HOPPER, num_envs=5), np.zeros(5)
+    policy.reset(targets)
+    blind = SimpleNamespace(act=lambda obs, _, **keywords: policy.act(obs, **keywords))
+    for step in rollout(policy if rewards else blind, make_envs("Hopper-v4", 5, 0), 5):
+        returns[step.env_ids] += step.rewards
+    np.testing.assert_allclose(returns, targets, rtol=0.2)

@@ -21,6 +21,7 @@ ROOT = Path(__file__).parents[1]
         "docs/checkpoints.md",
         "docs/datasets.md",
         "docs/evaluation.md",
+        "docs/experiments.md",
         "docs/logs.md",
         "docs/memory.md",
         "docs/methods.md",

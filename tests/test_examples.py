@@ -14,7 +14,7 @@ PROGRAMS = sorted({*EXAMPLES.glob("*.py")} - {EXAMPLES / "evaluate_with_ray.py"}
 # Each check gets the program's variables.
 CHECKS = {
     "control_loop": lambda total, **_: total > 3000,
-    "many_environments": lambda returns, **_: 0 < returns[:2].mean() < returns[2:].mean(),
+    "many_environments": lambda returns, targets, **_: (abs(returns / targets - 1) < 0.2).all(),
     "hindsight_buffer": lambda stored, relabelled, **_: (
         stored.rewards.max() == -1 and relabelled.rewards.max() == 0
     ),

@@ -20,7 +20,7 @@ LAYERS = [
     {"training"},
     {"tracing"},
     {"envs", "data", "latency", "comparison"},
-    {"policy"},
+    {"policy", "actor_owner"},
     {"interop", "planning", "health", "overrides", "introspection"},
     {"engines"},
     {"compiler"},

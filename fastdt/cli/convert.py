@@ -90,6 +90,8 @@ def _output_file(destination: Path, to: Format | None) -> tuple[Path, Format]:
     if to == Format.transformers:
         if destination.is_file() or suffix in (*FILE_SUFFIXES, ".onnx"):
             raise ValueError(f"--to {to} writes a folder, which {destination} cannot be")
+        if (destination / FILE_NAME).exists():
+            raise ValueError(f"{destination} holds {FILE_NAME}, which would load in its place")
         return destination, to
     implied = next((key for key, name in _FILE_NAMES.items() if name.suffix == suffix), None)
     to = to or implied or Format.fastdt

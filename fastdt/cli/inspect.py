@@ -78,7 +78,7 @@ def _summarize_dataset(source: str, keywords: dict[str, Any]) -> dict[str, Any]:
 
     try:
         buffer = TrajectoryBuffer.load(source, **keywords)
-    except TypeError as error:  # an option of that name does not exist
+    except TypeError as error:  # an option has the wrong type
         raise ValueError(error) from error
     if buffer.n_episodes == 0:
         raise ValueError(f"{source} holds no episodes")

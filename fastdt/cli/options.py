@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import ast
+import inspect
 import itertools
 import json
 import math
@@ -106,7 +107,16 @@ def reading_options(data_option: list[str] | None, **flags: Any) -> dict[str, An
     """The keywords for `TrajectoryBuffer.load`, from those of the flags above that were given."""
     if flags["image_size"] is not None:
         flags["image_size"] = parse_image_size(flags["image_size"])
-    return parse_assignments(data_option) | {k: x for k, x in flags.items() if x is not None}
+    if given := parse_assignments(data_option):
+        from fastdt.data import TrajectoryBuffer
+
+        signatures = inspect.signature(TrajectoryBuffer.load), inspect.signature(TrajectoryBuffer)
+        known = {name for each in signatures for name in each.parameters} - {"source", "options"}
+        for name in given.keys() - known:
+            raise ValueError(
+                f"there is no data option {name!r}: there are {', '.join(sorted(known))}"
+            )
+    return given | {k: x for k, x in flags.items() if x is not None}
 
 
 def reserve_plot(given: Path | None, stem: str, overwrite: bool, context: typer.Context) -> Path:
@@ -167,8 +177,7 @@ def open_checkpoint(
         checkpoint = load_checkpoint(source, **gather_facts(facts_file, facts, **overrides))
     except TypeError as error:  # A fact has the wrong type.
         raise ValueError(error) from error
-    if overrides.get("target_return") is not None and not checkpoint.model.return_token:
-        raise ValueError("the policy reads no return-to-go, so a target would change nothing")
+    checkpoint.check_takes_target(overrides.get("target_return"))
     return checkpoint
 
 

@@ -37,7 +37,10 @@ def run(
     """Train a Decision or Trajectory Transformer on a dataset."""
     if (fact or facts_file) and not init:
         raise ValueError("facts describe the checkpoint of --init, but there is none")
-    start = options.open_checkpoint(init, facts_file, fact) if init else None
+    # As a path, a run also tells which episodes it has seen.
+    start = (
+        options.open_checkpoint(init, facts_file, fact) if init and (fact or facts_file) else init
+    )
     settings["rename"] = options.parse_assignments(rename) or None
     return fastdt.train(dataset, out, init=start, model=model, preset=preset, **settings)
 

@@ -7,11 +7,12 @@ import numpy as np
 from fastdt.data.environment import Environment
 from fastdt.data.layout import Layout
 from fastdt.spec import Space
+from fastdt.spec.spaces import sensors
 
 
 def observation_names(layout: Layout, stated: Environment) -> tuple[str, ...]:
     """One for each value outside the images, or none. Arrays without names get their indices."""
-    spaces = [space for space in layout.observation_spaces if space.kind != "image"]
+    spaces = sensors(layout.observation_spaces)
     given = [_usable(stated.observation_names.get(x.name, ()), x.size) for x in spaces]
     if not any(given):
         return ()
@@ -28,8 +29,7 @@ def observation_names(layout: Layout, stated: Environment) -> tuple[str, ...]:
 
 def action_names(layout: Layout, stated: Environment) -> tuple[str, ...]:
     """One for each value, or for each choice of a Discrete action, or none."""
-    space = layout.action_space
-    return _usable(stated.action_names, space.size if layout.action_shape else space.choices[0])
+    return _usable(stated.action_names, layout.action_space.n_action_names)
 
 
 def indexed_names(space: Space, unnamed: str) -> list[str]:

@@ -9,7 +9,7 @@ from fastdt.data.arrays import Array
 from fastdt.data.buffer import TrajectoryBuffer
 from fastdt.data.channel_names import indexed_names
 from fastdt.data.store import Store
-from fastdt.spec.spaces import Space, describe
+from fastdt.spec.spaces import Space, describe, sensors
 
 HISTOGRAM_BINS = 10
 
@@ -18,8 +18,8 @@ def summarize_dataset(buffer: TrajectoryBuffer) -> dict[str, Any]:
     lengths, returns, terminated = buffer.episodes
     layout, (action_low, action_high) = buffer.layout, buffer.action_range
     store, action = buffer._require_store(), layout.action_space
-    sensors = [space for space in layout.observation_spaces if space.kind != "image"]
-    observed = buffer.observation_names or [x for s in sensors for x in indexed_names(s, "obs")]
+    spaces = sensors(layout.observation_spaces)
+    observed = buffer.observation_names or [x for s in spaces for x in indexed_names(s, "obs")]
     # A Discrete action's names are those of its choices.
     acted = buffer.action_names if layout.action_shape else ()
     edges = np.unique(np.linspace(returns.min(), returns.max(), HISTOGRAM_BINS + 1))
@@ -47,7 +47,7 @@ def summarize_dataset(buffer: TrajectoryBuffer) -> dict[str, Any]:
         "action_high": action_high.tolist(),
         "observation_space": describe(layout.observation_spaces),
         "action_space": str(action),
-        "observation_channels": _channels(observed, *_observed_range(store, sensors)),
+        "observation_channels": _channels(observed, *_observed_range(store, spaces)),
         "action_channels": _channels(
             acted or indexed_names(action, "action"), action_low, action_high
         ),

@@ -19,9 +19,9 @@ from fastdt.policy import Policy
 
 HOPPER = Path(__file__).parents[1] / "bundled" / "hopper.safetensors"
 ENV_ID = "Hopper-v4"
-TARGETS = (2400, 3700)
+TARGETS = (1000, 2000, 3000)
 PAUSE = 0.008  # Hopper's own time step
-PACED_PYTORCH_STEPS = 150  # of each episode; the others are only compared
+PACED_PYTORCH_STEPS = 100  # of each episode; the others are only compared
 
 
 class DemoResult(NamedTuple):

@@ -10,7 +10,8 @@ from fastdt.data import TrajectoryBuffer
 from fastdt.data.arrays import Array, Parts, as_parts, take_rows
 from fastdt.policy import Policy
 from fastdt.spec import Space
-from fastdt.spec.spaces import with_columns
+from fastdt.spec.spaces import sensors, with_columns
+from fastdt.training.parts.matching import channel_order
 from fastdt.training.parts.steps import side_by_side
 
 MOST_ENVS = 64
@@ -21,7 +22,7 @@ class Replayed(NamedTuple):
     """Episodes laid end to end, in raw units."""
 
     predicted: Array  # [steps, action size]
-    logged: Array  # within the policy's action limits, as an environment would have applied them
+    logged: Array
     lengths: Array  # [episodes]
 
 
@@ -49,6 +50,9 @@ def replay(
             env_ids=ids,
         )
         starts, chosen = lengths.cumsum() - lengths, np.empty_like(actions)
+        executed = actions  # Training, too, sees them within the policy's limits.
+        if not space.all_choices:
+            executed = actions.clip(acting.action_low, acting.action_high)
         for step in range(lengths.max()):
             going = ids[lengths > step]
             rows = starts[going] + step
@@ -56,7 +60,7 @@ def replay(
             chosen[rows] = policy.act(
                 obs.get("", obs),
                 rewards[rows - 1] if step and data.has_rewards else None,
-                executed=actions[rows - 1].reshape(-1, *space.shape) if step else None,
+                executed=executed[rows - 1].reshape(-1, *space.shape) if step else None,
                 env_ids=going,
             ).reshape(len(rows), -1)
             advance(len(rows))
@@ -81,30 +85,20 @@ def _laid_out(
     each = [take_rows(as_parts("observations", x[0]), slice(len(x.rewards))) for x in episodes]
     parts = {key: np.concatenate([own[key] for own in each]) for key in each[0]}
     spaces = acting.observation_spaces(checkpoint.model)
-    observations = _as_spaces(
-        parts, spaces, _order(data.observation_names, acting.observation_names)
-    )
+    observations = _as_spaces(parts, spaces, channel_order(data, checkpoint, "observation"))
     actions = side_by_side([np.concatenate([episode.actions for episode in episodes])])
-    if actions.shape[1] == len(acting.action_names):
-        actions = actions[:, _order(data.action_names, acting.action_names)]
-    if checkpoint.model.head == "categorical":
-        actions = actions.astype(np.int64)
-    else:
-        actions = actions.astype(np.float32).clip(acting.action_low, acting.action_high)
+    if actions.shape[1] > 1:  # A Discrete action's names are those of its choices.
+        actions = actions[:, channel_order(data, checkpoint, "action") or slice(None)]
+    actions = actions.astype(np.int64 if checkpoint.model.head == "categorical" else np.float32)
     return observations, actions, np.concatenate([episode.rewards for episode in episodes])
 
 
-def _as_spaces(parts: Parts, spaces: Sequence[Space], order: list[int] | slice) -> Parts:
+def _as_spaces(parts: Parts, spaces: Sequence[Space], order: list[int] | None) -> Parts:
     """The values outside images go by their position, once that is the policy's `order`."""
-    sensors = [space for space in spaces if space.kind != "image"]
-    images = {space.name: space for space in spaces if space.kind == "image"}
-    arrays = {name: parts[name] for name in images}
-    if sensors:
-        values = side_by_side([x for name, x in parts.items() if name not in images])[:, order]
-        arrays |= {space.name: values[:, columns] for space, columns in with_columns(sensors)}
+    arrays = {space.name: parts[space.name] for space in spaces if space.kind == "image"}
+    if others := sensors(spaces):
+        values = side_by_side([x for name, x in parts.items() if name not in arrays])[
+            :, order or slice(None)
+        ]
+        arrays |= {space.name: values[:, columns] for space, columns in with_columns(others)}
     return {x.name: arrays[x.name].reshape(len(arrays[x.name]), *x.shape) for x in spaces}
-
-
-def _order(held: Sequence[str], wanted: Sequence[str]) -> list[int] | slice:
-    """A log may have the same columns as the training data in another order."""
-    return [held.index(x) for x in wanted] if held and {*held} == {*wanted} else slice(None)

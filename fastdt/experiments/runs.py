@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,17 +15,14 @@ from fastdt._util.tables import format_table
 from fastdt.engines import Precision
 from fastdt.envs.adapters import EnvSource
 from fastdt.envs.evaluation import MAX_EPISODES, environment_for, evaluate
+from fastdt.experiments.groups import group_runs
 from fastdt.experiments.intervals import estimate
 from fastdt.interop import load_checkpoint
 from fastdt.policy import Policy
-from fastdt.training.run.record import read_record
-from fastdt.training.run.settings import ADJUSTABLE
 
 Run = str | os.PathLike[str]
 
 _ENOUGH_RUNS = 10
-# These change nothing about what a run learns, or tell only its seeds apart.
-_INCIDENTAL = {*ADJUSTABLE, "seed"} - {"steps", "target_return"}
 
 
 class Group(NamedTuple):
@@ -94,18 +91,21 @@ def compare(
         facts: as in `Policy.load`, such as `target_return`. So are the other options.
     """
     episodes = whole_number("episodes", episodes, 1, MAX_EPISODES)
-    if isinstance(runs, Mapping):
-        groups = {str(name): _listed(own) for name, own in runs.items()}
-    else:
-        groups = _by_settings(_listed(runs))
-    names = _listed([run for own in groups.values() for run in own])
+    named = {str(k): _listed(x) for k, x in runs.items()} if isinstance(runs, Mapping) else {}
+    names = _listed([run for own in named.values() for run in own] or runs)
     checkpoints = {run: load_checkpoint(run, **facts) for run in names}
-    tasks = {run: environment_for(x, env, {})[0] for run, x in checkpoints.items()}
-    for run in (run for run in names if tasks[run] != tasks[names[0]]):
-        raise ValueError(
-            f"{names[0]} is for {tasks[names[0]]} and {run} for {tasks[run]}, so their returns "
-            "cannot be compared. Name one environment (--env)"
-        )
+    groups = named or group_runs(checkpoints)
+    tasks = {run: environment_for(x, env, env_options or {}) for run, x in checkpoints.items()}
+    first, first_options = tasks[names[0]]
+    for run, (task, options) in tasks.items():
+        checkpoints[run].check_takes_target(facts.get("target_return"))
+        # An imported policy states no options, and gets the defaults that the others state.
+        differing = (x for x in options if options[x] != first_options.get(x, options[x]))
+        if fault := "its id (--env)" if task != first else next(differing, None):
+            raise ValueError(
+                f"the environments of {names[0]} and {run} differ in {fault}, so their returns "
+                "cannot be compared. Set that for all runs"
+            )
 
     returns = {}
     with progress_bar() as bar, redirect_stdout(sys.stderr):  # Environments may print.
@@ -141,34 +141,3 @@ def _listed(runs: Run | Iterable[Run]) -> list[str]:
     ):
         raise ValueError(f"{name} is given twice, which would make its interval too narrow")
     return names
-
-
-def _by_settings(runs: Sequence[str]) -> dict[str, list[str]]:
-    """A group is named by its folders, or else by the settings in which the groups differ."""
-    settings = {run: record.settings if (record := read_record(run)) else {} for run in runs}
-    keys = sorted({key for own in settings.values() for key in own} - _INCIDENTAL)
-    varying = [key for key in keys if len({repr(x.get(key)) for x in settings.values() if x}) > 1]
-    groups: dict[str, list[str]] = {}
-    for run, own in settings.items():
-        stated = (f"{key}={own[key]}" for key in varying if own.get(key) is not None)
-        groups.setdefault(", ".join(stated) or "default" if own else "no run", []).append(run)
-    if len(groups) == 1:
-        groups = {"all": list(runs)}
-
-    apart: dict[str, list[str]] = {}
-    for name, own_runs in groups.items():
-        # A seed that repeats shows a difference that no setting records, such as the dataset.
-        seeds = [settings[run].get("seed", run) for run in own_runs]
-        for run in own_runs:
-            label = name if len({*seeds}) == len(seeds) else _without_seed(run, settings[run])
-            apart.setdefault(label, []).append(run)
-    patterns = [{_without_seed(run, settings[run]) for run in own} for own in apart.values()]
-    if len(names := [name for own in patterns for name in own]) == len({*names}) == len(apart):
-        return dict(zip(names, apart.values(), strict=True))
-    return apart
-
-
-def _without_seed(run: str, settings: Mapping[str, Any]) -> str:
-    """runs/expert-2 -> runs/expert-*, if 2 is its seed."""
-    before, seed, after = run.rpartition(str(settings.get("seed")))
-    return f"{before}*{after}" if seed else run

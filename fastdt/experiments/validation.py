@@ -23,7 +23,7 @@ from fastdt.policy import Policy
 from fastdt.training.parts import data_range
 from fastdt.training.parts.config import reading_options
 from fastdt.training.parts.matching import check_data_fits
-from fastdt.training.run.record import RunRecord, episode_hashes, read_record
+from fastdt.training.run.record import DataRecord, RunRecord, episode_hashes, read_record
 
 _PLOTTED_STEPS, _PLOTTED_CHANNELS = 500, 32
 _LIMITS = """\
@@ -67,7 +67,8 @@ class Validation:
             False: "that the policy was trained on, so these scores flatter it",
             None: "that the policy may have been trained on",
         }[self.held_out]
-        count = f"{len(self.lengths):,} episodes ({len(self.logged):,} steps)"
+        plural = "s" * (len(self.lengths) > 1)
+        count = f"{len(self.lengths):,} episode{plural} ({len(self.logged):,} steps)"
         return f"Replayed {count} {origin}.\n\n{table}\n\n{_LIMITS}"
 
     def plot(self, file: str | os.PathLike[str]) -> None:
@@ -106,25 +107,22 @@ def validate(
         reading: the options of `TrajectoryBuffer.load`. None unsets one of the run's.
     """
     source = policy.checkpoint if isinstance(policy, Policy) else policy
-    record = None if isinstance(source, Checkpoint) else read_record(source)
+    record = read_record(source)
     checkpoint = load_checkpoint(source, **facts or {})
     limit = None if episodes is None else whole_number("episodes", episodes, 1, 2**40)
     data = _read(dataset, reading, record)
     check_data_fits(data, checkpoint)
     reads_returns = checkpoint.model.return_token and not checkpoint.plans
-    if target_return is not None and not reads_returns:
-        raise ValueError("the policy reads no return-to-go, so a target would change nothing")
+    checkpoint.check_takes_target(target_return)
     if reads_returns and target_return is None and not data.has_rewards:
         raise ValueError(
             "the policy reads a return-to-go, but the dataset has no rewards. Name them "
             "(--rewards, --success), or give a target (--target)"
         )
 
-    seen = np.zeros(data.n_episodes, bool)
-    if known := record is not None and record.seen_episodes is not None:
-        seen = np.isin(episode_hashes(data), record.seen_episodes)
-    scored = _spread(np.flatnonzero(~seen | seen.all()), limit)
-    trained_on = _spread(np.flatnonzero(seen & ~seen.all()), len(scored))
+    scored, trained_on, held_out = _episodes_to_score(data, record and record.data)
+    scored = _spread(scored, limit)
+    trained_on = _spread(trained_on, len(scored))
     greedy = replace(checkpoint, acting=replace(checkpoint.acting, sample=False))
     runner = Policy(
         data_range.unchecked(greedy),
@@ -140,26 +138,44 @@ def validate(
             replay, runner, data, target_return=target_return, advance=partial(bar.advance, task)
         )
         replayed, familiar = run(scored), run(trained_on) if len(trained_on) else None
-    return _scored(checkpoint, replayed, familiar, not seen.all() if known else None)
+    return _scored(checkpoint, replayed, familiar, held_out)
 
 
 def _read(
     dataset: Source | TrajectoryBuffer, given: dict[str, Any], record: RunRecord | None
 ) -> TrajectoryBuffer:
     if not isinstance(dataset, TrajectoryBuffer):
-        stored = reading_options(record.settings) if record else {}
+        stored, used = reading_options(record.settings) if record else {}, record and record.data
         if given.get("rewards") or given.get("success"):  # Either replaces the other.
             stored = {name: x for name, x in stored.items() if name not in ("rewards", "success")}
+        elif used and used.has_reward_function and "rewards" not in given:
+            raise ValueError(
+                "the run's rewards came from a function: pass it again (rewards= in Python), "
+                "or name a column (--rewards)"
+            )
+        stored["env_time_limit"] = used and used.env_time_limit
         options = {name: x for name, x in (stored | given).items() if x is not None}
-        try:
-            return TrajectoryBuffer.load(dataset, **options)
-        except TypeError as error:  # There is no option of that name.
-            raise ValueError(error) from error
+        return TrajectoryBuffer.load(dataset, **options)
     if given:
         raise ValueError(f"{min(given)} is for files, not buffers")
     if not dataset.n_episodes:
         raise ValueError("the buffer holds no finished episode")
     return dataset
+
+
+def _episodes_to_score(
+    data: TrajectoryBuffer, used: DataRecord | None
+) -> tuple[Array, Array, bool | None]:
+    """Those to score, those to score apart as trained on, and `Validation.held_out`."""
+    indices = np.arange(data.n_episodes)
+    if used is None:
+        return indices, indices[:0], None
+    hashes = episode_hashes(data)
+    seen = np.isin(hashes, used.seen)
+    # The policy was never meant to reproduce what `best_fraction` discarded.
+    if len(new := indices[~seen & ~np.isin(hashes, used.discarded)]):
+        return new, indices[seen], used.is_complete or None
+    return (indices[seen], new, False) if seen.any() else (indices, new, used.is_complete or None)
 
 
 def _spread(indices: Array, limit: int | None) -> Array:

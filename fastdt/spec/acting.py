@@ -135,8 +135,7 @@ class ActingSpec(PlainData):
         )
         self._check_spaces(model)
         n_channels = len(sensor_channels(self.observation_spaces(model)))
-        action = self.action_space_for(model)
-        n_action_names = action.size if action.shape else model.n_actions
+        n_action_names = self.action_space_for(model).n_action_names
         sizes |= dict.fromkeys(("data_low", "data_high"), n_channels)
         for name, size in (("observation_names", n_channels), ("action_names", n_action_names)):
             names = getattr(self, name)

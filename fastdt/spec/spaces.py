@@ -90,6 +90,11 @@ class Space(PlainData):
         return (2,) * self.size if self.kind == "binary" else self.choices
 
     @property
+    def n_action_names(self) -> int:
+        """A Discrete action has a name for each choice, and any other for each value."""
+        return self.choices[0] if self.choices and not self.shape else self.size
+
+    @property
     def all_starts(self) -> tuple[int, ...]:
         return (0,) * self.size if self.kind == "binary" else self.start
 
@@ -151,6 +156,11 @@ def with_columns(spaces: Sequence[Space]) -> Iterator[tuple[Space, slice]]:
     end = 0
     for space in spaces:
         yield space, slice(end, end := end + space.size)
+
+
+def sensors(spaces: Sequence[Space]) -> list[Space]:
+    """All arrays but the images. Their values are the observation's channels."""
+    return [space for space in spaces if space.kind != "image"]
 
 
 def sensor_channels(spaces: Sequence[Space]) -> NDArray[np.int64]:

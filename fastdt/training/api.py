@@ -16,6 +16,7 @@ from fastdt.training.parts.config import Model, field_names
 from fastdt.training.parts.offline import Dataset
 from fastdt.training.run.launch import FilePath, Plan, launch
 from fastdt.training.run.loop import Callbacks, Result
+from fastdt.training.run.record import read_record
 from fastdt.training.run.settings import gather_settings
 
 Method = Literal["upside-down", "her", "tdm", "ppo"]
@@ -66,8 +67,10 @@ def train(
             raise ValueError("the run trains a module of yours: pass it again (model=) to resume")
         # A run that resumes does not open `init`, which may be gone by then.
         start = resumed or (None if init is None else _as_checkpoint(init))
+        record = None if resumed else read_record(init)
+        inputs = data._replace(earlier=record and record.data), start
         method = f"{_model_to_train(model, start, given)}_transformer"
-        return Plan(method, given, (data, start), has_model=init is not None)
+        return Plan(method, given, inputs, has_model=init is not None)
 
     return launch(plan, out, config, resume, overwrite, callbacks)
 

@@ -93,7 +93,7 @@ def test_an_observed_topic_as_the_action_gives_its_next_value(load):
     assert sent == seen[1:]
 
 
-def test_steps_begin_once_every_topic_has_spoken(load):
+def test_steps_begin_once_every_topic_has_a_message(load):
     assert first_channels(load(loop(3)[:4] + stream("/sent", [110]))) == [
         [100, 200, 300],
         [110] * 2,
@@ -109,7 +109,7 @@ def test_a_slow_observation_does_not_hold_back_the_commands(load):
 
 def test_a_gap_splits_the_episode(load):
     events = [event for event in loop(40) if not 1050 < event[0] < 3000]
-    with pytest.warns(UserWarning, match=r"/seen falls silent at 1\.00 s"):
+    with pytest.warns(UserWarning, match=r"/seen has no messages for a while from 1\.00 s"):
         buffer = load(events)
     assert first_channels(buffer, 0)[0] == [*range(0, 1000, 100), *[1000] * 5]
     assert first_channels(buffer, 1) == [[*range(3000, 4001, 100)], [*range(3010, 4000, 100)]]

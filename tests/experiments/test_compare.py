@@ -41,6 +41,7 @@ def runs(tmp_path_factory):
         *((name, seed, 4, 0) for seed, name in enumerate("abc")),
         *((f"short-{seed}", seed, 1, 0) for seed in range(2)),
         *((f"other-{seed}", seed, 1, 1) for seed in range(2)),
+        *((f"more_s{seed}_v2", seed, 1, 2) for seed in (2, 3)),
     ]:
         settings = TINY | PENDULUM | {"steps": 2, "seed": seed, "context": context}
         train(random_data(seed=data), folder / name, **settings)
@@ -59,6 +60,11 @@ def test_runs_are_grouped_by_all_but_their_seed(runs):
         "short-*": ["short-0", "short-1"],
         "other-*": ["other-0", "other-1"],
     }
+    assert grouped(runs, "short-0", "short-1", "more_s2_v2", "more_s3_v2").keys() == {
+        "short-*",
+        "more_s*_v2",
+    }
+    assert len(grouped(runs, "short-0", "other-1", "more_s2_v2")) == 1  # each with its own data
     named = compare({"mine": [runs / "a", runs / "short-0"], "theirs": runs / "b"}, episodes=2)
     assert [(x.name, len(x.runs)) for x in named.groups] == [("mine", 2), ("theirs", 1)]
 
@@ -78,11 +84,13 @@ def test_the_command_gives_each_runs_own_return(fastdt, runs):
 
 def test_mistakes_are_named(fastdt, runs):
     Policy.load(runs / "a", env_id="Hopper-v4").save("hopper")
+    Policy.load(runs / "a", spec={"env_options": {"max_episode_steps": 9}}).save("longer")
     shutil.copytree(runs / "a", "damaged")
     Path("damaged/state.safetensors").write_bytes(b"x" * 20)
     for others, message in [
         ([runs / "a"], "is given twice"),
-        (["hopper"], "cannot be compared"),
+        (["hopper"], "differ in its id"),
+        (["longer"], "differ in max_episode_steps"),
         (["hopper", "--env", "Hopper-v4"], "a: the policy reads observations"),
         (["damaged"], "truncated or damaged"),
         (["runs/absent"], "there is no checkpoint at runs/absent"),

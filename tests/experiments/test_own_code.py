@@ -83,7 +83,7 @@ def test_its_time_limit_splits_flat_arrays(made):
         ({"env": 3}, "env must be an id or"),
         ({"env": Counting(), "env_options": {"length": 1}}, "already made"),
         ({"env": gymnasium.vector.SyncVectorEnv([Counting])}, "vector environment"),
-        ({"env": lambda: gymnasium.make("MountainCarContinuous-v0")}, "does not fit <lambda>"),
+        ({"env": lambda: gymnasium.make("MountainCarContinuous-v0")}, "does not fit lambda"),
         ({"loss": "mse"}, "loss must be a Python function"),
         (
             {"loss": lambda batch: batch.loss.mean(0)},
@@ -91,6 +91,9 @@ def test_its_time_limit_splits_flat_arrays(made):
         ),
         ({"loss": lambda batch: batch.loss.mean().item()}, "gave <class 'float'>"),
         ({"loss": lambda batch: batch.loss.detach()}, "no gradient"),
+        ({"loss": nn.Linear(1, 1)}, "move the loss's there"),
+        ({"loss": lambda x: {float(x.states.sum()): x.loss}}, "the same terms at every call"),
+        ({"loss": lambda x: x.loss / x.model.training, "validation": 0.4}, "inf on the held-out"),
         ({"callbacks": ["wandb"]}, "callbacks must be functions"),
         ({"model": Encoder}, "an instance of torch.nn.Module"),
         ({"model": Encoder(), "width": 8}, "no setting 'width'"),
@@ -195,6 +198,21 @@ def test_a_module_acts_as_it_was_trained(data, module, settings):
     assert largest_difference(model, "run") < 1e-4
 
 
+def test_a_frozen_part_keeps_its_statistics_and_a_loss_may_take_gradients():
+    class Normalized(Encoder):
+        def forward(self, returns, states, *others):
+            return super().forward(returns, self.norm(states.mT).mT, *others)
+
+    def loss(batch):
+        (slope,) = torch.autograd.grad(batch.predicted.sum(), model.head.weight, create_graph=True)
+        return batch.loss + 0 * slope.detach().sum()
+
+    model = Normalized()
+    model.norm = nn.BatchNorm1d(3).requires_grad_(False)
+    train(random_data(), "run", model=model, loss=loss, validation=0.4, **SHORT | {"steps": 2})
+    assert not model.norm.running_mean.any()
+
+
 def test_a_module_learns_in_raw_units():
     rng, data = np.random.default_rng(0), TrajectoryBuffer(2000)
     for observations in rng.normal(500, 100, (100, 20, 3)):
@@ -210,7 +228,7 @@ def test_a_module_resumes_exactly_and_ends_as_the_policy_that_the_folder_loads()
     settings = SHORT | {"steps": 8, "validation": 0.4, "learning_rate": 0.03, "eval_every": 2}
 
     def worse_each_update(batch):
-        return batch.loss if torch.is_grad_enabled() else -batch.loss
+        return batch.loss if batch.model.training else -batch.loss
 
     def run(name, model, **more):
         return train(random_data(), name, model=model, loss=worse_each_update, **settings | more)

@@ -133,6 +133,63 @@ def test_a_policy_reproduces_its_own_episodes_in_every_space(observed, allowed):
     assert len(result.channels) == np.prod(allowed.shape)
 
 
+@pytest.mark.usefixtures("no_curves")
+def test_episodes_are_told_apart_by_all_their_steps_and_copies_count_as_seen():
+    rng, data = np.random.default_rng(0), TrajectoryBuffer(1000)
+    for steps in rng.normal(size=(40, 12, 2)) * (np.arange(12) % 9 == 3)[:, None]:  # mostly at rest
+        data.add_episode(steps, steps[:, :1], np.ones(12))
+    train(data, "run", **TINY)
+    assert len(validate("run", data).lengths) == 4
+    copies = TrajectoryBuffer(1000)
+    for index in [0, 1] * 20:
+        copies.add_episode(*data.episode(index))
+    assert train(copies, "copies", **TINY).validation_loss is not None
+    result = validate("copies", copies)
+    assert (result.held_out, len(result.lengths)) == (False, 40)
+
+
+@pytest.mark.usefixtures("no_curves")
+def test_what_a_starting_policy_has_seen_is_never_held_out():
+    old, grown, other = control_data(60, 0), control_data(80, 0), control_data(20, 0, seed=1)
+    train(old, "first", validation=0, **TINY)
+    train(grown, "second", init="first", steps=2)
+    new_actions = np.concatenate([grown.episode(index).actions for index in range(60, 80)])
+    result = validate("second", grown)
+    assert (
+        result.held_out and len(result.lengths) == 8 and np.isin(result.logged, new_actions).all()
+    )
+    train(other, "third", init="second", steps=2)
+    assert validate("third", old).held_out is False
+    train(other, "unknown", init=Policy.load("first"), steps=2)
+    assert validate("unknown", old).held_out is None
+
+
+@pytest.mark.usefixtures("no_curves")
+def test_a_run_knows_how_it_used_its_data():
+    rng = np.random.default_rng(0)
+    arrays = {"observations": rng.normal(size=(400, 3)), "actions": rng.uniform(-1, 1, (400, 1))}
+    arrays |= {"rewards": np.arange(400.0), "terminals": np.zeros(400, bool)}
+    env = {"env": "Pendulum-v1", "env_options": {"max_episode_steps": 10}, "eval_episodes": 0}
+    train(arrays, "best", best_fraction=0.5, validation=0.1, **env, **TINY)
+    result = validate("best", arrays)
+    assert result.lengths.tolist() == [10, 10]
+    assert np.isin(result.logged, arrays["actions"][200:].astype(np.float32)).all()
+
+    def effort(observations, actions):
+        return -np.abs(actions[:, 0])
+
+    train(arrays, "own", rewards=effort, **env, **TINY)
+    with pytest.raises(ValueError, match="rewards came from a function"):
+        validate("own", arrays)
+    assert validate("own", arrays, rewards=effort).held_out is False
+
+
+def test_actions_in_other_units_give_their_whole_error():
+    data = TrajectoryBuffer(10)
+    data.add_episode(np.zeros((4, 5)), np.full((4, 3), 57.5), np.ones(4))
+    assert (validate(random_checkpoint(action_low=-1, action_high=1), data).policy > 56).all()
+
+
 def test_the_baselines():
     data = TrajectoryBuffer(10)
     for actions in ([0, 0, 6], [2]):
@@ -176,6 +233,9 @@ def test_the_command_reads_a_log_as_its_run_did(fastdt):
     assert "policy's order is q_a, q_b" in fastdt(
         "train", "reordered.csv", "--init", "run", "--out", "more", *reading
     )
+    write_log("shifted.csv", ["trial", "q_b", "u_$x$", "u_[y]", "q_a"], 20)
+    Path("shifted.csv").write_text(Path("shifted.csv").read_text().replace("q_a", "q_z"))
+    assert "policy's order is" in fastdt("eval", "run", "--data", "shifted.csv")
     write_log("longer.csv", columns, 30)
     assert report("run", "--data", "longer.csv")["episodes"] == 12
     assert report("run", "--data", "longer.csv", "--episodes", 5)["episodes"] == 5
@@ -190,7 +250,7 @@ def test_the_command_reads_a_log_as_its_run_did(fastdt):
         (["--data", "other.buffer"], r"observations are Box(3), but the model reads Box(5)"),
         (["--data", "unrewarded.buffer"], "the dataset has no rewards"),
         (["--data", "other.buffer", "--env", "Hopper-v4"], "--env does not go with --data"),
-        (["--data", "other.buffer", "--data-option", "steps=3"], "steps"),
+        (["--data", "other.buffer", "--data-option", "source=3"], "no data option 'source'"),
         (["--data", "other.buffer", "--fact", "contxt=3"], "did you mean context"),
         (["--episode", "trial"], "says how to read --data"),
     ],

@@ -246,3 +246,27 @@ def test_only_the_corridors_first_step_shows_the_cue():
         assert (right.observations[:, :2] == [0, step == 2]).all()
         assert (right.terminated == (step == 3)).all()
         assert (right.rewards == (step == 3)).all() and not wrong.rewards.any()
+
+
+def test_the_kl_stop_ends_a_rounds_updates_and_survives_resuming(tmp_path):
+    settings = SMALL | {"env": CORRIDOR, "env_options": {"length": 2}, "steps": 16, "log_every": 1}
+    settings |= {"learning_rate": 0.03, "target_kl": 1e-4}
+    fastdt.learn("ppo", tmp_path / "whole", **settings)
+    skipped, kl = (logged(tmp_path / "whole", name) for name in ("skipped", "approx_kl"))
+    for steps in (range(1, 9), range(9, 17)):
+        stop = next(step for step in steps if kl[step] > 1e-4)
+        assert steps[0] < stop < steps[-1]
+        assert [skipped[step] for step in steps] == [step >= stop for step in steps]
+
+    def weights_after(step):
+        result = fastdt.learn(
+            "ppo",
+            tmp_path / "parts",
+            resume=True,
+            callbacks=lambda x: x["step"] == step,
+            **settings,
+        )
+        return load_checkpoint(result.checkpoint).weights["head.weight"]
+
+    assert (weights_after(stop - 1) == weights_after(stop + 1)).all()
+    assert (weights_after(16) == load_checkpoint(tmp_path / "whole").weights["head.weight"]).all()

@@ -17,6 +17,7 @@ from fastdt.training.parts import fused
 from fastdt.training.parts.batches import ToModelUnits
 from fastdt.training.parts.dropout import add_dropped, dropped, seed_dropout
 from fastdt.training.parts.losses import action_loss
+from fastdt.training.parts.muon import Muon
 from fastdt.training.parts.optimizer import learning_rate
 from fastdt.training.parts.specs import derive_specs
 from fastdt.training.run.processes import Processes
@@ -200,7 +201,8 @@ def test_the_target_return_selects_the_behavior(tmp_path, settings):
     rng, data = np.random.default_rng(0), fastdt.TrajectoryBuffer(1000)
     for action in [0, 1, 2] * 20:
         data.add_episode(rng.normal(size=(2, 2)), [action] * 2, [action] * 2)
-    fastdt.train(data, tmp_path / "dt", **TINY | {"steps": 80, "learning_rate": 2e-2} | settings)
+    recipe = TINY | {"steps": 100, "learning_rate": 1e-2, "batch_size": 32, "dropout": 0}
+    fastdt.train(data, tmp_path / "dt", **recipe | settings)
     for target, action in [(0, 0), (2, 1), (None, 2)]:
         assert Policy.load(tmp_path / "dt", target_return=target).act([0, 0]) == action
 
@@ -214,3 +216,18 @@ def test_percent_behavior_cloning_copies_the_best_episodes(tmp_path):
         result = fastdt.train(data, tmp_path / str(fraction), best_fraction=fraction, **settings)
         assert not load_checkpoint(result.checkpoint).model.return_token
         assert Policy.load(result.checkpoint).act([0, 0]) == action
+
+
+@pytest.mark.parametrize("shape", [(12, 40), (40, 12)])
+def test_muon_steps_as_pytorchs_does(shape):
+    torch.manual_seed(0)
+    start = torch.randn(shape)
+    ours, theirs = (start.clone().requires_grad_() for _ in range(2))
+    muon = Muon([ours], weight_decay=0.1)
+    muon.param_groups[0]["lr"] = 0.1
+    reference = torch.optim.Muon([theirs], lr=0.1, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
+    for _ in range(3):
+        ours.grad = theirs.grad = torch.randn(shape)
+        muon.step()
+        reference.step()
+    assert (ours - theirs).norm() < 0.03 * (theirs - start).norm()  # PyTorch's rounds to bfloat16.

@@ -72,7 +72,7 @@ def resample(
         is_stale = ticks - received > _longest_hold(series.times, clock.period)
         if is_stale.any() and not gap:
             since = (received[is_stale.argmax()] - clock.first + clock.period // 2) / 1e9
-            gap = f"{series.topic} falls silent at {since:.2f} s"
+            gap = f"{series.topic} has no messages for a while from {since:.2f} s"
         is_known &= (latest >= 0) & ~is_stale
         newest = np.maximum(newest, received)
 
@@ -90,7 +90,7 @@ def resample(
         is_step &= latest >= 0
     if not len(steps := np.flatnonzero(is_step)):
         raise ValueError(
-            "it has no step in which every chosen topic has spoken"
+            "it has no step in which every chosen topic has had a message"
             + (f": {gap}" if gap else ", and that is followed by another observation")
         )
     is_last = np.append(np.diff(steps) > 1, True)

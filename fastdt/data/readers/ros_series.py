@@ -47,7 +47,7 @@ def read_series(
     """The ticks start once each `observed` topic has had a message."""
     tracks = {name: _Track(topics[name]) for name in {field.topic for field in fields}}
     cameras = {field.topic for field in fields if not field.path}
-    silent, ticks, latest, n_bytes, checked = set(observed), None, 0, 0, 0
+    awaited, ticks, latest, n_bytes, checked = set(observed), None, 0, 0, 0
 
     def pixels(track: _Track) -> Array:
         image = decode_image(track.topic.name, track.decode(track.messages[-1]))
@@ -58,9 +58,9 @@ def read_series(
         track = tracks[name := connection.topic]
         # rosbags sorts each file, but the next file of a split bag may begin a little earlier.
         latest = time = max(time, latest)
-        if silent:
-            silent.discard(name)
-            ticks = None if silent else Ticks.after(time, period)
+        if awaited:
+            awaited.discard(name)
+            ticks = None if awaited else Ticks.after(time, period)
         if name not in cameras:
             n_bytes += len(data) + 128
         elif track.times:  # Only the last image before each tick is decoded and kept.
@@ -72,9 +72,9 @@ def read_series(
         if n_bytes > checked + _CHECK_EVERY:
             checked, advice = n_bytes, ". Pass image_size or a lower rate" * bool(cameras)
             check_fits_in_memory("its first messages", 3 * n_bytes, advice)
-    silent |= {name for name, track in tracks.items() if track.topic.count and not track.times}
-    if ticks is None or silent:
-        raise ValueError(f"{min(silent)} has no messages")
+    awaited |= {name for name, track in tracks.items() if track.topic.count and not track.times}
+    if ticks is None or awaited:
+        raise ValueError(f"{min(awaited)} has no messages")
 
     series: dict[Field, list[Series]] = {}
     for name, track in tracks.items():

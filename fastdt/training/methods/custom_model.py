@@ -66,7 +66,11 @@ class CustomImitation(Imitation[CustomConfig]):
     _best: Mapping[str, Tensor] = {}
 
     def _build_model(self, start: Checkpoint) -> nn.Module:
-        return self._config.model.to(self._device)
+        model = self._config.model.to(self._device).train()
+        for part in model.modules():  # A frozen backbone keeps its batch statistics too.
+            if {parameter.requires_grad for parameter in part.parameters()} == {False}:
+                part.eval()
+        return model
 
     def _predict(self, model: nn.Module, seed: int, *batch: Tensor) -> tuple[Tensor, Any]:
         outputs = self._run(model, seed, *batch[:4])

@@ -124,7 +124,7 @@ class Imitation[Config: ImitationConfig](SupervisedLearner[Config]):
             predicted = action_outputs[..., : spec.n_actions]
             predicted = predicted.tanh() if spec.head in ("tanh", "gaussian") else predicted
             prediction = Prediction(loss, predicted, returned, *batch, rewards, self._model)
-            loss, terms = apply_loss(config.loss, prediction)
+            loss, terms = apply_loss(config.loss, prediction, self._term_names)
             self._term_names = tuple(terms)
         if self._is_stock:
             loss = loss + config.span_penalty * span_cost(self._model)

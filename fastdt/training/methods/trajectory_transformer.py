@@ -26,7 +26,7 @@ from fastdt.spec import (
     TrajectorySpec,
     TransformerSpec,
 )
-from fastdt.spec.spaces import describe
+from fastdt.spec.spaces import describe, sensors
 from fastdt.training.parts import channels, offline
 from fastdt.training.parts.config import (
     POSITIVE,
@@ -40,7 +40,6 @@ from fastdt.training.parts.config import (
 from fastdt.training.parts.goals import ACHIEVED, DESIRED
 from fastdt.training.parts.held_out import Split
 from fastdt.training.parts.specs import check_can_train
-from fastdt.training.parts.steps import sensors
 from fastdt.training.parts.supervised import SupervisedLearner
 from fastdt.training.run.learner import Learner, Setup
 from fastdt.training.run.processes import Processes

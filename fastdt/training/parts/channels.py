@@ -11,7 +11,7 @@ from fastdt.checkpoint import Checkpoint
 from fastdt.data import TrajectoryBuffer
 from fastdt.data.arrays import Array
 from fastdt.spec import UNBOUNDED, ModelSpec, Space
-from fastdt.spec.spaces import sensor_channels, with_columns
+from fastdt.spec.spaces import sensor_channels, sensors, with_columns
 from fastdt.training.parts import steps
 from fastdt.training.parts.config import RoundsConfig, RunConfig, hindsight_of
 from fastdt.training.parts.goals import ACHIEVED, DESIRED
@@ -109,8 +109,8 @@ def action_range(
 
 def survey_states(data: TrajectoryBuffer, observed: Sequence[Space], config: RunConfig) -> Channels:
     """The channels as training sees them. With hindsight, the two goals share their range."""
-    sensors = steps.sensors(observed)
-    discrete = np.repeat([bool(x.choices) for x in sensors], [x.size for x in sensors])
+    own = sensors(observed)
+    discrete = np.repeat([bool(x.choices) for x in own], [x.size for x in own])
     sample = _sampled_states(data, observed)
     channels = survey(sample, lambda: steps.sensor_rows(data, observed), discrete)
     share_goal_range(channels.low, channels.high, observed, config)
@@ -201,7 +201,7 @@ def _sampled_states(data: TrajectoryBuffer, observed: Sequence[Space]) -> Array:
 
 
 def _goal_channels(observed: Sequence[Space]) -> tuple[slice, slice]:
-    channels = {space.name: own for space, own in with_columns(steps.sensors(observed))}
+    channels = {space.name: own for space, own in with_columns(sensors(observed))}
     return channels[ACHIEVED], channels[DESIRED]
 
 
@@ -210,7 +210,7 @@ def _moments(
 ) -> tuple[Array, Array]:
     """The mean and the standard deviation to normalise each channel by."""
     mean, std = (np.array(x, float)[sensor_channels(observed)] for x in data.normalization[:2])
-    if any(space.name in data.layout.uint8_keys for space in steps.sensors(observed)):
+    if any(space.name in data.layout.uint8_keys for space in sensors(observed)):
         # The buffer scales any grid of bytes as pixels, but this one is numbers, such as a board.
         seen = _sampled_states(data, observed).astype(float)
         mean, std = (
@@ -274,7 +274,7 @@ def _listed(indices: list[int], observed: Sequence[Space], names: Sequence[str])
 def _default_names(indices: list[int], observed: Sequence[Space]) -> list[str]:
     """Names the channels at these sorted indices, as in obs[2:5] or obs['arm'][0]."""
     names = []
-    for space, columns in with_columns(steps.sensors(observed)):
+    for space, columns in with_columns(sensors(observed)):
         own = np.array([i - columns.start for i in indices if columns.start <= i < columns.stop])
         for run in np.split(own, np.flatnonzero(np.diff(own) > 1) + 1) if len(own) else ():
             where = f"{run[0]}:{run[-1] + 1}" if len(run) > 1 else run[0]

@@ -182,7 +182,7 @@ class ValidationConfig(DatasetConfig):
 
     @property
     def loads_best(self) -> bool:
-        return self.validation_share > 0 and not self.evaluates
+        return self.validation_share > 0 and not self.env
 
 
 @dataclass(frozen=True)
@@ -335,7 +335,7 @@ def field_names(kind: Any) -> list[str]:
 def name_of(code: Any) -> str:
     """Of a function, a class or an object. A wrapped environment has the inner one's."""
     code = code if isinstance(code, type) else getattr(code, "unwrapped", code)
-    return getattr(code, "__name__", type(code).__name__)
+    return getattr(code, "__name__", type(code).__name__).strip("<>")
 
 
 def reading_options(settings: Mapping[str, Any]) -> dict[str, Any]:

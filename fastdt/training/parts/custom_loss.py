@@ -1,6 +1,6 @@
 """A loss that the user gives to `fastdt.train`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -24,8 +24,17 @@ class Prediction(NamedTuple):
 Loss = Callable[[Prediction], Tensor | Mapping[str, Tensor]]
 
 
-def apply_loss(loss: Loss, prediction: Prediction) -> tuple[Tensor, dict[str, Tensor]]:
-    """The loss of each step [B, T], and the named terms that it is the sum of, if it has any."""
+def apply_loss(
+    loss: Loss, prediction: Prediction, names: Sequence[str]
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The loss of each step [B, T], and the named terms that it is the sum of, if it has any.
+
+    `names` are those of its terms in earlier calls.
+    """
+    if isinstance(loss, nn.Module):
+        trained = {*prediction.model.parameters()}
+        if any(x.requires_grad and x not in trained for x in loss.parameters()):
+            raise ValueError("only the model's parameters are trained, so move the loss's there")
     result, shape = loss(prediction), prediction.mask.shape
 
     def per_step(term: object) -> Tensor:
@@ -43,6 +52,9 @@ def apply_loss(loss: Loss, prediction: Prediction) -> tuple[Tensor, dict[str, Te
         total = sum(others, first)
     else:
         total, terms = per_step(result), {}
+    if names and {*names} != terms.keys():
+        raise ValueError("loss must give the same terms at every call: give a zero for an idle one")
+    terms = {name: terms[name] for name in names} or terms
     if prediction.loss.requires_grad and not total.requires_grad:
         raise ValueError("loss gave a tensor with no gradient, so nothing could be learned")
     return total, terms

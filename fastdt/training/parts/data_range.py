@@ -9,7 +9,7 @@ from fastdt.checkpoint import Checkpoint
 from fastdt.data import TrajectoryBuffer
 from fastdt.data.arrays import Array
 from fastdt.spec import UNBOUNDED, Space
-from fastdt.spec.spaces import sensor_channels
+from fastdt.spec.spaces import sensor_channels, sensors
 from fastdt.training.parts import channels, steps
 from fastdt.training.parts.config import RunConfig
 
@@ -33,7 +33,7 @@ def unchecked(policy: Checkpoint) -> Checkpoint:
 
     The range is endless, since without one a policy would judge by its normalisation.
     """
-    if not steps.sensors(policy.acting.observation_spaces(policy.model)):
+    if not sensors(policy.acting.observation_spaces(policy.model)):
         return policy
     return storing(policy, np.array([[-UNBOUNDED], [UNBOUNDED]]))
 
@@ -41,7 +41,7 @@ def unchecked(policy: Checkpoint) -> Checkpoint:
 def surveyed(policy: Checkpoint, data: TrajectoryBuffer, config: RunConfig) -> Array | None:
     """The policy's range, widened to all the data but its outliers. Images have none."""
     observed = policy.acting.observation_spaces(policy.model)
-    if not steps.sensors(observed):
+    if not sensors(observed):
         return None
     found = channels.survey_states(data, observed, config)
     span, before = np.array([found.low, found.high]), stored(policy)

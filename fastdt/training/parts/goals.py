@@ -9,6 +9,7 @@ from fastdt.checkpoint import Checkpoint
 from fastdt.data import TrajectoryBuffer
 from fastdt.data.arrays import Array
 from fastdt.spec import Space
+from fastdt.spec.spaces import sensors
 from fastdt.training.parts.config import GoalConfig, hindsight_of
 from fastdt.training.parts.steps import affordable
 
@@ -20,7 +21,7 @@ _MOST_MISMATCHES = (
 
 
 def check_has_goals(observed: Sequence[Space], owner: str) -> None:
-    shapes = {space.name: space.shape for space in observed if space.kind != "image"}
+    shapes = {space.name: space.shape for space in sensors(observed)}
     if ACHIEVED not in shapes or shapes[ACHIEVED] != shapes.get(DESIRED):
         raise ValueError(
             f"{owner} has no goals: its observations must be dicts with "

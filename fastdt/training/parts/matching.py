@@ -9,7 +9,14 @@ from fastdt.checkpoint import Checkpoint
 from fastdt.data import TrajectoryBuffer
 from fastdt.data.arrays import Array
 from fastdt.spec import Space
-from fastdt.spec.spaces import action_space_of, describe, is_composite, spaces_of, with_columns
+from fastdt.spec.spaces import (
+    action_space_of,
+    describe,
+    is_composite,
+    sensors,
+    spaces_of,
+    with_columns,
+)
 from fastdt.training.parts import channels, steps
 
 if TYPE_CHECKING:
@@ -50,7 +57,7 @@ def check_data_fits(data: TrajectoryBuffer, policy: Checkpoint) -> None:
         raise ValueError(
             f"the dataset's observations are {describe(held)}, but the model reads {describe(read)}"
         )
-    for space, columns in with_columns(steps.sensors(read)):
+    for space, columns in with_columns(sensors(read)):
         if space.all_choices and space not in held:
             rows = (each[:, columns] for each in steps.sensor_rows(data, read))
             _check_choices(rows, space, f"observation {space.name}".strip())
@@ -62,15 +69,29 @@ def check_data_fits(data: TrajectoryBuffer, policy: Checkpoint) -> None:
         _check_choices(steps.action_rows(data), given, "action")
 
 
+def channel_order(data: TrajectoryBuffer, policy: Checkpoint, kind: str) -> list[int] | None:
+    """Where the policy's channels of this `kind` lie in the data, if not in their own order."""
+    held, read = (getattr(each, f"{kind}_names") for each in (data, policy.acting))
+    if all(held.index(name) == read.index(name) for name in {*held} & {*read}):
+        return None
+    if {*held} != {*read}:
+        raise _misordered(data, policy, kind)
+    return [held.index(name) for name in read]
+
+
 def check_names_agree(data: TrajectoryBuffer, policy: Checkpoint) -> None:
     """The same channels in another order would be misread, with no other error."""
     for kind in ("observation", "action"):
-        held, read = (getattr(each, f"{kind}_names") for each in (data, policy.acting))
-        if held != read and {*held} == {*read}:
-            raise ValueError(
-                f"the dataset has the {kind}s {', '.join(held)}, but the policy's order is "
-                f"{', '.join(read)}. Name them in that order (--{kind}s)"
-            )
+        if channel_order(data, policy, kind):
+            raise _misordered(data, policy, kind)
+
+
+def _misordered(data: TrajectoryBuffer, policy: Checkpoint, kind: str) -> ValueError:
+    held, read = (", ".join(getattr(each, f"{kind}_names")) for each in (data, policy.acting))
+    return ValueError(
+        f"the dataset has the {kind}s {held}, but the policy's order is {read}. "
+        f"Name them in that order (--{kind}s)"
+    )
 
 
 def _preferred(held: Space, offered: Space | None, is_stated: bool) -> Space:

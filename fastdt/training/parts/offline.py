@@ -5,14 +5,17 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from fastdt.checkpoint import Checkpoint
 from fastdt.data import TrajectoryBuffer
 from fastdt.data.loading import Source
 from fastdt.spec import ActingSpec, ModelSpec
 from fastdt.training.parts import data_range, environment, goals, matching, specs
 from fastdt.training.parts.config import DatasetConfig, reading_options
-from fastdt.training.parts.held_out import Split, split_episodes
+from fastdt.training.parts.held_out import Split, choose_held_out
 from fastdt.training.run.learner import Setup
+from fastdt.training.run.record import DataRecord, episode_hashes
 
 
 class Dataset(NamedTuple):
@@ -20,6 +23,7 @@ class Dataset(NamedTuple):
 
     source: Source | TrajectoryBuffer
     reward_function: Callable[..., Any] | None = None
+    earlier: DataRecord | None = None  # of the run that made the policy to start from
 
 
 def begin(
@@ -35,7 +39,7 @@ def begin(
     from, `new_policy` makes one from the specs that the data call for. If the policy needs
     rewards, `without_rewards` says how to train one that does not.
     """
-    config = environment.with_policy_options(setup.config, start)
+    config, is_new = environment.with_policy_options(setup.config, start), start is None
     data = read(dataset, config)
     if without_rewards:
         require_rewards(data, "this model", without_rewards)
@@ -63,11 +67,27 @@ def begin(
         if envs:
             environment.check_fits(start, envs, f"the dataset does not fit {config.env_name}")
         specs.check_actions_fit(data, start, envs, config)
-    if config.best_fraction < 1:
-        data = data.best(config.best_fraction)
-    split = split_episodes(data, config)
-    setup.seen_episodes = split.seen_episodes(data)
+    kept = data.best(config.best_fraction) if config.best_fraction < 1 else data
+    record = setup.saved and setup.saved.data_record
+    setup.data_record = record or _new_record(data, kept, dataset, config, is_new)
+    data, split = kept, Split.of(setup.data_record.held_out, kept.n_episodes)
     return data_range.storing(start, data_range.surveyed(start, data, config)), data, split
+
+
+def _new_record(
+    data: TrajectoryBuffer, kept: TrajectoryBuffer, dataset: Dataset, config: Any, is_new: bool
+) -> DataRecord:
+    hashes, earlier = episode_hashes(kept), dataset.earlier
+    seen_before = earlier.seen if earlier else hashes[:0]
+    held_out = choose_held_out(hashes, seen_before, config)
+    return DataRecord(
+        np.union1d(seen_before, np.delete(hashes, held_out)),
+        hashes[:0] if kept is data else np.setdiff1d(episode_hashes(data), hashes),
+        held_out,
+        is_complete=earlier.is_complete if earlier else is_new,
+        has_reward_function=dataset.reward_function is not None,
+        env_time_limit=environment.time_limit(config),
+    )
 
 
 def read(dataset: Dataset, config: DatasetConfig) -> TrajectoryBuffer:

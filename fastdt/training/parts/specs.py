@@ -181,8 +181,7 @@ def _dataset_names(
 ) -> dict[str, Sequence[str]]:
     """Those that still fit, since the environment's spaces may have replaced the dataset's."""
     names = {"observation_names": data.observation_names, "action_names": data.action_names}
-    n_action_names = sum(action.choices) if action.choices and not action.shape else action.size
-    counts = len(sensor_channels(observed)), n_action_names
+    counts = len(sensor_channels(observed)), action.n_action_names
     return {x: names[x] for x, count in zip(names, counts, strict=True) if len(names[x]) == count}
 
 

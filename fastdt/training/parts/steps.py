@@ -12,11 +12,6 @@ _MOST_SAMPLED_VALUES = 2**26
 _FEWEST_SAMPLED_STEPS = 16
 
 
-def sensors(observed: Sequence[Space]) -> list[Space]:
-    """All arrays but the images. Their values are the observation's channels."""
-    return [space for space in observed if space.kind != "image"]
-
-
 def sensor_rows(
     data: TrajectoryBuffer, observed: Sequence[Space], first: int = 0
 ) -> Iterator[Array]:

@@ -48,7 +48,7 @@ class SupervisedLearner[Config: SupervisedConfig](Learner):
         self._spec, self._acting, self.data, self._config = start.model, start.acting, data, config
         self._device, self._processes, self._hindsight = device, processes, hindsight_of(config)
         self._split, spec = split or Split(), start.model
-        self._forward = self._model = self._build_model(start).train()
+        self._forward = self._model = self._build_model(start)
         self._optimizer = Optimizer(self._model, config, decay_all=config.decay == "all")
         if spec.reward_head:
             self._forward = WithKeywords(self._model, all_heads=True)
@@ -122,7 +122,7 @@ class SupervisedLearner[Config: SupervisedConfig](Learner):
 
     def _build_model(self, start: Checkpoint) -> Any:
         model = fuse(self._model_type.from_checkpoint(start, self._config.dropout))
-        return model.to(self._device, memory_format=torch.channels_last)
+        return model.to(self._device, memory_format=torch.channels_last).train()
 
     @abstractmethod
     def _summed_losses(
@@ -151,9 +151,9 @@ class SupervisedLearner[Config: SupervisedConfig](Learner):
             for index in range(processes.rank, len(sizes), processes.count)
         ]
 
-    @torch.no_grad()
     def _mean_loss(self, parts: Sequence[MicroBatch]) -> float:
-        sums = torch.stack([run(self._forward) for run in parts]).sum(0)
+        with torch.set_grad_enabled(self._runs_user_code):  # A loss may penalise a gradient.
+            sums = torch.stack([run(self._forward).detach() for run in parts]).sum(0)
         return float(sums[1] / sums[-1])
 
 

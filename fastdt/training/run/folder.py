@@ -13,13 +13,13 @@ import filelock
 import safetensors.torch
 import tomli_w
 from safetensors import SafetensorError, safe_open
-from torch import from_numpy, tensor
+from torch import tensor
 
 from fastdt._util.files import atomic_write, remove_abandoned_drafts
 from fastdt._util.plain_data import convert
 from fastdt.checkpoint import FILE_NAME, Checkpoint, read_specs
 from fastdt.training.run.learner import Position, State, add_prefix, split_prefix
-from fastdt.training.run.record import BEST, HEADER_KEY, LATEST, SEEN, STATE
+from fastdt.training.run.record import BEST, HEADER_KEY, LATEST, STATE, DataRecord
 from fastdt.training.run.settings import is_code
 
 CONFIG, METRICS, CURVE, EVENTS = "config.toml", "metrics.jsonl", "curve.png", "tensorboard"
@@ -97,8 +97,9 @@ class RunFolder:
         }
         tensors = {_WEIGHT + name: tensor(x) for name, x in checkpoint.weights.items()}
         tensors |= add_prefix(state.tensors, _LEARNER)
-        if state.seen_episodes is not None:
-            tensors[SEEN] = from_numpy(state.seen_episodes)
+        if state.data_record:
+            header["data"], arrays = state.data_record.stored()
+            tensors |= {name: tensor(x) for name, x in arrays.items()}
         tensors = {name: x.cpu().contiguous() for name, x in tensors.items()}
         with atomic_write(self.path / STATE) as file:
             file.write(safetensors.torch.save(tensors, {HEADER_KEY: json.dumps(header)}))
@@ -124,6 +125,7 @@ class RunFolder:
                 convert("position", header["position"], Position),
                 Checkpoint(*specs, weights),
                 split_prefix(tensors, _LEARNER)[0],
+                DataRecord.read(header, tensors.__getitem__),
                 sampled_fingerprint=header["format_version"] == 1,
             )
         except (SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:

@@ -79,7 +79,7 @@ def launch(
         position = saved.position if saved else Position()
         checkpoint, tensors = learner.checkpoint(), learner.tensors()
         start = State(
-            used, setup.data_fingerprint, position, checkpoint, tensors, setup.seen_episodes
+            used, setup.data_fingerprint, position, checkpoint, tensors, setup.data_record
         )
         if processes.rank == 0:
             folder.save(start)  # If this fails, the run that it was to replace is still whole.

@@ -13,9 +13,9 @@ from torch import Tensor
 from fastdt._util.plain_data import PlainData
 from fastdt.checkpoint import Checkpoint
 from fastdt.data import TrajectoryBuffer
-from fastdt.data.arrays import Array
 from fastdt.training.parts.config import RunConfig
 from fastdt.training.run.processes import Processes
+from fastdt.training.run.record import DataRecord
 
 
 class Learner(Protocol):
@@ -75,7 +75,7 @@ class State:
     position: Position
     checkpoint: Checkpoint
     tensors: Mapping[str, Tensor]  # from `Learner.tensors`
-    seen_episodes: Array | None = None  # see `RunRecord`
+    data_record: DataRecord | None = None
     sampled_fingerprint: bool = False  # Format version 1 hashed only a sample of the steps.
 
 
@@ -89,7 +89,7 @@ class Setup[Config: RunConfig]:
     cleanup: ExitStack  # It closes when the run ends.
     saved: State | None  # of the run that resumes
     data_fingerprint: str  # Without a dataset, it is the method's name.
-    seen_episodes: Array | None = None  # see `RunRecord`
+    data_record: DataRecord | None = None
 
     def resumed(self, dataset: TrajectoryBuffer | None = None) -> Checkpoint | None:
         """The policy to go on from, if the run resumes. Another dataset than its own is refused."""

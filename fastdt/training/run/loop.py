@@ -110,7 +110,7 @@ class _MainProcess:
             checkpoint = self._checked_checkpoint(first)
             self._evaluate(checkpoint, first, stop)
             self._save(checkpoint, first)
-            self._report(first)
+            self._report(first, [])
             if first == 0 and stop.is_set():  # An update would replace the unevaluated policy.
                 self._say("stopped before the first update: continue with --resume")
                 raise KeyboardInterrupt
@@ -135,7 +135,7 @@ class _MainProcess:
                 if stopping or (last and stop.is_set()):  # It may come in the last evaluation.
                     self._say(f"stopped after update {step:,}: continue with --resume")
                     raise KeyboardInterrupt
-                if self._callbacks and processes.any(self._report(step)):
+                if self._callbacks and processes.any(self._report(step, recent)):
                     self._say(f"a callback ended the run after update {step:,}")
                     break
         return self._result()
@@ -173,14 +173,16 @@ class _MainProcess:
                 self._keep_as_best(checkpoint, step, best_validation_loss=loss)
             self._save(checkpoint, step)
 
-    def _report(self, step: int) -> bool:
+    def _report(self, step: int, recent: list[dict[str, float]]) -> bool:
         """Gives the callbacks what was logged at this step. Returns whether one ends the run."""
         line, self._unreported, ends = self._unreported, {}, True
         try:
             answers = [call({"step": step, **line}) for call in self._callbacks if line]
             ends = any(answer is True or answer is np.True_ for answer in answers)
         finally:  # An error in a callback loses no work either.
-            if ends and self._saved.position.step < step:
+            if ends and recent:
+                self._log_updates(step, recent)
+            if ends:
                 self._save(self._checked_checkpoint(step), step)
         return ends
 
@@ -197,8 +199,11 @@ class _MainProcess:
 
     def _validate(self, step: int) -> float | None:
         loss = self._learner.validate()
-        if loss is None or not math.isfinite(loss):  # Divergence has its own check.
+        if loss is None:
             return None
+        if not math.isfinite(loss):
+            self._check_divergence({"loss": self._learner.probe(step)}, step)
+            raise ValueError(f"the loss is {loss} on the held-out episodes, but finite in training")
         self._log(step, {"validation_loss": loss})
         return loss
 

@@ -3,31 +3,59 @@
 import hashlib
 import json
 import os
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from fastdt._util.plain_data import convert
+from fastdt._util.plain_data import PlainData, convert
 from fastdt.checkpoint import FILE_NAME
 from fastdt.data import TrajectoryBuffer
-from fastdt.data.arrays import Array
-from fastdt.training.parts.steps import affordable
+from fastdt.data.arrays import Array, as_parts
+from fastdt.training.parts.steps import side_by_side
 
 STATE, BEST, LATEST = "state.safetensors", "best.safetensors", "latest.safetensors"
-HEADER_KEY, SEEN = "fastdt_run", "seen_episodes"
-_HASHED_STEPS = 4
-_EPISODES_AT_ONCE = 4096
+HEADER_KEY = "fastdt_run"
+_ARRAYS = "seen", "discarded", "held_out"
+
+
+@dataclass(frozen=True)
+class DataRecord(PlainData):
+    """How an offline run used its dataset."""
+
+    seen: Any  # the `episode_hashes` of all that the policy was trained on, in earlier runs too
+    discarded: Any  # and of those that `best_fraction` left out
+    held_out: Any  # the indices of the validation episodes, among those that were kept
+    is_complete: bool  # false if it began from a policy whose own episodes are not known
+    has_reward_function: bool
+    env_time_limit: int | None
+
+    def stored(self) -> tuple[dict[str, Any], dict[str, Array]]:
+        """Its entry in the state's header, and its tensors."""
+        plain = {name: value for name, value in vars(self).items() if name not in _ARRAYS}
+        return plain, {f"data.{name}": getattr(self, name) for name in _ARRAYS}
+
+    @classmethod
+    def read(cls, header: dict[str, Any], tensor: Callable[[str], Any]) -> Self | None:
+        if "data" not in header:
+            return None
+        arrays = {name: np.ravel(tensor(f"data.{name}")).astype(np.int64) for name in _ARRAYS}
+        return cls(**header["data"] | arrays)
 
 
 class RunRecord(NamedTuple):
     settings: dict[str, Any]
-    seen_episodes: Array | None  # the `episode_hashes` of those that it trained on, if known
+    data_fingerprint: str
+    data: DataRecord | None
 
 
-def read_record(source: str | os.PathLike[str]) -> RunRecord | None:
-    """For a run's folder or one of its policies. Any other checkpoint has none."""
+def read_record(source: object) -> RunRecord | None:
+    """For the path of a run's folder or of one of its policies. Anything else has none."""
+    if not isinstance(source, str | os.PathLike):
+        return None
     path = Path(source).expanduser()
     file = path.with_name(STATE) if path.name in (FILE_NAME, BEST, LATEST) else path / STATE
     if not file.is_file():
@@ -35,24 +63,29 @@ def read_record(source: str | os.PathLike[str]) -> RunRecord | None:
     try:
         with safe_open(file, "numpy") as stored:
             header = json.loads(stored.metadata()[HEADER_KEY])
-            seen = stored.get_tensor(SEEN) if SEEN in stored.keys() else None  # noqa: SIM118
-        return RunRecord(convert("settings", header["settings"], dict[str, Any]), seen)
+            return RunRecord(
+                convert("settings", header["settings"], dict[str, Any]),
+                convert("data_fingerprint", header["data_fingerprint"], str),
+                DataRecord.read(header, stored.get_tensor),
+            )
     except (SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"{file} is truncated or damaged ({error})") from None
 
 
 def episode_hashes(data: TrajectoryBuffer) -> Array:
-    """A number for each episode, from its length and last steps, that finds it in another file.
-
-    A step's values are sorted first, so the order of a table's columns does not matter.
-    """
-    windows, hashes = data.dataset(_HASHED_STEPS, anchor="end", normalize=False), []
-    last_steps = data.episodes.lengths.cumsum() - 1
-    size = max(affordable(data, _HASHED_STEPS * _EPISODES_AT_ONCE) // _HASHED_STEPS, 1)
-    for first in range(0, len(last_steps), size):
-        batch = windows.batch(last_steps[first : first + size])
-        arrays = batch.observations, batch.actions, batch.timesteps
-        values = [np.sort(x.reshape(*batch.mask.shape, -1), kind="stable") for x in arrays]
-        for rows in zip(*values, strict=True):
-            hashes.append(hashlib.blake2b(b"".join(map(bytes, rows)), digest_size=8).digest())
-    return np.frombuffer(bytearray().join(hashes), np.int64)
+    """A number for each episode that finds it in another file, in any order of named columns."""
+    images = {space.name for space in data.layout.observation_spaces if space.kind == "image"}
+    observed, acted = (
+        np.argsort(names) if names else slice(None)
+        for names in (data.observation_names, data.action_names if data.layout.action_shape else ())
+    )
+    digests = bytearray()
+    for observations, actions, *_ in map(data.episode, range(data.n_episodes)):
+        parts, n_steps = as_parts("observations", observations), len(actions)
+        # The first and last images are enough to tell apart episodes with the same actions.
+        arrays = [x[[0, n_steps - 1]] for name, x in parts.items() if name in images]
+        if others := [x[:n_steps] for name, x in parts.items() if name not in images]:
+            arrays.append(side_by_side(others)[:, observed])
+        arrays.append(side_by_side([actions])[:, acted])
+        digests += hashlib.sha256(b"".join(array.tobytes() for array in arrays)).digest()[:8]
+    return np.frombuffer(digests, np.int64)

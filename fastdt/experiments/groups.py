@@ -1,0 +1,70 @@
+"""Which runs are seeds of the same experiment."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping
+
+from fastdt.checkpoint import Checkpoint
+from fastdt.training.run.record import read_record
+from fastdt.training.run.settings import ADJUSTABLE
+
+# These change nothing about what a run learns, or tell only its seeds apart.
+_INCIDENTAL = {*ADJUSTABLE, "seed", "n_bytes"} - {"steps", "target_return"}
+
+
+def group_runs(checkpoints: Mapping[str, Checkpoint]) -> dict[str, list[str]]:
+    """A group is named by its folders, or else by what the groups differ in."""
+    records = {run: read_record(run) for run in checkpoints}
+    # Of a checkpoint that is no run, only the architecture is known.
+    settings = {
+        run: x.settings if x else vars(checkpoints[run].model) for run, x in records.items()
+    }
+    datasets = {run: x.data_fingerprint[:6] if x else "" for run, x in records.items()}
+    seeds = {run: own.get("seed", run) for run, own in settings.items()}
+    patterns = _patterns(seeds)
+    keys = sorted({key for own in settings.values() for key in own} - _INCIDENTAL)
+    varying = [x for x in keys if len({repr(own.get(x)) for own in settings.values()}) > 1]
+
+    def stated(run: str) -> str:
+        own = settings[run]
+        return ", ".join(f"{x}={own[x]}" for x in varying if own.get(x) is not None) or "default"
+
+    def split(label: Callable[[str], str], by: Mapping[str, object] | None) -> dict[str, list[str]]:
+        """Splits each group by `label`, unless its runs all differ in `by`."""
+        parts: dict[str, list[str]] = {}
+        for name, runs in groups.items():
+            whole = len({*map(label, runs)}) == 1 or (
+                by and len({by[x] for x in runs}) == len(runs)
+            )
+            for run in runs:
+                parts.setdefault(
+                    name if whole else f"{name}, {label(run)}".removeprefix("all, "), []
+                ).append(run)
+        return parts
+
+    groups = {"all": list(checkpoints)}
+    groups = split(stated, None)
+    groups = split(lambda run: f"dataset {datasets[run]}", datasets)  # Each seed may have its own.
+    groups = split(patterns.__getitem__, seeds)  # A repeated seed shows some other difference.
+    names = [name for runs in groups.values() for name in {patterns[run] for run in runs}]
+    return (
+        dict(zip(names, groups.values(), strict=True))
+        if len(names) == len({*names}) == len(groups)
+        else groups
+    )
+
+
+def _patterns(seeds: Mapping[str, object]) -> dict[str, str]:
+    """runs/expert-2 -> runs/expert-*, if 2 is its seed. Of several, most runs must share it."""
+    options = {
+        run: [
+            f"{run[: x.start()]}*{run[x.end() :]}"
+            for x in re.finditer(r"\d+", run)
+            if int(x[0]) == seed
+        ]
+        for run, seed in seeds.items()
+    }
+    counts = Counter(pattern for own in options.values() for pattern in own)
+    return {
+        run: max(own[::-1], key=counts.__getitem__, default=run) for run, own in options.items()
+    }
