@@ -1,4 +1,4 @@
-"""CoBERL in a corridor with distractors. The control is the same agent, with its memory wiped."""
+"""A smoke test of CoBERL, in a corridor with distractors. The control has no contrastive loss."""
 
 from typing import Any, NamedTuple
 
@@ -26,11 +26,11 @@ def run(seed: int) -> dict[str, Any]:
     )
     return {
         "score": coberl.success(),
-        "control": coberl.success(WithoutMemory(coberl.policy())),
-        "without_contrast": plain.success(),
+        "control": plain.success(),
+        "memory_wiped": coberl.success(WithoutMemory(coberl.policy())),
         "retrieval": coberl.metrics[-1]["retrieval"],
         "steps_to_learn": {
             "score": coberl.steps_to_learn(),
-            "without_contrast": plain.steps_to_learn(),
+            "control": plain.steps_to_learn(),
         },
     }

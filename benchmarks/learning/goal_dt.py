@@ -17,7 +17,7 @@ RECIPE: dict[str, Any] = {
     "goal_tolerance": 0,
     "goal_ends_episode": True,
     "width": 64,
-    "n_layers": 1,
+    "n_layers": 2,
     "context": 1,
     "n_timesteps": 0,
     "steps": 2000,

@@ -13,8 +13,6 @@ from fastdt._util.plots import plot_lines
 from fastdt.data.arrays import Array
 from fastdt.envs.rollout import Agent
 from fastdt.envs.tasks.point_mass import PointMass
-from fastdt.interop import load_checkpoint
-from fastdt.training.parts.off_policy import new_feedforward
 from fastdt.training.run.folder import METRICS
 
 ENV, N_TESTS, N_PLANNED = "fastdt/PointMass-v0", 200, 50
@@ -58,14 +56,14 @@ def run(seed: int) -> dict[str, Any]:
                 learn(method, out, resume=True, steps=steps, seed=seed, **RECIPE | settings)
                 env_steps = json.loads((out / METRICS).read_text().splitlines()[-1])["env_steps"]
                 curves[name][env_steps] = success(Policy.load(out, num_envs=NUM_ENVS))
-        trained = load_checkpoint(Path(folder, "tdm"))
+
         planner = Planner(Path(folder, "tdm"), on_the_circle, num_envs=NUM_ENVS, seed=seed)
     ends = np.array([x.observations["achieved_goal"][-1] for x in endings(planner, N_PLANNED)])
-    untrained = new_feedforward(trained.model, trained.acting, seed)
+
     plot_lines({"success": curves}, "environment steps", plot := Path(f"build/tdm-{seed}.png"))
     return {
         "score": curves["tdm"][env_steps],
-        "control": success(Policy(untrained, num_envs=NUM_ENVS)),
+        "control": curves["no_relabelling"][env_steps],
         "planned": np.mean(on_the_circle(ends) >= -PointMass.TOLERANCE),
         "curves": curves,
         "plot": str(plot),

@@ -48,7 +48,7 @@ class PolicyNetwork:
             for i, shape in enumerate(program.caches)
         ]
         self._launcher = launcher = Launcher(device, dtype, num_envs, self.caches, timeline)
-        self._x = x = Columns(0, program.tokens[0].width)
+        x = Columns(0, program.tokens[0].width)
 
         self._embedding, remaining = self._embed_inputs_directly()
         self._encode = launcher.stage(remaining, reading(*program.tokens))
