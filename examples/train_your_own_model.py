@@ -50,7 +50,8 @@ def loss(batch: Prediction) -> dict[str, Tensor]:
 
 
 if __name__ == "__main__":
-    expert, data = fastdt.Policy.load(HOPPER, num_envs=8), fastdt.TrajectoryBuffer(8000)
+    expert = fastdt.Policy.load(HOPPER, num_envs=8, target_return=3800)
+    data = fastdt.TrajectoryBuffer(8000)
     list(record(rollout(expert, make_envs("Hopper-v4", 8, 0), episodes=8), data))
     model, settings = RotaryDT(11, 3), {"steps": 200, "batch_size": 16, "eval_every": 200}
     result = fastdt.train(data, "runs/rotary", model=model, loss=loss, env="Hopper-v4", **settings)

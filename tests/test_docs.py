@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -39,6 +40,8 @@ def test_examples(page, tmp_path, monkeypatch):
     transformers_model(state_dim=11).save_pretrained("hopper-dt")
     random_data((11,), 3).save("hopper.buffer")
     names = {"obs": np.zeros(11), "reward": 1.0, "mean": np.zeros(11), "std": np.ones(11)}
+    names["robot"] = SimpleNamespace(step=lambda action: (np.zeros(11), 1.0))
+    names["model"] = transformers_model(state_dim=11)
     for example in examples:
         exec(example, names)
 

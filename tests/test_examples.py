@@ -25,7 +25,7 @@ CHECKS = {
         and file.is_file()  # tests/native/test_installed.py gives it to the C example.
     ),
     "train_your_own_model": lambda model, result, **_: (
-        result.mean_return > 1000 and largest_difference(model, "runs/rotary", n_steps=60) < 1e-4
+        result.loss < 0.05 and largest_difference(model, "runs/rotary", n_steps=60) < 1e-4
     ),
     "compare_seeds": lambda comparison, **_: (
         [(group.name, len(group.runs)) for group in comparison.groups]

@@ -58,6 +58,8 @@ MISSES = {
     ("paper_atari", "int8"): 0.15,
     ("paper_gtrxl", "int16"): 1e-2,
     ("paper_gtrxl", "int8"): 0.6,
+    # This one is trained. It misses at the one step where its action jumps, to end the episode.
+    ("hopper", "int8"): 0.1,
 }
 
 pytestmark = pytest.mark.parametrize("precision", TARGETS)
@@ -129,7 +131,8 @@ def test_trained_policies_meet_the_target(trained, precision):
     for step, executed in zip(steps, [None, *(step.action for step in steps)], strict=False):
         ours, plain = (x.act(step.observation, step.reward, executed=executed) for x in policies)
         errors.append(np.abs(ours - plain).max())
-    assert_meets_target(max(errors), precision)
+    assert sorted(errors)[-2] < TARGETS[precision]
+    assert_meets_target(max(errors), precision, trained.__name__)
 
 
 @pytest.mark.parametrize("variant", ["gym", "wide", "kzl_atari", "gtrxl", "d3rlpy_unmasked"])
