@@ -1,7 +1,6 @@
 """Options that several commands share."""
 
 import ast
-import inspect
 import itertools
 import json
 import math
@@ -108,14 +107,9 @@ def reading_options(data_option: list[str] | None, **flags: Any) -> dict[str, An
     if flags["image_size"] is not None:
         flags["image_size"] = parse_image_size(flags["image_size"])
     if given := parse_assignments(data_option):
-        from fastdt.data import TrajectoryBuffer
+        from fastdt.data.loading import check_option_names
 
-        signatures = inspect.signature(TrajectoryBuffer.load), inspect.signature(TrajectoryBuffer)
-        known = {name for each in signatures for name in each.parameters} - {"source", "options"}
-        for name in given.keys() - known:
-            raise ValueError(
-                f"there is no data option {name!r}: there are {', '.join(sorted(known))}"
-            )
+        check_option_names(given, ValueError)
     return given | {k: x for k, x in flags.items() if x is not None}
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,14 @@ Source = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Mapping[str, Any]
 _SPACES = "observation_space", "action_space"
 
 
+def check_option_names(names: Iterable[str], error: type[Exception]) -> None:
+    """Of the keywords for `TrajectoryBuffer.load`."""
+    settings = (field.name for field in dataclasses.fields(BufferSettings))
+    known = ["max_steps", *ReadOptions._fields, "memory_map", *settings, *_SPACES]
+    if unknown := {*names} - {*known}:
+        raise error(f"there is no option {min(unknown)!r}, only {', '.join(known)}")
+
+
 def load_store(
     source: Source,
     options: dict[str, Any],
@@ -35,10 +43,7 @@ def load_store(
     memory_map: bool | None,
 ) -> Store:
     """`options` are the arguments of the buffer's constructor that the caller gave."""
-    known = [*(field.name for field in dataclasses.fields(BufferSettings)), *_SPACES]
-    if unknown := options.keys() - known:
-        listed = ", ".join(["max_steps", *ReadOptions._fields, "memory_map", *known])
-        raise TypeError(f"there is no option {min(unknown)!r}, only {listed}")
+    check_option_names(options, TypeError)
     convert("memory_map", memory_map, bool | None)
     settings = {name: value for name, value in options.items() if name not in _SPACES}
     dataclasses.replace(BufferSettings(1), **settings)  # now, or the error would blame the file

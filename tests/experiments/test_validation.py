@@ -250,7 +250,7 @@ def test_the_command_reads_a_log_as_its_run_did(fastdt):
         (["--data", "other.buffer"], r"observations are Box(3), but the model reads Box(5)"),
         (["--data", "unrewarded.buffer"], "the dataset has no rewards"),
         (["--data", "other.buffer", "--env", "Hopper-v4"], "--env does not go with --data"),
-        (["--data", "other.buffer", "--data-option", "source=3"], "no data option 'source'"),
+        (["--data", "other.buffer", "--data-option", "source=3"], "no option 'source'"),
         (["--data", "other.buffer", "--fact", "contxt=3"], "did you mean context"),
         (["--episode", "trial"], "says how to read --data"),
     ],
