@@ -8,12 +8,17 @@ import torch
 from torch import nn
 
 import fastdt
-from benchmarks.harness import ACTING, Contender, latencies, timed
+from benchmarks.harness import ACTING, Contender, Schedule, latencies, median_update_seconds, timed
 from benchmarks.peers.runtimes import exported_graphs, torch_graph
 from benchmarks.speed.common import require
 from benchmarks.speed.test_tracing import PAUSES, warmed
 from benchmarks.workloads import d4rl_arrays
+from fastdt.interop import load_checkpoint
 from fastdt.latency import synthetic_inputs
+from fastdt.training.methods.decision_transformer import Imitation, TrainConfig
+from fastdt.training.parts.held_out import Split
+from fastdt.training.run.processes import Processes
+from fastdt.training.run.record import read_record
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_your_own_model.py"
 
@@ -69,24 +74,17 @@ def test_trained_module(benchmark, report, rotary, pacing):
 
 @pytest.mark.parametrize("steps", [10_000, 1_000_000])
 def test_validation(benchmark, report, tmp_path, steps):
+    """The default model's validation, against the 100 updates that lie between two."""
     data = fastdt.TrajectoryBuffer.load(d4rl_arrays(steps))
-
-    def seconds():
-        fastdt.train(data, tmp_path / "warm", steps=2)
-        plain, validated = (
-            timed(
-                lambda x=x: fastdt.train(
-                    data, tmp_path / str(x), steps=200, eval_every=100, validation=x
-                )
-            )[0]
-            for x in (0, 0.1)
-        )
-        replay, result = timed(fastdt.validate, tmp_path / "0.1", data)
-        return plain, validated, replay / (2 * len(result.logged))  # As many are trained episodes.
-
-    plain, validated, step = benchmark.pedantic(seconds, rounds=1)
+    start = load_checkpoint(fastdt.train(data, tmp_path, steps=1).checkpoint)
+    split = Split.of(read_record(tmp_path).data.held_out, data.n_episodes)
+    learner = Imitation(start, data, TrainConfig(), torch.device("cpu"), Processes(), split)
+    calls = {"update": learner.update, "validate": lambda _: learner.validate()}
+    update, validate = benchmark.pedantic(median_update_seconds, (calls, Schedule(5, 0.3))).values()
+    seconds, result = timed(fastdt.validate, tmp_path, data, episodes=4)
+    n_steps = 2 * len(result.logged)  # As many again are from trained episodes.
     report.append(
-        f"{steps:,} steps: training takes {validated / plain:.2f}x as long with validation "
-        f"(target 1.15x), and a replayed step {1e6 * step:,.0f} µs"
+        f"{steps:,} steps: validation adds {validate / (100 * update):.1%} (target 5%), "
+        f"and replaying {n_steps:,} steps takes {seconds:.1f} s"
     )
-    assert validated <= 1.15 * plain
+    assert validate <= 5 * update

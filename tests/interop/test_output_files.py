@@ -137,8 +137,8 @@ def test_the_default_plot_passes_over_a_name_that_another_command_holds(fastdt, 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("run other", "one checkpoint, but was given run and other"),
-        ("run other --targets 1,2", "one checkpoint, but was given run and other"),
+        ("run other", "no checkpoint at other. Name an environment with --env"),
+        ("run runs/b --targets 1,2", "--targets does not go with several runs"),
         ("run 3600", "--target 3600"),
     ],
 )

@@ -87,6 +87,11 @@ class Threaded:
                     parameter.grad += gradient
         return torch.stack(results).sum(0)
 
+    def forward(self, parts: Sequence[MicroBatch]) -> Tensor:
+        """The sum of the parts' results, with no gradient."""
+        run = torch.no_grad(lambda part: part(self._model))
+        return torch.stack(list(self._workers.map(run, parts))).sum(0)
+
     def _differentiate(self, part: MicroBatch) -> tuple[Tensor, Sequence[Tensor]]:
         result = part(self._model)
         return result.detach(), torch.autograd.grad(result[0], self._parameters)

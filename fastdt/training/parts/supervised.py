@@ -152,8 +152,15 @@ class SupervisedLearner[Config: SupervisedConfig](Learner):
         ]
 
     def _mean_loss(self, parts: Sequence[MicroBatch]) -> float:
-        with torch.set_grad_enabled(self._runs_user_code):  # A loss may penalise a gradient.
-            sums = torch.stack([run(self._forward).detach() for run in parts]).sum(0)
+        # The user's loss may penalise a gradient.
+        with (
+            use_threads(self._gradients.threads_per_op),
+            torch.set_grad_enabled(self._runs_user_code),
+        ):
+            if isinstance(self._gradients, Threaded):
+                sums = self._gradients.forward(parts)
+            else:
+                sums = torch.stack([run(self._forward).detach() for run in parts]).sum(0)
         return float(sums[1] / sums[-1])
 
 
