@@ -89,7 +89,7 @@ class Threaded:
 
     def forward(self, parts: Sequence[MicroBatch]) -> Tensor:
         """The sum of the parts' results, with no gradient."""
-        run = torch.no_grad(lambda part: part(self._model))
+        run = torch.no_grad()(lambda part: part(self._model))
         return torch.stack(list(self._workers.map(run, parts))).sum(0)
 
     def _differentiate(self, part: MicroBatch) -> tuple[Tensor, Sequence[Tensor]]:
