@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from fastdt.checkpoint import Checkpoint
 from fastdt.training.run.record import read_record
@@ -19,7 +19,9 @@ def group_runs(checkpoints: Mapping[str, Checkpoint]) -> dict[str, list[str]]:
     settings = {
         run: x.settings if x else vars(checkpoints[run].model) for run, x in records.items()
     }
-    datasets = {run: x.data_fingerprint[:6] if x else "" for run, x in records.items()}
+    datasets = {
+        run: "dataset " + (x.data_fingerprint[:6] if x else "") for run, x in records.items()
+    }
     seeds = {run: own.get("seed", run) for run, own in settings.items()}
     patterns = _patterns(seeds)
     keys = sorted({key for own in settings.values() for key in own} - _INCIDENTAL)
@@ -29,33 +31,35 @@ def group_runs(checkpoints: Mapping[str, Checkpoint]) -> dict[str, list[str]]:
         own = settings[run]
         return ", ".join(f"{x}={own[x]}" for x in varying if own.get(x) is not None) or "default"
 
-    def split(label: Callable[[str], str], by: Mapping[str, object] | None) -> dict[str, list[str]]:
-        """Splits each group by `label`, unless its runs all differ in `by`."""
-        parts: dict[str, list[str]] = {}
-        for name, runs in groups.items():
-            whole = len({*map(label, runs)}) == 1 or (
-                by and len({by[x] for x in runs}) == len(runs)
-            )
-            for run in runs:
-                parts.setdefault(
-                    name if whole else f"{name}, {label(run)}".removeprefix("all, "), []
-                ).append(run)
-        return parts
-
-    groups = {"all": list(checkpoints)}
-    groups = split(stated, None)
-    groups = split(lambda run: f"dataset {datasets[run]}", datasets)  # Each seed may have its own.
-    groups = split(patterns.__getitem__, seeds)  # A repeated seed shows some other difference.
+    groups = _split({"all": list(checkpoints)}, {run: stated(run) for run in checkpoints})
+    # Runs that each have their own dataset are taken for seeds that each made their own.
+    groups = _split(groups, datasets, unless_distinct=datasets)
+    # A repeated seed shows a difference that nothing records.
+    groups = _split(groups, patterns, unless_distinct=seeds)
     names = [name for runs in groups.values() for name in {patterns[run] for run in runs}]
-    return (
-        dict(zip(names, groups.values(), strict=True))
-        if len(names) == len({*names}) == len(groups)
-        else groups
-    )
+    if len(names) == len({*names}) == len(groups):
+        return dict(zip(names, groups.values(), strict=True))
+    return groups
+
+
+def _split(
+    groups: Mapping[str, list[str]],
+    labels: Mapping[str, str],
+    unless_distinct: Mapping[str, object] | None = None,
+) -> dict[str, list[str]]:
+    """Splits each group by its runs' labels, unless they all differ in `unless_distinct`."""
+    parts: dict[str, list[str]] = {}
+    for name, runs in groups.items():
+        is_uniform = len({labels[run] for run in runs}) == 1
+        is_exempt = unless_distinct and len({unless_distinct[run] for run in runs}) == len(runs)
+        for run in runs:
+            own_name = f"{name}, {labels[run]}".removeprefix("all, ")
+            parts.setdefault(name if is_uniform or is_exempt else own_name, []).append(run)
+    return parts
 
 
 def _patterns(seeds: Mapping[str, object]) -> dict[str, str]:
-    """runs/expert-2 -> runs/expert-*, if 2 is its seed. Of several, most runs must share it."""
+    """runs/expert-2 -> runs/expert-*, if 2 is its seed. The commonest pattern wins."""
     options = {
         run: [
             f"{run[: x.start()]}*{run[x.end() :]}"

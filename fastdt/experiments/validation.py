@@ -137,8 +137,8 @@ def validate(
         run = partial(
             replay, runner, data, target_return=target_return, advance=partial(bar.advance, task)
         )
-        replayed, familiar = run(scored), run(trained_on) if len(trained_on) else None
-    return _scored(checkpoint, replayed, familiar, held_out)
+        replayed, trained = run(scored), run(trained_on) if len(trained_on) else None
+    return _scored(checkpoint, replayed, trained, held_out)
 
 
 def _read(
@@ -185,7 +185,7 @@ def _spread(indices: Array, limit: int | None) -> Array:
 
 
 def _scored(
-    checkpoint: Checkpoint, replayed: Replayed, familiar: Replayed | None, held_out: bool | None
+    checkpoint: Checkpoint, replayed: Replayed, trained: Replayed | None, held_out: bool | None
 ) -> Validation:
     space = checkpoint.acting.action_space_for(checkpoint.model)
     predicted, logged, lengths = replayed
@@ -209,7 +209,7 @@ def _scored(
         score(predicted),
         score(usual),
         score(previous),
-        None if familiar is None else score(familiar.predicted, familiar.logged),
+        None if trained is None else score(trained.predicted, trained.logged),
         held_out,
         *replayed,
     )

@@ -192,7 +192,7 @@ class _MainProcess:
         return config.evaluates and (step % period == 0 or step == config.steps)
 
     def _validates_after(self, step: int) -> bool:
-        """It costs about three updates, and a small dataset can be overfitted within hundreds."""
+        """It costs about four updates, and a small dataset can be overfitted within hundreds."""
         config = self._config
         period = config.eval_every or min(math.ceil(config.steps / 10), config.log_every)
         return step % period == 0 or step == config.steps
