@@ -133,8 +133,11 @@ def test_the_environments_limit_gives_way_to_the_data():
         lengths_of(only(NOISE, "dones"), env_time_limit=20)
 
 
-def test_dones_at_the_time_limit_are_time_outs():
-    buffer = TrajectoryBuffer.load(only(NOISE, "dones"), env_time_limit=LIMIT)
+@pytest.mark.parametrize("form", ["flat", "listed"])
+def test_dones_at_the_time_limit_are_time_outs(form):
+    listed = [only(columns_of(episode), "dones") for episode in play_all(LENGTHS, LIMIT, "noise")]
+    source = listed if form == "listed" else joined(listed)
+    buffer = TrajectoryBuffer.load(source, env_time_limit=LIMIT)
     assert buffer.episodes.terminated.tolist() == [length < LIMIT for length in LENGTHS]
 
 

@@ -145,12 +145,13 @@ def read_episode(
         if value.ndim:  # a single value is the flag of the whole episode
             check_rows(name, flags[role], steps)
     flags = with_dones(flags)
+    last_flags = {role: flag[-1:] for role, flag in flags.items()}
     episode = one_episode(
         number,
         columns["observations"],
         columns["actions"],
         rewards,
-        bool(is_terminated({role: flag[-1:] for role, flag in flags.items()}).any()),
+        bool(is_terminated(last_flags, np.bool_(steps == options.time_limit)).any()),
         columns.get("next_observations"),
     )
     if not is_one_episode:
