@@ -124,10 +124,9 @@ class _Loader:
 
     def _convert(self, saved: Store) -> Store:
         layout = saved.layout
-        dataset = Dataset(saved.core.steps(), iter(()), layout.discrete, saved.environment)
+        dataset = Dataset(saved.core.steps(), iter(()), None, saved.environment)
         kept = dataclasses.asdict(saved.settings) | {"observation_keys": tuple(layout.columns)}
-        if "action_space" in self.stated:
-            kept["discrete"] = None
+        kept["discrete"] = None if "action_space" in self.stated else layout.discrete
         loader = dataclasses.replace(self, options=kept | self.options)
         store = loader.fill(lambda: nullcontext(dataset._replace(blocks=_episodes_of(saved))))
         if saved.frozen and store.layout.observation_shape == layout.observation_shape:

@@ -69,3 +69,12 @@ def test_rewards_are_optional_and_can_be_added_later(tmp_path):
         rewarded.add_episode([1], [[0, 1]])
     with pytest.raises(ValueError, match="success= does not apply to a saved buffer"):
         TrajectoryBuffer.load(path, success="won")
+
+
+@pytest.mark.parametrize("actions", [([[1.0]], [[0.0]]), ([[1, 2]], [[1, 200]]), ([True], [False])])
+def test_new_rewards_keep_a_saved_buffers_action_space(tmp_path, actions):
+    buffer = TrajectoryBuffer(9)
+    for each in actions:
+        buffer.add_episode([0.5], each)
+    buffer.save(path := tmp_path / "saved")
+    assert TrajectoryBuffer.load(path, rewards=lambda obs, actions: [1]).layout == buffer.layout
