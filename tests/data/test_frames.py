@@ -294,3 +294,14 @@ def test_refusals_name_the_cause(load, log, message):
 
 def test_a_column_can_be_left_out(load):
     check(load(LOG | {"step": SHUFFLED % 2}, rename={"step": None}))
+
+
+def test_the_chosen_success_column_wins_over_one_named_success(load):
+    log = without("episode", "step") | {"ok": STEPS == 3, "success": STEPS == 11}
+    check(load(log, success="ok"), rewards=STEPS == 3)
+
+
+def test_a_metadata_file_does_not_make_a_folder_a_minari_dataset(tmp_path):
+    write_csv(tmp_path / "log.csv", LOG)
+    (tmp_path / "metadata.json").write_text('{"robot": "arm"}')
+    check(TrajectoryBuffer.load(tmp_path))

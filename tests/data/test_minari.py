@@ -123,6 +123,7 @@ def test_a_dataset_object_gives_only_its_own_episodes(create):
 
 
 def test_damaged_metadata_is_named(tmp_path):
+    (tmp_path / "main_data.hdf5").touch()
     (tmp_path / "metadata.json").write_text('{"total_steps": 3,}')
     with pytest.raises(ValueError, match=r"metadata\.json is not valid JSON.*line 1"):
         TrajectoryBuffer.load(tmp_path)

@@ -113,6 +113,7 @@ def _signs_of_ends(
         )
     if not order.split_by:  # An end flag could hide among the other columns.
         used = {name for names in columns.values() for name in names} | options.rename.keys()
+        used |= columns.keys() & {"success"}  # a column of this name would replace the chosen one
         others = (name for name in cells.names if name not in used and not role_of(name))
         signs |= {n: order.take(cells.numbers(n).values) for n in others if cells.is_numeric(n)}
     return signs

@@ -31,7 +31,9 @@ def root() -> Path:
 def data_folder(path: Path) -> Path | None:
     """The `data` folder, given it, the dataset's folder or the main file."""
     for folder in (path / "data", path.parent if path.name == _MAIN_FILE else path):
-        if (folder / "metadata.json").is_file():
+        # Other folders have a metadata.json too. In Arrow and Parquet, "0" is the first episode.
+        has_episodes = (folder / _MAIN_FILE).is_file() or (folder / "0").is_dir()
+        if has_episodes and (folder / "metadata.json").is_file():
             return folder
     if (path / "data" / _MAIN_FILE).is_file():  # old datasets have no metadata file
         return path / "data"
