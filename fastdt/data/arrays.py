@@ -131,3 +131,18 @@ def as_flags(name: str, value: Any) -> Array:
     flags = as_column(name, value)
     check_flags(name, flags)
     return cast(name, flags, bool)
+
+
+def as_episode_flag(name: str, value: Any) -> bool:
+    flags = as_flags(name, np.ravel(value))
+    if len(flags) != 1:
+        raise ValueError(f"{name} must be one flag for the episode, not {len(flags)}")
+    return bool(flags[0])
+
+
+def as_statistic(name: str, value: Any, size: int) -> Array:
+    """[size], from one number for each value of an observation, or one for them all."""
+    values = cast(name, as_array(name, value), np.float32).ravel()
+    if len(values) not in (1, size):
+        raise ValueError(f"{name} has {len(values)} values, but an observation has {size}")
+    return np.resize(values, size)

@@ -7,24 +7,17 @@ import os
 from collections.abc import Mapping, Sequence
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fastdt import _buffer
 from fastdt._util.files import atomic_write
-from fastdt._util.plain_data import check_range, convert
+from fastdt._util.plain_data import convert
 from fastdt.data import channel_names, storage
-from fastdt.data.arrays import Array, Parts, as_array, as_flags, cast, split_tuples
-from fastdt.data.batches import (
-    Anchor,
-    Hindsight,
-    Padding,
-    Transitions,
-    Weighting,
-    Windows,
-)
+from fastdt.data.arrays import Array, Parts, as_episode_flag, as_statistic, split_tuples
+from fastdt.data.batches import Anchor, Hindsight, Padding, Transitions, Weighting, Windows
 from fastdt.data.environment import Environment, stated_spaces
 from fastdt.data.episodes import Episode, EpisodeTable, one_episode
 from fastdt.data.layout import Layout
@@ -32,16 +25,8 @@ from fastdt.data.loading import Source, load_store
 from fastdt.data.ownership import StoreOwner
 from fastdt.data.read_options import RewardFunction, check_options
 from fastdt.data.steps import Autoreset, parse_reset, parse_step
-from fastdt.data.store import MAX_SEED, BufferSettings, Store
+from fastdt.data.store import BufferSettings, Normalization, Store
 from fastdt.data.window_dataset import WindowDataset, draw_steps
-
-
-class Normalization(NamedTuple):
-    """What `sample` applies. The fields mean what they do in `Policy.load`."""
-
-    state_mean: Array  # [observation size]
-    state_std: Array
-    return_scale: float
 
 
 class TrajectoryBuffer(StoreOwner):
@@ -162,7 +147,8 @@ class TrajectoryBuffer(StoreOwner):
         terminated: bool = False,
     ) -> None:
         """Adds T steps, with T + 1 observations, or T if the final one is not known."""
-        terminated, observations = _as_flag("terminated", terminated), self._as_dicts(observations)
+        terminated = as_episode_flag("terminated", terminated)
+        observations = self._as_dicts(observations)
         with self._lock:
             episode = one_episode(self.n_episodes, observations, actions, rewards, terminated)
             if (store := self._store) is None:
@@ -257,15 +243,14 @@ class TrajectoryBuffer(StoreOwner):
             seed: makes the batch a function of this number and the stored episodes alone.
             out: arrays or CPU tensors, pinned or not, to fill and return.
         """
-        options = (anchor, padding, normalize, hindsight, max_horizon)
+        store, options = self._require_store(), (anchor, padding, normalize, hindsight, max_horizon)
         arguments = (Windows, batch_size, context, weighting, *options)
         if episodes is None:
-            return self._sample(arguments, seed, out)
-        core, count = self._require_store().core, self._request(*arguments).shapes[0][0]
-        seed = self._checked_seed(seed)
-        seed = core.spawn_seed() if seed is None else seed
-        steps = draw_steps(self.episodes.lengths, episodes, count, weighting, seed)
-        return self._sample((Windows, batch_size, context, "length", *options), seed, out, steps)
+            return store.sample(arguments, seed, out)
+        count, seed = store.request(*arguments).shapes[0][0], store.checked_seed(seed)
+        steps_seed = store.core.spawn_seed() if seed is None else seed
+        steps = draw_steps(self.episodes.lengths, episodes, count, weighting, steps_seed)
+        return store.sample((Windows, batch_size, context, "length", *options), seed, out, steps)
 
     def dataset(
         self,
@@ -278,8 +263,7 @@ class TrajectoryBuffer(StoreOwner):
     ) -> WindowDataset:
         """A PyTorch dataset with one window for each step. The arguments are those of `sample`."""
         options = (context, "length", anchor, padding, normalize, hindsight, None)
-        self._require_store()
-        self._request(Windows, 1, *options)  # Bad arguments fail here, and not in a worker.
+        self._require_store().request(Windows, 1, *options)  # to fail here, and not in a worker
         return WindowDataset(self, options)
 
     def sample_transitions(
@@ -295,7 +279,7 @@ class TrajectoryBuffer(StoreOwner):
     ) -> Transitions:
         """Draws single steps with their successors. The arguments are those of `sample`."""
         options = (weighting, "start", "left", normalize, hindsight, max_horizon)
-        return self._sample((Transitions, batch_size, 1, *options), seed, out)
+        return self._require_store().sample((Transitions, batch_size, 1, *options), seed, out)
 
     def relabel_returns(self, *, discount: float = 1.0, delayed_rewards: bool = False) -> None:
         """Recomputes every return-to-go in place from the stored rewards, which stay."""
@@ -317,8 +301,8 @@ class TrajectoryBuffer(StoreOwner):
         with self._lock:
             mean, std, scale = self.normalization
             self._require_store().freeze(
-                mean if state_mean is None else _per_value("state_mean", state_mean, len(mean)),
-                std if state_std is None else _per_value("state_std", state_std, len(std)),
+                mean if state_mean is None else as_statistic("state_mean", state_mean, len(mean)),
+                std if state_std is None else as_statistic("state_std", state_std, len(std)),
                 scale if return_scale is None else convert("return_scale", return_scale, float),
             )
 
@@ -418,35 +402,5 @@ class TrajectoryBuffer(StoreOwner):
     def _layout_of_rows(self, observations: Parts, actions: Array) -> Layout:
         return self._settings.infer_layout(observations, actions, self._stated, consecutive=False)
 
-    def _checked_seed(self, seed: int | None) -> int | None:
-        """None stands for the next one of a seeded buffer's stream."""
-        if seed is not None:
-            check_range("seed", seed := operator.index(seed), 0, MAX_SEED)
-        elif self._settings.seed is None:  # a stored random state would repeat in forked workers
-            seed = int.from_bytes(os.urandom(8))
-        return seed
-
-    def _sample(
-        self, arguments: tuple[Any, ...], seed: int | None, out: Any, steps: Array | None = None
-    ) -> Any:
-        core, request = self._require_store().core, self._request(*arguments)
-        arrays = request.allocate() if out is None else request.borrow(out)
-        core.sample(request.core, self._checked_seed(seed), arrays, request.reward_function, steps)
-        return arrays if out is None else out
-
 
 ForkingPickler.register(TrajectoryBuffer, TrajectoryBuffer._reduce_for_process)
-
-
-def _as_flag(name: str, value: Any) -> bool:
-    flags = as_flags(name, np.ravel(value))
-    if len(flags) != 1:
-        raise ValueError(f"{name} must be one flag for the episode, not {len(flags)}")
-    return bool(flags[0])
-
-
-def _per_value(name: str, value: ArrayLike, size: int) -> Array:
-    values = cast(name, as_array(name, value), np.float32).ravel()
-    if len(values) not in (1, size):
-        raise ValueError(f"{name} has {len(values)} values, but an observation has {size}")
-    return np.resize(values, size)

@@ -1,7 +1,6 @@
-"""How a buffer comes by its store, and keeps it through copies, pickles and forks."""
+"""Creating a buffer's store, and carrying it through copies, pickles and forks."""
 
 import copy
-import functools
 import os
 import threading
 import weakref
@@ -9,7 +8,6 @@ from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from fastdt._util.memory import check_fits_in_memory
-from fastdt.data.batches import BatchRequest
 from fastdt.data.environment import Environment
 from fastdt.data.episodes import PackedEpisodes
 from fastdt.data.layout import Layout
@@ -19,7 +17,7 @@ from fastdt.data.store import BufferSettings, Store
 
 
 class StoreOwner:
-    """The private half of `TrajectoryBuffer`."""
+    """The base class of `TrajectoryBuffer`, which holds its state and its lock."""
 
     def __init__(self, capacity: int) -> None:
         # This lock makes each change or copy atomic. Sampling takes only the C++ core's lock.
@@ -34,7 +32,7 @@ class StoreOwner:
         return self._reduce(lambda store: (Store.from_blocks, [*_whole(store)], store.state()))
 
     def __copy__(self) -> Self:
-        """Takes a block of episodes at a time, where a pickle holds them all."""
+        """Copies a few episodes at a time, and so needs less memory than a pickle."""
         with self._lock:
             if (store := self._store) is None:
                 return self._unused(self._settings, self._stated, self._pending_resets)
@@ -86,10 +84,6 @@ class StoreOwner:
 
     def _adopt(self, store: Store) -> None:
         if self._store is None:
-            cache = functools.lru_cache(maxsize=16, typed=True)
-            self._request: Callable[..., BatchRequest] = cache(
-                functools.partial(BatchRequest, store.layout)
-            )
             self._store = store
             self._pending_resets.clear()
 

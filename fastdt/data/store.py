@@ -1,7 +1,10 @@
 """A C++ buffer together with the plain data that describes it."""
 
 import dataclasses
+import functools
 import math
+import operator
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,6 +16,7 @@ from fastdt._util.memory import check_fits_in_memory
 from fastdt._util.plain_data import PlainData, check_range
 from fastdt.data import inference
 from fastdt.data.arrays import Array, Parts, take_rows
+from fastdt.data.batches import BatchRequest
 from fastdt.data.environment import Environment
 from fastdt.data.episodes import Episode, EpisodeBlock, PackedEpisodes
 from fastdt.data.layout import Layout
@@ -90,13 +94,21 @@ def _with_tuples_split(parts: Parts, names: Sequence[str]) -> Parts:
     return split
 
 
+class Normalization(NamedTuple):
+    """What `sample` applies. The fields mean what they do in `Policy.load`."""
+
+    state_mean: Array  # [observation size]
+    state_std: Array
+    return_scale: float
+
+
 class StoreState(NamedTuple):
     """All of a store but its finished episodes, as plain data."""
 
     settings: BufferSettings
     layout: Layout
     environment: Environment
-    frozen: tuple[Array, Array, float] | None  # the normalisation, if it is
+    frozen: tuple[Array, Array, float] | None  # the normalisation, if it is frozen
     core: tuple[Any, ...]  # the statistics and the open episodes
     stream: tuple[int, int]  # the next seed, and how many workers have been given one
 
@@ -105,7 +117,7 @@ class Store:
     def __init__(self, settings: BufferSettings, layout: Layout, environment: Environment) -> None:
         self.settings, self.layout, self.environment = settings, layout, environment
         self.frozen = False
-        self.split_by = ""  # see `Dataset`
+        self.split_by = ""  # how its dataset's episodes were told apart
         is_stated = layout.action_space == environment.action_space
         choices = inference.allowed_choices(layout.action_space, is_stated)
         form = layout.frame_size, layout.frame_stack, layout.images, layout.action_size
@@ -117,6 +129,8 @@ class Store:
             seed,
         )
         self.core.set_return_rule(settings.discount, settings.delayed_rewards)
+        cache = functools.lru_cache(maxsize=16, typed=True)
+        self.request: Callable[..., BatchRequest] = cache(functools.partial(BatchRequest, layout))
 
     @classmethod
     def from_blocks(cls, blocks: Iterable[PackedEpisodes], state: StoreState) -> "Store":
@@ -184,6 +198,23 @@ class Store:
         actions = packed.actions.view(layout.action_dtype).reshape(-1, *layout.action_shape)
         terminated = bool(packed.flags[0] & _buffer.TERMINATED)
         return Episode(layout.unpack_observations(packed), actions, packed.rewards, terminated)
+
+    def checked_seed(self, seed: int | None) -> int | None:
+        """A result of None means that the core takes the next seed of its own stream."""
+        if seed is not None:
+            check_range("seed", seed := operator.index(seed), 0, MAX_SEED)
+        elif self.settings.seed is None:  # a stored random state would repeat in forked workers
+            seed = int.from_bytes(os.urandom(8))
+        return seed
+
+    def sample(
+        self, arguments: tuple[Any, ...], seed: int | None, out: Any, steps: Array | None = None
+    ) -> Any:
+        """`arguments` are `BatchRequest`'s after the layout. `steps` replace the random draws."""
+        core, request = self.core, self.request(*arguments)
+        arrays = request.allocate() if out is None else request.borrow(out)
+        core.sample(request.core, self.checked_seed(seed), arrays, request.reward_function, steps)
+        return arrays if out is None else out
 
     def freeze(self, mean: Array, std: Array, return_scale: float) -> None:
         self.core.freeze(mean, std, return_scale)

@@ -33,7 +33,8 @@ class WindowDataset:
     def batch(self, indices: ArrayLike) -> Windows:
         """These items in one batch, as `TrajectoryBuffer.sample` would give them."""
         steps = _checked_indices("step", indices, len(self))
-        return self._buffer._sample((Windows, len(steps), *self._options), None, None, steps)
+        store = self._buffer._require_store()
+        return store.sample((Windows, len(steps), *self._options), None, None, steps)
 
 
 def draw_steps(

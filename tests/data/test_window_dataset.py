@@ -64,3 +64,11 @@ def test_relabelling_never_leaves_the_chosen_episodes():
         200, 2, episodes=[0, 1], hindsight=hindsight, normalize=False, seed=0
     )
     assert set(windows.observations[windows.mask][:, 0]) == {1, 2}
+
+
+def test_a_saved_buffer_does_not_repeat_batches_from_some_episodes(tmp_path):
+    buffer = numbered(seed=1)
+    first = buffer.sample(50, 1, episodes=[2, 3]).timesteps
+    buffer.save(tmp_path / "saved")
+    loaded = TrajectoryBuffer.load(tmp_path / "saved")
+    assert (loaded.sample(50, 1, episodes=[2, 3]).timesteps != first).any()
