@@ -19,7 +19,7 @@ class Evaluator:
     def __init__(self, program: Program) -> None:
         self.program, self.per_step = program, len(program.tokens)
         self.embeddings, self.timestep = list[Array](), -1
-        self.state: Any = 0.0
+        self.states: list[Any] = [0.0, 0.0]  # of even and odd steps, so that one can be given again
 
     def step(self, inputs: Array) -> Array:
         program, per_step = self.program, self.per_step
@@ -27,14 +27,11 @@ class Evaluator:
         self.positions = np.array([self.timestep * per_step])
         encoded = self.run(program.encode, inputs[None])[0]
         skipped = program.n_action_tokens * (self.timestep == 0)  # there is no last action yet
-        # A step that is given again replaces its tokens.
-        del self.embeddings[max(self.timestep * per_step - program.n_action_tokens, 0) :]
+        n_earlier = max(self.timestep * per_step - program.n_action_tokens, 0)
+        del self.embeddings[n_earlier:]  # a step that is given again replaces its tokens
         new = [encoded[x.offset : x.end] for x in program.tokens[skipped:]]
-        # Steps that were left out are too old to matter.
-        self.embeddings += (
-            new[:1] * (self.timestep * per_step - program.n_action_tokens - len(self.embeddings))
-            + new
-        )
+        # Steps that were left out are too old to matter, so any token can fill their places.
+        self.embeddings += new[:1] * (n_earlier - len(self.embeddings)) + new
 
         oldest = 0 if program.sliding else max(self.timestep - program.context + 1, 0)
         self.positions = np.arange(oldest * per_step, len(self.embeddings))
@@ -49,7 +46,6 @@ class Evaluator:
                 rows = np.vstack([np.tile(program.padding, (n_missing, 1)), rows])
                 self.positions = np.arange((oldest - n_missing) * per_step, len(self.embeddings))
             rows = self.run(program.window, rows)
-        self.previous_state = self.state
         final = self.run(program.final, rows[-1:, : program.n_carried])
         return final[0, program.outputs.offset : program.outputs.end]
 
@@ -108,9 +104,9 @@ class Evaluator:
                     return gated
                 return gated + read(op.target) * (1 - gate if op.keep == "rest" else 1)
             case ops.Carry(direction="load"):
-                return self.previous_state
+                return self.states[(self.timestep - 1) % 2] if self.timestep else 0.0
             case ops.Carry():
-                self.state = read(op.state)
+                self.states[self.timestep % 2] = read(op.state)
             case ops.Elementwise():
                 x = read(op.source)
                 for function, operand, constant in op.steps:
@@ -125,9 +121,8 @@ class Evaluator:
             case ops.Lookup():
                 index = read(op.source)
                 known = (index >= 0) & (index < len(op.table))
-                return np.where(
-                    known, op.table[np.where(known, index, 0)[:, 0].astype(int)], np.nan
-                )
+                rows = op.table[np.where(known, index, 0)[:, 0].astype(int)]
+                return np.where(known, rows, np.nan)
             case ops.Position():
                 return self.indices(op)[-len(read(op.target)) :, None]
             case ops.Delay():
