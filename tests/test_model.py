@@ -92,6 +92,7 @@ def test_an_impossible_model_is_refused(fields, message):
         ({"state_mean": [0, 0]}, "state_mean has 2 values, but the model needs 5"),
         ({"return_scale": 0}, "return_scale must be positive"),
         ({"action_low": 1, "action_high": [2, 0, 2]}, "must not exceed"),
+        ({"return_low": 5, "return_high": 0}, "return_low must not exceed"),
         ({"sample": True}, "needs a distribution"),
         ({"observation_keys": [{"name": "a", "shape": [4]}]}, "observation_keys hold 4 values"),
     ],

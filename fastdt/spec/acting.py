@@ -93,6 +93,9 @@ class ActingSpec(PlainData):
                 raise ValueError(f"{name} must lie within ±{limit:.0e}")
         if max(abs(self.return_low or 0), abs(self.return_high or 0)) > UNBOUNDED:
             raise ValueError(f"return_low and return_high must lie within ±{UNBOUNDED:.0e}")
+        low, high = self.return_low, self.return_high
+        if low is not None and high is not None and low > high:
+            raise ValueError("return_low must not exceed return_high")
         for name in ("return_scale", "reward_scale"):
             if (scale := getattr(self, name)) <= 0:
                 raise ValueError(f"{name} must be positive, not {scale}")
