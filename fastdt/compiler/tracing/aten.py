@@ -5,68 +5,17 @@ A rule has the operator's name and parameters, and takes a `Symbolic` in place o
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property, reduce
+from functools import reduce
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.lib.stride_tricks import sliding_window_view
 
 from fastdt.compiler import ops
 from fastdt.compiler.tracing import attention
-from fastdt.compiler.tracing.trace import (
-    DONT_CARE,
-    Affine,
-    Embedding,
-    Ids,
-    LayerNorm,
-    Line,
-    PatchAffine,
-    Reduction,
-    Trace,
-    UnsupportedError,
-    constant_ids,
-    constant_values,
-)
-
-
-class Symbolic:
-    """A tensor's IDs, with arithmetic that adds to their trace."""
-
-    def __init__(self, trace: Trace, ids: Ids | None, tensor: torch.Tensor | None = None) -> None:
-        """A constant tensor needs no ids."""
-        self.trace, self.tensor = trace, tensor
-        self.is_constant = ids is None or not (ids > DONT_CARE).any()
-        if ids is not None:
-            self.ids = ids
-
-    @cached_property
-    def ids(self) -> Ids:
-        return constant_ids(self.constant("a value"))
-
-    def constant(self, role: str) -> ops.Floats:
-        if not self.is_constant:
-            raise UnsupportedError(f"{role} depends on its inputs", Line.running(), self.ids)
-        if self.tensor is None:
-            return constant_values(self.ids)
-        return self.tensor.detach().to("cpu", torch.float32, copy=True).numpy()
-
-    def new(self, ids: Ids) -> "Symbolic":
-        return Symbolic(self.trace, np.asarray(ids))
-
-    def __call__(self, function: ops.Function, *other: Any) -> "Symbolic":
-        operands = (x.ids if isinstance(x, Symbolic) else constant_ids(x) for x in other)
-        return self.new(self.trace.pointwise(function, self.ids, *operands))
-
-    def __add__(self, other: Any) -> "Symbolic":
-        return self("add", other)
-
-    def __mul__(self, other: Any) -> "Symbolic":
-        return self if type(other) is int and other == 1 else self("multiply", other)
-
-    def __invert__(self) -> "Symbolic":
-        return self("equal", 0)
-
+from fastdt.compiler.tracing.convolution import convolution, patches_of
+from fastdt.compiler.tracing.symbolic import Symbolic
+from fastdt.compiler.tracing.trace import Affine, Embedding, Ids, LayerNorm, Reduction, constant_ids
 
 Rule = Callable[..., Any]
 
@@ -88,7 +37,9 @@ def _trunc(x: Symbolic) -> Symbolic:
     return _where(x("less", 0), (x * -1)("floor") * -1, x("floor"))
 
 
-def cast(x: Symbolic, dtype: torch.dtype) -> Symbolic:
+def _cast(x: Symbolic, dtype: torch.dtype | None) -> Symbolic:
+    if dtype is None:
+        return x
     assert x.tensor is not None
     if dtype == torch.bool:
         return x if x.tensor.dtype == torch.bool else ~~x
@@ -158,8 +109,8 @@ RULES: dict[str, Rule] = {name: _function(ours) for name, ours in _RENAMED.items
     "logical_or": lambda x, y: ~(~x * ~y),
     "where": _where,
     "masked_fill": lambda x, mask, value: _where(mask, value, x),
-    "_to_copy": lambda x, dtype=None, **_: cast(x, dtype or x.tensor.dtype),
-    "copy": lambda x, source, non_blocking=False: cast(source, x.tensor.dtype),
+    "_to_copy": lambda x, dtype=None, **_: _cast(x, dtype),
+    "copy": lambda x, source, non_blocking=False: _cast(source, x.tensor.dtype),
 }
 # On tensors of bools, these mean the same as other operators.
 ON_BOOLS = {"add": "logical_or", **{f"bitwise_{x}": f"logical_{x}" for x in ("and", "or", "not")}}
@@ -180,7 +131,7 @@ def _reduce(x: Symbolic, name: Any, dim: int | Sequence[int] | None) -> Symbolic
 
 @rule
 def sum_(x: Symbolic, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Symbolic:
-    return _reduce(x, "sum", dim)
+    return _reduce(_cast(x, dtype), "sum", dim)
 
 
 @rule
@@ -235,7 +186,7 @@ RULES["all"] = RULES["_is_all_true"] = lambda x, *args, **kwargs: ~amax(~x, *arg
 @rule
 def cumsum(x: Symbolic, dim: int, dtype: Any = None) -> Symbolic:
     sums = list[Ids]()
-    for part in np.moveaxis(x.ids, dim, 0):
+    for part in np.moveaxis(_cast(x, dtype).ids, dim, 0):
         sums.append((x.new(sums[-1]) + x.new(part)).ids if sums else part)
     return x.new(np.stack(sums, dim))
 
@@ -267,7 +218,7 @@ def bmm(x: Symbolic, y: Symbolic) -> Symbolic:
 
 @rule
 def mm(x: Symbolic, y: Symbolic) -> Symbolic:
-    if y.is_constant:  # which spares making ids of the weights
+    if y.is_constant:  # this avoids making IDs for the weights
         return x.new(_affine(x, x.ids, y.constant("a matrix").T))
     return x.new(bmm(x.new(x.ids[None]), x.new(y.ids[None])).ids[0])
 
@@ -353,113 +304,25 @@ def scatter(x: Symbolic, dim: int, indices: Symbolic, value: Any) -> Symbolic:
     ):
         indices.constant("an index")
     one_hot = _look_up(np.eye(x.ids.shape[-1], dtype=np.float32), indices.new(indices.ids[..., 0]))
-    return one_hot * value + x * (one_hot * -1 + 1)
+    return _where(one_hot, value, x)
 
 
-def _windows(
-    ids: Ids, kernel: Any, stride: Any, padding: Any, dilation: Any, fill: float = 0
-) -> Ids:
-    """[batch, channels, *sides] -> [batch, channels, *output sides, *kernel]"""
-    n_sides = ids.ndim - 2
-    kernel, stride, padding, dilation = (
-        np.resize(x, n_sides) for x in (kernel, stride, padding, dilation)
-    )
-    pads = [(0, 0), (0, 0), *((x, x) for x in padding)]
-    padded = np.pad(ids, pads, constant_values=constant_ids(fill))
-    views = sliding_window_view(
-        padded, tuple((kernel - 1) * dilation + 1), tuple(range(2, ids.ndim))
-    )
-    every: Any = (..., *(slice(None, None, step) for step in (*stride, *dilation)))
-    return views[every]
+RULES["convolution"] = convolution
 
 
-@rule
-def convolution(
-    x: Symbolic,
-    weight: Symbolic,
-    bias: Symbolic | None,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    transposed: bool,
-    output_padding: Any,
-    groups: int,
-) -> Symbolic:
-    if transposed:
-        raise UnsupportedError("it has a transposed convolution", Line.running())
-    kernels = weight.constant("a convolution's kernel")
-    shifts = bias.constant("a bias") if bias else np.zeros(len(kernels), np.float32)
-    sides = kernels.shape[2:]
-    if groups == 1 and len(sides) == 2 and max(np.subtract(sides, stride)) > 0:
-        return _image_convolution(x, kernels, shifts, stride, padding, dilation)
-    if len(sides) == 1 == len(x.ids):
-        x.trace.sequences.append(x.ids[0].T.copy())
-    # [batch, *output sides, channels, values of one channel's patch]
-    windows = np.moveaxis(_windows(x.ids, sides, stride, padding, dilation), 1, 1 + len(sides))
-    windows = windows.reshape(*windows.shape[: 2 + len(sides)], -1)
-    if groups == len(kernels) == x.ids.shape[1] > 1:  # depthwise
-        taps = zip(np.moveaxis(windows, -1, 0), kernels.reshape(groups, -1).T, strict=True)
-        result = (
-            reduce(Symbolic.__add__, (x.new(values) * tap for values, tap in taps)) + shifts
-        ).ids
-    else:
-        parts = zip(
-            np.split(windows, groups, -2),
-            np.split(kernels, groups),
-            np.split(shifts, groups),
-            strict=True,
-        )
-        mapped = [
-            x.trace.apply(
-                x.trace.intern(PatchAffine, w.reshape(len(w), -1), b),
-                rows.reshape(*rows.shape[:-2], -1),
-                len(w),
-            )
-            for rows, w, b in parts
-        ]
-        result = np.concatenate(mapped, -1)
-    return x.new(np.moveaxis(result, -1, 1))
-
-
-def _image_convolution(
-    x: Symbolic, kernels: ops.Floats, bias: ops.Floats, stride: Any, padding: Any, dilation: Any
-) -> Symbolic:
-    """A row is a whole image, so that its patches, which overlap, are not copied."""
-    images = np.pad(x.ids, [(0, 0), (0, 0), *((n, n) for n in np.resize(padding, 2))])
-    # The image keeps the order in which it was computed. After a convolution, channels are last.
-    first = x.ids[0]
-    channels_last = len(first) > 1 and abs(first[1, 0, 0] - first[0, 0, 0]) == 1
-    order = (0, 2, 3, 1) if channels_last else (0, 1, 2, 3)
-    rows = images.transpose(order)
-    places = (
-        np.arange(rows[0].size).reshape(1, *rows.shape[1:]).transpose(np.argsort(order).tolist())
-    )
-    patches = _windows(places, kernels.shape[2:], stride, 0, dilation)[
-        0
-    ]  # [channels, *sides, *kernel]
-    offsets = patches[None, :, 0, 0].transpose(order).ravel()
-    run_length = int(np.gcd.reduce([len(offsets), *(np.flatnonzero(np.diff(offsets) != 1) + 1)]))
-    layout = ops.Patches(
-        patches[0, :, :, 0, 0].ravel().astype(np.int32),
-        offsets[::run_length].astype(np.int32),
-        run_length,
-    )
-    function = Affine(kernels.transpose(order).reshape(len(kernels), -1), bias, layout)
-    ids = x.trace.apply(function, rows.reshape(len(rows), -1), len(layout.origins) * len(bias))
-    return x.new(ids.reshape(len(rows), *patches.shape[1:3], -1).transpose(0, 3, 1, 2))
+def _pooled_patches(x: Symbolic, *options: Any) -> Symbolic:
+    """`options` are those of `patches_of`. The images may come without a batch axis."""
+    return x.new(patches_of(x.ids[None] if x.ids.ndim == 3 else x.ids, *options))
 
 
 @rule
 def max_pool2d_with_indices(
     x: Symbolic, kernel: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1
 ) -> Any:
-    return (
-        amax(
-            x.new(_windows(x.ids, kernel, stride or kernel, padding, dilation, -np.inf)), (-2, -1)
-        ),
-    )
+    patches = _pooled_patches(x, kernel, stride or kernel, padding, dilation, -np.inf)
+    return (amax(patches, (-2, -1)),)
 
 
 @rule
 def avg_pool2d(x: Symbolic, kernel: Any, stride: Any = (), padding: Any = 0) -> Symbolic:
-    return mean(x.new(_windows(x.ids, kernel, stride or kernel, padding, 1)), (-2, -1))
+    return mean(_pooled_patches(x, kernel, stride or kernel, padding, 1), (-2, -1))

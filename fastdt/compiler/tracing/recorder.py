@@ -20,7 +20,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fastdt.compiler.tracing.aten import ON_BOOLS, RULES, Symbolic
+from fastdt.compiler.tracing.aten import ON_BOOLS, RULES
+from fastdt.compiler.tracing.symbolic import Symbolic
 from fastdt.compiler.tracing.trace import (
     DONT_CARE,
     Guard,

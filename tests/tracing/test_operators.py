@@ -1,0 +1,27 @@
+"""Forms of PyTorch's operators that the random models do not have."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+import fastdt
+from tests.episodes import assert_close
+from tests.tracing.models import play
+from tests.tracing.test_accelerate import Small, calls
+from tests.tracing.test_trace import SIZES
+
+OPERATORS = {
+    "unbatched max pool": lambda x: functional.max_pool2d(x.view(-1, 4, 4), 3, 1, 1).view_as(x),
+    "unbatched mean pool": lambda x: functional.avg_pool2d(x.view(-1, 4, 4), 3, 1, 1).view_as(x),
+    "sum as integers": lambda x: x * x.sum(-1, keepdim=True, dtype=torch.int64).sin(),
+    "cumsum as integers": lambda x: x + x.cumsum(-1, dtype=torch.int64),
+    "scatter of infinity": lambda x: x.scatter(-1, x.argmax(-1, True), -torch.inf).exp(),
+}
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+@torch.no_grad()
+def test_it_is_traced(name):
+    model, episode = Small(lambda _, x: OPERATORS[name](x)), list(calls())
+    actions = play(fastdt.trace(model, **SIZES), episode)
+    assert_close(actions, [model(*window)[0, -1] for window in episode])
