@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from fastdt._util.memory import check_fits_in_memory
 from fastdt.spec import ModelSpec, PolicySpec, TrajectorySpec
 from fastdt.training.parts.config import SupervisedConfig
+from fastdt.training.parts.cuda_graph import Graphed
 
 # It runs the model on one part, and returns sums over its labels. The first is the objective.
 MicroBatch = Callable[[nn.Module], Tensor]
@@ -48,21 +49,31 @@ def split_batch(
 class Sequential:
     """One part after another, averaged over the processes if there are several."""
 
-    def __init__(self, model: nn.Module, n_processes: int, may_skip_weights: bool = False) -> None:
+    def __init__(
+        self, model: nn.Module, n_processes: int, *, graphed: bool, runs_user_code: bool
+    ) -> None:
         self.threads_per_op = torch.get_num_threads()
-        self._model = model
-        if n_processes > 1:
-            self._model = DistributedDataParallel(model, find_unused_parameters=may_skip_weights)
+        self._model, self._runs_user_code = model, runs_user_code
+        self._wrapped = Graphed(model) if graphed else model
+        if n_processes > 1:  # The user's code may leave some parameters without a gradient.
+            self._wrapped = DistributedDataParallel(
+                self._wrapped, find_unused_parameters=runs_user_code
+            )
 
     def backward(self, parts: Sequence[MicroBatch]) -> Tensor:
         """Fills each `grad`, and returns the sum of the parts' results."""
-        results, defer = [], getattr(self._model, "no_sync", nullcontext)
+        results, defer = [], getattr(self._wrapped, "no_sync", nullcontext)
         for part in parts:
             with nullcontext() if part is parts[-1] else defer():
-                result = part(self._model)
+                result = part(self._wrapped)
                 result[0].backward()
             results.append(result.detach())
         return torch.stack(results).sum(0)
+
+    def forward(self, parts: Sequence[MicroBatch]) -> Tensor:
+        """The sum of the parts' results in this process alone. It fills no `grad`."""
+        with torch.set_grad_enabled(self._runs_user_code):  # The user's loss may take a gradient.
+            return torch.stack([part(self._model).detach() for part in parts]).sum(0)
 
 
 class Threaded:
@@ -88,7 +99,7 @@ class Threaded:
         return torch.stack(results).sum(0)
 
     def forward(self, parts: Sequence[MicroBatch]) -> Tensor:
-        """The sum of the parts' results, with no gradient."""
+        """As `Sequential`'s."""
         run = torch.no_grad()(lambda part: part(self._model))
         return torch.stack(list(self._workers.map(run, parts))).sum(0)
 

@@ -15,7 +15,7 @@ from fastdt.data.arrays import Array
 from fastdt.interop.accelerate.original import own_code
 from fastdt.spec import CompiledSpec
 from fastdt.training.parts.config import SupervisedConfig, hindsight_of
-from fastdt.training.parts.cuda_graph import Graphed, PinnedSampler, WithKeywords
+from fastdt.training.parts.cuda_graph import PinnedSampler, WithKeywords
 from fastdt.training.parts.dropout import seed_dropout
 from fastdt.training.parts.fused_model import fuse
 from fastdt.training.parts.gradients import MicroBatch, Sequential, Threaded, split_batch
@@ -48,10 +48,10 @@ class SupervisedLearner[Config: SupervisedConfig](Learner):
         self._spec, self._acting, self.data, self._config = start.model, start.acting, data, config
         self._device, self._processes, self._hindsight = device, processes, hindsight_of(config)
         self._split, spec = split or Split(), start.model
-        self._forward = self._model = self._build_model(start)
+        forward = self._model = self._build_model(start)
         self._optimizer = Optimizer(self._model, config, decay_all=config.decay == "all")
         if spec.reward_head:
-            self._forward = WithKeywords(self._model, all_heads=True)
+            forward = WithKeywords(self._model, all_heads=True)
             self._metric_names += ("reward_loss",)
         self._mixed = config.precision == "bfloat16" or (
             config.precision is None
@@ -66,10 +66,11 @@ class SupervisedLearner[Config: SupervisedConfig](Learner):
         self._sample = PinnedSampler() if graphed else TrajectoryBuffer.sample
         self._gradients: Sequential | Threaded
         if device.type == "cpu" and processes.count == 1 and n_workers > 1:
-            self._gradients = Threaded(self._forward, n_workers)
+            self._gradients = Threaded(forward, n_workers)
         else:
-            model = Graphed(self._forward) if graphed else self._forward
-            self._gradients = Sequential(model, processes.count, self._runs_user_code)
+            self._gradients = Sequential(
+                forward, processes.count, graphed=graphed, runs_user_code=self._runs_user_code
+            )
 
     def update(self, step: int) -> dict[str, float]:
         with use_threads(self._gradients.threads_per_op):
@@ -152,15 +153,8 @@ class SupervisedLearner[Config: SupervisedConfig](Learner):
         ]
 
     def _mean_loss(self, parts: Sequence[MicroBatch]) -> float:
-        # The user's loss may penalise a gradient.
-        with (
-            use_threads(self._gradients.threads_per_op),
-            torch.set_grad_enabled(self._runs_user_code),
-        ):
-            if isinstance(self._gradients, Threaded):
-                sums = self._gradients.forward(parts)
-            else:
-                sums = torch.stack([run(self._forward).detach() for run in parts]).sum(0)
+        with use_threads(self._gradients.threads_per_op):
+            sums = self._gradients.forward(parts)
         return float(sums[1] / sums[-1])
 
 
