@@ -84,7 +84,7 @@ def _lock_beside(path: Path) -> Iterator[None]:
 
 
 def remove_abandoned_drafts(path: Path) -> None:
-    """Removes the drafts of killed writers. A running writer holds a lock on its draft."""
+    """Removes the temporary files of killed writers. A running writer holds a lock on its own."""
     for draft in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.partial"):
         with suppress(OSError), draft.open("r+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -22,7 +22,7 @@ def sharing_the_gil() -> Iterator[None]:
             time.sleep(1e-6)  # long enough for a waiting thread to wake up and take it
             turn_ends = time.perf_counter() + _LONGEST_TURN
 
-    if sys.getprofile() is not None:  # the user's profiler stays
+    if sys.getprofile() is not None:  # do not replace the user's profiler
         yield
         return
     sys.setprofile(on_each_call)

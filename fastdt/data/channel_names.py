@@ -39,6 +39,6 @@ def indexed_names(space: Space, unnamed: str) -> list[str]:
 
 
 def _usable(names: Sequence[str], count: int) -> tuple[str, ...]:
-    """The names if a checkpoint could hold them. They change no step, so none is refused."""
+    """The names if a checkpoint could hold them, or else none. Bad names never stop a load."""
     is_text = all(isinstance(name, str) and name and name.isprintable() for name in names)
     return tuple(names) if is_text and len(names) == len(set(names)) == count else ()

@@ -40,10 +40,8 @@ def stated_spaces(observation_space: Any = None, action_space: Any = None) -> di
     """The fields of `Environment` that Gymnasium's spaces, or a `Layout`'s, fill."""
     stated: dict[str, Any] = {}
     if observation_space is not None:
-        is_own = isinstance(observation_space, tuple) and set(map(type, observation_space)) == {
-            Space
-        }
-        spaces = observation_space if is_own else spaces_of(observation_space)
+        types = set(map(type, observation_space)) if isinstance(observation_space, tuple) else None
+        spaces = observation_space if types == {Space} else spaces_of(observation_space)
         if not spaces:
             raise ValueError(
                 f"observation_space must be a Gymnasium space of numbers, not {observation_space!r}"
@@ -59,7 +57,7 @@ def stated_spaces(observation_space: Any = None, action_space: Any = None) -> di
 
 
 def can_state(**spaces: Any) -> dict[str, Any]:
-    """Those arguments of `stated_spaces` that it takes. A huge space is left to its arrays."""
+    """The spaces that `stated_spaces` accepts. The others, such as huge ones, are inferred."""
     usable = {}
     for name, space in spaces.items():
         with suppress(ValueError):

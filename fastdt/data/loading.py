@@ -27,7 +27,7 @@ _SPACES = "observation_space", "action_space"
 
 
 def check_option_names(names: Iterable[str], error: type[Exception]) -> None:
-    """Of the keywords for `TrajectoryBuffer.load`."""
+    """Raises `error` unless each name is a keyword of `TrajectoryBuffer.load`."""
     settings = (field.name for field in dataclasses.fields(BufferSettings))
     known = ["max_steps", *ReadOptions._fields, "memory_map", *settings, *_SPACES]
     if unknown := {*names} - {*known}:
@@ -207,7 +207,7 @@ def _keeps_guess(layout: Layout, actions: Array) -> bool:
 
 
 def _episodes_of(store: Store) -> Iterator[EpisodeBlock]:
-    """With the shapes and types from which the same spaces are inferred."""
+    """Its episodes, in shapes and types from which the same spaces are inferred again."""
     observed, acted = store.layout.observation_spaces[0], store.layout.action_space
     for index in range(store.core.episode_count()):
         observations, actions, rewards, terminated = store.episode(index)

@@ -157,7 +157,7 @@ class Store:
             self.freeze(*state.frozen)
 
     def current_layout(self) -> Layout:
-        """With the choices of the actions so far, if none are stated. The core has their range."""
+        """The layout, with an inferred discrete action space widened to the actions so far."""
         layout, space = self.layout, self.layout.action_space
         if space.kind != "discrete" or space == self.environment.action_space:
             return layout
@@ -165,7 +165,7 @@ class Store:
         return layout if wider is space else dataclasses.replace(layout, action_space=wider)
 
     def layout_for(self, *observations: Parts) -> Layout:
-        """The layout once these are added: the unstated choices of a lone integer grow."""
+        """The layout once these are added, since an inferred Discrete space grows to hold them."""
         layout, space = self.layout, self.layout.observation_spaces[0]
         if space.name or not space.choices or space in self.environment.observation_spaces:
             return layout

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from fastdt import TrajectoryBuffer
+from tests.data.recordings import lengths_of
 
 
 def table(lengths):
@@ -15,10 +15,6 @@ def table(lengths):
         "terminals": np.isin(np.arange(1, steps + 1), np.cumsum(lengths)),
         "timeouts": np.zeros(steps, bool),
     }
-
-
-def lengths_of(data):
-    return TrajectoryBuffer.load(data).episodes.lengths.tolist()
 
 
 def test_a_mask_beside_very_short_episodes():

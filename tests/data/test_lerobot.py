@@ -60,7 +60,6 @@ def test_every_step_has_its_own_frames(write, monkeypatch, block_bytes):
 
 @pytest.mark.parametrize("per_file", [2, 5])
 def test_episodes_that_are_not_listed_are_skipped(tmp_path, per_file):
-
     write_lerobot(tmp_path, "v3.0", VECTORS | PICTURES, LENGTHS, [CAMERA], [WRIST], None, per_file)
     listing = tmp_path / "meta/episodes/chunk-000/file-000.parquet"
     pq.write_table(pq.read_table(listing).take([4, 3, 1]), listing)

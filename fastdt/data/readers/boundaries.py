@@ -30,7 +30,7 @@ _NO_ROWS = np.zeros(0, int)
 
 
 def flags_suffice(flags: Mapping[str, Array], flagged: Array) -> bool:
-    """Whether the flags are so plain that `find_ends` could add only jumps to `flagged`."""
+    """Whether the flags leave no doubt, so that `find_ends` could add only jumps to `flagged`."""
     if "timeouts" not in flags or not has_terminals(flags) or flags.keys() & MARKERS:
         return False
     rows, timeouts = np.flatnonzero(flagged), flags["timeouts"]

@@ -10,7 +10,7 @@ _NOT_DATA: dict[bytes | tuple[bytes, ...], str] = {
 
 
 def first_bytes(path: Path, name: str = "it") -> bytes:
-    """The file's first eight. Raises a ValueError if they show that it is no data."""
+    """The file's first eight bytes. Raises a ValueError if they show that it is not data."""
     with path.open("rb", buffering=0) as file:
         start = file.read(8)
     for signature, cause in _NOT_DATA.items():

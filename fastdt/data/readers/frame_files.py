@@ -47,10 +47,12 @@ def read_csv(path: Path, options: ReadOptions) -> Sheet:
     decimal_comma = _has_decimal_commas("\n".join(lines[header + 1 :]), delimiter)
     skipped: list[Any] = []
 
-    def read(is_quick: bool, **parsing: Any) -> Any:
+    def read(use_threads: bool, **parsing: Any) -> Any:
         return pyarrow.csv.read_csv(
             pa.input_stream(path, compression=None),
-            pyarrow.csv.ReadOptions(use_threads=is_quick, skip_rows=header + 1, column_names=names),
+            pyarrow.csv.ReadOptions(
+                use_threads=use_threads, skip_rows=header + 1, column_names=names
+            ),
             # Empty lines are dropped later, so that the other rows keep their numbers.
             pyarrow.csv.ParseOptions(delimiter=delimiter, ignore_empty_lines=False, **parsing),
             pyarrow.csv.ConvertOptions(
@@ -58,17 +60,19 @@ def read_csv(path: Path, options: ReadOptions) -> Sheet:
             ),
         )
 
-    def judge(row: Any) -> str:
+    def on_invalid_row(row: Any) -> str:
         skipped.append(row)
-        return "skip" if _is_remark(row.text) else "error"
+        return "skip" if _is_comment_or_blank(row.text) else "error"
 
     try:
-        table = read(is_quick=True)
+        table = read(use_threads=True)
     except pa.ArrowInvalid:  # Only a single thread knows the number of the row at fault.
         try:
-            table = read(is_quick=False, newlines_in_values=True, invalid_row_handler=judge)
+            table = read(
+                use_threads=False, newlines_in_values=True, invalid_row_handler=on_invalid_row
+            )
         except pa.ArrowInvalid as error:
-            if not skipped or _is_remark((row := skipped[-1]).text):
+            if not skipped or _is_comment_or_blank((row := skipped[-1]).text):
                 raise ValueError(f"its rows cannot be read: {error}") from None
             raise ValueError(
                 f"row {row.number} has {row.actual_columns} cells, but the header has "
@@ -80,7 +84,7 @@ def read_csv(path: Path, options: ReadOptions) -> Sheet:
     return Sheet.of(table, numbers, decimal_comma)
 
 
-def _is_remark(line: str) -> bool:
+def _is_comment_or_blank(line: str) -> bool:
     return line.strip()[:1] in ("", "#")
 
 
@@ -91,8 +95,10 @@ def _find_header(lines: list[str], options: ReadOptions) -> tuple[int, str, list
         delimiter, names = _split(re.sub(r"^# ?", "", line))  # np.savetxt begins it with "# "
         if len(names) > 1 and names_actions(names, options):
             # A sentence may mention the actions too, but it does not line up with the rows.
-            may_be_prose = _is_remark(line) or delimiter == " "
-            below = next((each for each in lines[index + 1 :] if not _is_remark(each)), "")
+            may_be_prose = _is_comment_or_blank(line) or delimiter == " "
+            below = next(
+                (each for each in lines[index + 1 :] if not _is_comment_or_blank(each)), ""
+            )
             if not may_be_prose or len(_cells(below, delimiter)) == len(names):
                 return index, delimiter, names
         if line.strip():

@@ -63,6 +63,8 @@ def without_final_rows(
 
 
 class _Clock(NamedTuple):
+    """A step, time or index column, which shows the order of the rows."""
+
     name: str
     values: Array  # [rows]
 

@@ -1,4 +1,7 @@
-"""Recognises CSV and Parquet tables, and data frames, which frame_episodes.py reads."""
+"""Recognises CSV and Parquet tables, and data frames, which frame_episodes.py reads.
+
+In the names of these modules, "frame" means a data frame, not an image.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

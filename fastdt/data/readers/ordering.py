@@ -1,8 +1,8 @@
 """Restores the order of a flat table's rows, when several environments wrote in turns.
 
 A jump is a row whose `next_observations` is not the next row's observation. A run is a series of
-rows up to a jump or an end flag. Without ids, runs are joined like dominoes: one run's last
-`next_observations` is its successor's first observation.
+rows up to a jump or an end flag. Without ids, a run's successor is the run whose first
+observation is its last `next_observations`.
 """
 
 from collections import defaultdict

@@ -56,7 +56,7 @@ def check_no_rewards(
 def _possible_rewards(
     table: Mapping[str, Any], key: str, steps: int, known: Container[str]
 ) -> str | None:
-    """The array by its name or for having one number a step, or by name one of a group's."""
+    """The name of this array, or of one in this group, if it could hold the rewards."""
     if suggests_rewards(name := str(key)):
         return name
     if suggests_flag(name) or _OTHER_WORDS.search(words_of(name)):

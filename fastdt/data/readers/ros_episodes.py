@@ -25,7 +25,7 @@ from fastdt.data.readers.tables import Dataset, ReadOptions
 from fastdt.spec import Space
 
 _STATE = "state"  # the key of the numbers, if there are images too
-_CAUSES = {  # for rosbags' own words
+_CAUSES = {  # clearer texts for rosbags' error messages
     "Profile is not ros2.": "it is MCAP, but its messages are not those of ROS 2",
     "File end magic is invalid.": "it is cut short, as after a crash. Try `mcap recover`",
 }

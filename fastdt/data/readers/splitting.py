@@ -42,7 +42,7 @@ class Split(NamedTuple):
 
 
 def split_table(table: FlatTable, options: ReadOptions, trust_flags: bool = True) -> Split:
-    """With `trust_flags`, plain flags are taken as they are, which saves a pass over the file."""
+    """With `trust_flags`, flags that leave no doubt decide, which saves a pass over the file."""
     numbers = {role: table.flag_column(role) for role in FLAG_ROLES if role in table.names}
     flags = with_dones({role: values == np.True_ for role, values in numbers.items()})
     ids, flagged = table.ids(), flagged_rows(flags, (*END_FLAGS, "episode_ends"), table.steps)

@@ -28,7 +28,7 @@ def ends_at_flags(evidence: Evidence, certain: Array) -> Array:
     if not repeated.any() and not keeps_schedule:
         return certain | flagged
 
-    # Ask the observations whether a reset follows the first flag of each streak.
+    # Check in the observations whether a reset follows the first flag of each streak.
     begins_streak = doubtful & ~np.roll(doubtful, 1)  # the last row is never doubtful
     ends_streak = doubtful & ~repeated
     firsts = np.flatnonzero(begins_streak & repeated if repeated.any() else begins_streak)
@@ -38,7 +38,7 @@ def ends_at_flags(evidence: Evidence, certain: Array) -> Array:
     if verdict != "reset" and _jumps_only_after_streaks(evidence, flagged, repeated):
         return certain
 
-    # Ask the counts too. Each repeated flag would make an episode of one step, and many of those
+    # Check the counts too. Each repeated flag would make an episode of one step, and many of those
     # among long episodes are unlikely. The share leaves out flags that only mark a certain end.
     n_repeats, lengths = repeated.sum(), episode_lengths(certain | flagged)
     repeat_share = n_repeats / (doubtful.sum() + (certain & np.roll(repeated, 1)).sum())

@@ -19,7 +19,7 @@ def recognises(path: Path) -> bool:
 
 def holds_actions(path: Path) -> bool:
     """Tells a dataset from a checkpoint, without PyTorch and without reading any tensor."""
-    with suppress(Exception):  # whoever reads it in earnest will report the damage
+    with suppress(Exception):  # the loader reports any damage later
         if name := _pickle_name(path):
             with zipfile.ZipFile(path) as archive, archive.open(name) as file:
                 return _has_actions(pickles.load(file, None, id, as_attributes=True))

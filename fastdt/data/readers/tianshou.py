@@ -15,6 +15,7 @@ from fastdt.data.readers.columns import FlatTable
 from fastdt.data.readers.evidence import episode_ends
 from fastdt.data.readers.flags import is_terminated
 from fastdt.data.readers.flat import open_table, read_split
+from fastdt.data.readers.names import END_FLAGS
 from fastdt.data.readers.ordering import check_few_jumps, find_jumps
 from fastdt.data.readers.rows import reordered_parts
 from fastdt.data.readers.splitting import Split
@@ -35,7 +36,7 @@ def read(buffer: Mapping[str, Any], options: ReadOptions) -> Dataset:
     if not arrays:
         raise ValueError("it holds no steps")
     depth = int(buffer.get("stack_num", 1)) if buffer.get("_save_only_last_obs") else 1
-    if depth > 1:  # its single frames are no stacks
+    if depth > 1:  # `obs_next` then holds single frames, not stacks
         arrays.pop("obs_next", None)
     options = options._replace(rename={"obs_next": "next_observations", **options.rename})
     table = open_table(arrays, options)
@@ -78,7 +79,7 @@ def _rings(buffer: Mapping[str, Any], capacity: int) -> Iterator[Array]:
 
 
 def _flags(table: FlatTable) -> dict[str, Array]:
-    roles = table.names.keys() & {"terminals", "timeouts", "dones"}
+    roles = table.names.keys() & END_FLAGS
     flags = {role: as_flags(table.names[role], table.flag_column(role)) for role in roles}
     if not flags:
         raise ValueError("it has no `done`, so nothing marks where its episodes end")
