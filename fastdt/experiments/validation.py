@@ -22,7 +22,7 @@ from fastdt.interop import load_checkpoint
 from fastdt.policy import Policy
 from fastdt.training.parts import data_range
 from fastdt.training.parts.config import reading_options
-from fastdt.training.parts.matching import check_data_fits
+from fastdt.training.parts.matching import check_data_fits, checked_buffer
 from fastdt.training.run.record import DataRecord, RunRecord, episode_hashes, read_record
 
 _PLOTTED_STEPS, _PLOTTED_CHANNELS = 500, 32
@@ -144,23 +144,19 @@ def validate(
 def _read(
     dataset: Source | TrajectoryBuffer, given: dict[str, Any], record: RunRecord | None
 ) -> TrajectoryBuffer:
-    if not isinstance(dataset, TrajectoryBuffer):
-        stored, used = reading_options(record.settings) if record else {}, record and record.data
-        if given.get("rewards") or given.get("success"):  # Either replaces the other.
-            stored = {name: x for name, x in stored.items() if name not in ("rewards", "success")}
-        elif used and used.has_reward_function and "rewards" not in given:
-            raise ValueError(
-                "the run's rewards came from a function: pass it again (rewards= in Python), "
-                "or name a column (--rewards)"
-            )
-        stored["env_time_limit"] = used and used.env_time_limit
-        options = {name: x for name, x in (stored | given).items() if x is not None}
-        return TrajectoryBuffer.load(dataset, **options)
-    if given:
-        raise ValueError(f"{min(given)} is for files, not buffers")
-    if not dataset.n_episodes:
-        raise ValueError("the buffer holds no finished episode")
-    return dataset
+    if isinstance(dataset, TrajectoryBuffer):
+        return checked_buffer(dataset, given)
+    stored, used = reading_options(record.settings) if record else {}, record and record.data
+    if given.get("rewards") or given.get("success"):  # Either replaces the other.
+        stored = {name: x for name, x in stored.items() if name not in ("rewards", "success")}
+    elif used and used.has_reward_function and "rewards" not in given:
+        raise ValueError(
+            "the run's rewards came from a function: pass it again (rewards= in Python), "
+            "or name a column (--rewards)"
+        )
+    stored["env_time_limit"] = used and used.env_time_limit
+    options = {name: x for name, x in (stored | given).items() if x is not None}
+    return TrajectoryBuffer.load(dataset, **options)
 
 
 def _episodes_to_score(

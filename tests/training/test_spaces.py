@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 
 import gymnasium
 import numpy as np
@@ -269,7 +270,7 @@ def test_a_run_that_hashed_images_and_choices_as_floats_resumes(tmp_path, monkey
     pixels = np.random.default_rng(0).integers(256, size=(24, 6, 6, 3), dtype=np.uint8)
     data, fingerprint = arrays({"camera": pixels}, pixels[:, 0, 0] % 3), learner.fingerprint
     with monkeypatch.context() as patch:
-        patch.setattr(learner, "fingerprint", lambda data: fingerprint(data, as_floats=True))
+        patch.setattr(learner, "fingerprint", partial(fingerprint, as_floats=True))
         train(data, tmp_path, **QUICK)
     assert train(data, tmp_path, resume=True, steps=3).steps == 3
 

@@ -59,7 +59,7 @@ def prepare(setup: Setup[FinetuneConfig], dataset: offline.Dataset, start: Check
     config = setup.config = environment.with_policy_options(setup.config, start)
     with open_envs(config, 1, np.random.default_rng(0)) as envs:
         environment.check_fits(start, envs, f"the checkpoint does not fit {config.env_name}")
-        data = offline.read(dataset, config)
+        data = offline.read(dataset, config, environment.time_limit(config))
         offline.require_rewards(data, "fine-tuning", "collect episodes (fastdt collect)")
         start = setup.resumed(data) or start
         if config.target_return is None:

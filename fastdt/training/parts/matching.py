@@ -1,6 +1,6 @@
 """Which spaces a run takes from its dataset and its environment, and whether the data fit them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -48,6 +48,15 @@ def action_space(data: TrajectoryBuffer, envs: "Envs | None") -> Space:
     is_continuous = hasattr(allowed, "low") and not held.all_choices  # even in a Box of integers
     offered = Space("", allowed.shape) if is_continuous else action_space_of(allowed)
     return _preferred(held, offered, is_stated) if _can_stand_for(held, offered) else held
+
+
+def checked_buffer(buffer: TrajectoryBuffer, reading_options: Collection[str]) -> TrajectoryBuffer:
+    """A buffer that was given in place of a dataset's file, which those options would be for."""
+    if reading_options:
+        raise ValueError(f"{min(reading_options)} is for files, not buffers")
+    if buffer.n_episodes == 0:
+        raise ValueError("the buffer holds no finished episode")
+    return buffer
 
 
 def check_data_fits(data: TrajectoryBuffer, policy: Checkpoint) -> None:

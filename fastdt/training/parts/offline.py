@@ -9,13 +9,14 @@ import numpy as np
 
 from fastdt.checkpoint import Checkpoint
 from fastdt.data import TrajectoryBuffer
+from fastdt.data.arrays import Array
 from fastdt.data.loading import Source
 from fastdt.spec import ActingSpec, ModelSpec
 from fastdt.training.parts import data_range, environment, goals, matching, specs
 from fastdt.training.parts.config import DatasetConfig, reading_options
 from fastdt.training.parts.held_out import Split, choose_held_out
 from fastdt.training.run.learner import Setup
-from fastdt.training.run.record import DataRecord, episode_hashes
+from fastdt.training.run.record import DataRecord, EpisodeHasher, episode_hashes
 
 
 class Dataset(NamedTuple):
@@ -40,12 +41,13 @@ def begin(
     rewards, `without_rewards` says how to train one that does not.
     """
     config, is_new = environment.with_policy_options(setup.config, start), start is None
-    data = read(dataset, config)
+    data = read(dataset, config, time_limit := environment.time_limit(config))
     if without_rewards:
         require_rewards(data, "this model", without_rewards)
     if config.best_fraction < 1:
         require_rewards(data, "best_fraction", "leave it out")
-    setup.resumed(data)
+    record, hasher = setup.saved and setup.saved.data_record, EpisodeHasher(data)
+    setup.resumed(data, None if record else hasher.add)
     if config.hindsight:
         setup.cleanup.enter_context(undiscounted(data, delayed_rewards=False))
         goals.check_rule_fits(data, config)
@@ -68,39 +70,39 @@ def begin(
             environment.check_fits(start, envs, f"the dataset does not fit {config.env_name}")
         specs.check_actions_fit(data, start, envs, config)
     kept = data.best(config.best_fraction) if config.best_fraction < 1 else data
-    record = setup.saved and setup.saved.data_record
-    setup.data_record = record or _new_record(data, kept, dataset, config, is_new)
-    data, split = kept, Split.of(setup.data_record.held_out, kept.n_episodes)
+    if not record:
+        hashes = hasher.hashes()
+        kept_hashes = hashes if kept is data else episode_hashes(kept)
+        record = _new_record(hashes, kept_hashes, dataset, config, is_new, time_limit)
+    setup.data_record = record
+    data, split = kept, Split.of(record.held_out, kept.n_episodes)
     return data_range.storing(start, data_range.surveyed(start, data, config)), data, split
 
 
 def _new_record(
-    data: TrajectoryBuffer, kept: TrajectoryBuffer, dataset: Dataset, config: Any, is_new: bool
+    hashes: Array, kept: Array, dataset: Dataset, config: Any, is_new: bool, time_limit: int | None
 ) -> DataRecord:
-    hashes, earlier = episode_hashes(kept), dataset.earlier
+    """From the hashes of all episodes, and of those that `best_fraction` has `kept`."""
+    earlier = dataset.earlier
     seen_before = earlier.seen if earlier else hashes[:0]
-    held_out = choose_held_out(hashes, seen_before, config)
+    held_out = choose_held_out(kept, seen_before, config)
     return DataRecord(
-        np.union1d(seen_before, np.delete(hashes, held_out)),
-        hashes[:0] if kept is data else np.setdiff1d(episode_hashes(data), hashes),
+        np.union1d(seen_before, np.delete(kept, held_out)),
+        np.setdiff1d(hashes, kept),
         held_out,
         is_complete=earlier.is_complete if earlier else is_new,
         has_reward_function=dataset.reward_function is not None,
-        env_time_limit=environment.time_limit(config),
+        env_time_limit=time_limit,
     )
 
 
-def read(dataset: Dataset, config: DatasetConfig) -> TrajectoryBuffer:
+def read(dataset: Dataset, config: DatasetConfig, time_limit: int | None) -> TrajectoryBuffer:
     own: dict[str, Any] = {"data_steps": config.data_steps, "rewards": dataset.reward_function}
     given = reading_options(vars(config)) | {name: x for name, x in own.items() if x is not None}
-    if not isinstance(source := dataset.source, TrajectoryBuffer):
-        steps, limit = given.pop("data_steps", None), environment.time_limit(config)
-        return TrajectoryBuffer.load(source, max_steps=steps, env_time_limit=limit, **given)
-    if given:
-        raise ValueError(f"{min(given)} is for files, not buffers")
-    if source.n_episodes == 0:
-        raise ValueError("the buffer holds no finished episode")
-    return source
+    if isinstance(source := dataset.source, TrajectoryBuffer):
+        return matching.checked_buffer(source, given)
+    steps = given.pop("data_steps", None)
+    return TrajectoryBuffer.load(source, max_steps=steps, env_time_limit=time_limit, **given)
 
 
 def require_rewards(data: TrajectoryBuffer, needed_by: str, otherwise: str) -> None:

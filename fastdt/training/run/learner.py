@@ -1,7 +1,7 @@
 """What a run gives a method, and what it needs from it."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -13,6 +13,7 @@ from torch import Tensor
 from fastdt._util.plain_data import PlainData
 from fastdt.checkpoint import Checkpoint
 from fastdt.data import TrajectoryBuffer
+from fastdt.data.episodes import Episode
 from fastdt.training.parts.config import RunConfig
 from fastdt.training.run.processes import Processes
 from fastdt.training.run.record import DataRecord
@@ -91,10 +92,17 @@ class Setup[Config: RunConfig]:
     data_fingerprint: str  # Without a dataset, it is the method's name.
     data_record: DataRecord | None = None
 
-    def resumed(self, dataset: TrajectoryBuffer | None = None) -> Checkpoint | None:
-        """The policy to go on from, if the run resumes. Another dataset than its own is refused."""
+    def resumed(
+        self,
+        dataset: TrajectoryBuffer | None = None,
+        visit: Callable[[Episode], None] | None = None,
+    ) -> Checkpoint | None:
+        """The policy to go on from, if the run resumes. Another dataset than its own is refused.
+
+        That check reads every episode, and gives each to `visit`, which saves the caller a pass.
+        """
         if dataset is not None:
-            self.data_fingerprint = fingerprint(dataset)
+            self.data_fingerprint = fingerprint(dataset, visit)
         if self.saved is None:
             return None
         expected = self.data_fingerprint
@@ -119,14 +127,18 @@ def add_prefix[T](named: Mapping[str, T], prefix: str) -> dict[str, T]:
     return {prefix + name: x for name, x in named.items()}
 
 
-def fingerprint(data: TrajectoryBuffer, as_floats: bool = False) -> str:
+def fingerprint(
+    data: TrajectoryBuffer, visit: Callable[[Episode], None] | None = None, as_floats: bool = False
+) -> str:
     """A hash of every step.
 
     Older runs hashed a dict's images and an action of several integers `as_floats`.
     """
     digest = hashlib.sha256(data.episodes.lengths.tobytes() + data.episodes.terminated.tobytes())
     for index in range(data.n_episodes):
-        observations, actions, rewards, _ = data.episode(index)
+        observations, actions, rewards, _ = episode = data.episode(index)
+        if visit:
+            visit(episode)
         parts = list(observations.values()) if isinstance(observations, dict) else [observations]
         if isinstance(observations, np.ndarray) and (stack := data.layout.frame_stack) > 1:
             stacks = observations.reshape(len(observations), stack, -1)

@@ -15,6 +15,7 @@ from fastdt._util.plain_data import PlainData, convert
 from fastdt.checkpoint import FILE_NAME
 from fastdt.data import TrajectoryBuffer
 from fastdt.data.arrays import Array, as_parts
+from fastdt.data.episodes import Episode
 from fastdt.training.parts.steps import side_by_side
 
 STATE, BEST, LATEST = "state.safetensors", "best.safetensors", "latest.safetensors"
@@ -72,20 +73,33 @@ def read_record(source: object) -> RunRecord | None:
         raise ValueError(f"{file} is truncated or damaged ({error})") from None
 
 
-def episode_hashes(data: TrajectoryBuffer) -> Array:
+class EpisodeHasher:
     """A number for each episode that finds it in another file, in any order of named columns."""
-    images = {space.name for space in data.layout.observation_spaces if space.kind == "image"}
-    observed, acted = (
-        np.argsort(names) if names else slice(None)
-        for names in (data.observation_names, data.action_names if data.layout.action_shape else ())
-    )
-    digests = bytearray()
-    for observations, actions, *_ in map(data.episode, range(data.n_episodes)):
-        parts, n_steps = as_parts("observations", observations), len(actions)
+
+    def __init__(self, data: TrajectoryBuffer) -> None:
+        layout = data.layout
+        self._images = {space.name for space in layout.observation_spaces if space.kind == "image"}
+        self._observed, self._acted = (
+            np.argsort(names) if names else slice(None)
+            for names in (data.observation_names, data.action_names if layout.action_shape else ())
+        )
+        self._digests = bytearray()
+
+    def add(self, episode: Episode) -> None:
+        parts, n_steps = as_parts("observations", episode.observations), len(episode.actions)
         # The first and last images are enough to tell apart episodes with the same actions.
-        arrays = [x[[0, n_steps - 1]] for name, x in parts.items() if name in images]
-        if others := [x[:n_steps] for name, x in parts.items() if name not in images]:
-            arrays.append(side_by_side(others)[:, observed])
-        arrays.append(side_by_side([actions])[:, acted])
-        digests += hashlib.sha256(b"".join(array.tobytes() for array in arrays)).digest()[:8]
-    return np.frombuffer(digests, np.int64)
+        arrays = [x[[0, n_steps - 1]] for name, x in parts.items() if name in self._images]
+        if others := [x[:n_steps] for name, x in parts.items() if name not in self._images]:
+            arrays.append(side_by_side(others)[:, self._observed])
+        arrays.append(side_by_side([episode.actions])[:, self._acted])
+        self._digests += hashlib.sha256(b"".join(array.tobytes() for array in arrays)).digest()[:8]
+
+    def hashes(self) -> Array:
+        return np.frombuffer(self._digests, np.int64).copy()
+
+
+def episode_hashes(data: TrajectoryBuffer) -> Array:
+    hasher = EpisodeHasher(data)
+    for index in range(data.n_episodes):
+        hasher.add(data.episode(index))
+    return hasher.hashes()
