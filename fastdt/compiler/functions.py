@@ -30,6 +30,6 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def apply(function: Function, *operands: Any) -> Any:
-    """In floating point, whatever the function. The others have NumPy's own names."""
+    """The result is floating point. A function that is not in `_FUNCTIONS` has NumPy's name."""
     with np.errstate(all="ignore"):
         return 1.0 * (_FUNCTIONS.get(function) or getattr(np, function))(*operands)

@@ -299,7 +299,7 @@ def chunks(source: Node, count: int) -> list[Node]:
 def walk(*last: Node) -> list[Node]:
     """These nodes and all that they depend on, each after its inputs."""
     done: dict[Node, None] = {}
-    stack = list(reversed(last))  # and no recursion, since a deep model would pass its limit
+    stack = list(reversed(last))  # a deep model would pass Python's recursion limit
     while stack:
         if pending := [node for node in stack[-1].inputs if node not in done]:
             stack += reversed(pending)

@@ -57,7 +57,8 @@ class Program:
     sliding: bool
     n_action_tokens: int = 1  # this many of `tokens` come first, and embed the previous action
     # Whether the padding always has `window_steps` - `context` steps, however full the window is.
-    # That makes room for a prompt, whose values the ops look up by slot.
+    # That makes room for a prompt, whose values the ops look up by slot. This is not the prefix
+    # that a runtime rebuilds between steps.
     prefix: bool = False
 
     @property

@@ -14,6 +14,7 @@ def summarize_program(checkpoint: Checkpoint) -> dict[str, Any]:
         program = compile_tokens(spec, weights).blocks
     else:
         program = compile_policy(spec, weights)
+    costs = stage_costs(program)
     stages = {
         name: {
             "bytes": cost.n_bytes,
@@ -21,9 +22,9 @@ def summarize_program(checkpoint: Checkpoint) -> dict[str, Any]:
             "multiply_adds": cost.multiply_adds,
             "ops": [str(op) for op in program.stages[name].ops],
         }
-        for name, cost in stage_costs(program).items()
+        for name, cost in costs.items()
     }
     n_parameters = sum(x.size for x in weights.values())
     if isinstance(spec, CompiledSpec):  # its weights lie within the program's bytes
-        n_parameters = sum(cost.n_bytes for cost in stage_costs(program).values()) // 4
+        n_parameters = sum(cost.n_bytes for cost in costs.values()) // 4
     return {"parameters": n_parameters, "stages": stages}

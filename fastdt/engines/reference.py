@@ -77,10 +77,8 @@ class MemoryEngine:
     kernels = "pytorch"
 
     def __init__(self, checkpoint: Checkpoint, options: EngineOptions) -> None:
-        self._model, spec = (
-            DecisionTransformer.from_checkpoint(checkpoint),
-            checkpoint.spec(ModelSpec),
-        )
+        self._model = DecisionTransformer.from_checkpoint(checkpoint)
+        spec = checkpoint.spec(ModelSpec)
         shapes = (spec.n_layers, (spec.context - 1) * spec.tokens_per_step), (2,)
         check_fits_in_memory(
             "the reference's memory", 8 * options.num_envs * math.prod(shapes[0]) * spec.width

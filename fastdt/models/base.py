@@ -36,8 +36,8 @@ class BaseTransformer[Spec: PolicySpec](nn.Module, ABC):
     def weights(self) -> Weights:
         """A copy of the parameters, for a `Checkpoint`.
 
-        A checkpoint holds no code, so this refuses a module that computes something else than
-        fastdt's own model does with these weights, as a subclass or a hook can make it.
+        A checkpoint holds no code, so this refuses a module that gives other outputs than fastdt's
+        own model with these weights. A subclass or a hook can cause that.
         """
         weights, shapes = self.unchecked_weights(), self.spec.weight_shapes()
         # A checkpoint itself refuses weights that do not fit.

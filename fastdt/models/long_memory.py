@@ -60,9 +60,8 @@ def log_span_mask(spec: ModelSpec, spans: Tensor, distances: Tensor) -> Tensor:
     """
     assert spec.span_ramp is not None
     steps = distances.abs() / spec.tokens_per_step
-    mask = ((spans.clamp(0, 1)[:, None, None] * spec.context - steps) / spec.span_ramp + 1).clamp(
-        max=1
-    )
+    span_steps = spans.clamp(0, 1)[:, None, None] * spec.context
+    mask = ((span_steps - steps) / spec.span_ramp + 1).clamp(max=1)
     return mask.where(mask > 0, 1).log().where(mask > 0, -math.inf)
 
 

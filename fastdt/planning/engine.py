@@ -130,7 +130,7 @@ class PlanningEngine:
                 [self._generator(env) for env, _ in group],
                 deadline,
             )
-        # Only now, so that a step that was interrupted can be given again.
+        # Plans are stored last, so that a step that was interrupted can be given again.
         self._plans |= {env: (at, path) for (env, at), path in zip(due, paths, strict=True)}
         planned = np.array([self._planned(*row) for row in rows])
         actions = self._bins.decode(planned[:, self._action], self._action)
@@ -139,7 +139,7 @@ class PlanningEngine:
         return actions
 
     def prepare(self) -> None:
-        """A plan depends on the observation almost from its first token."""
+        """Nearly all of a plan depends on the next observation, so nothing can be prepared."""
 
     def plan(self, env: int) -> Plan:
         if env not in self._plans:

@@ -12,6 +12,7 @@ from fastdt.bins import EMPTY_LOGIT, Bins, Floats, Tokens
 from fastdt.checkpoint import Checkpoint
 from fastdt.engines.tokens import GreedyTokenEngine, Prefix, TokenEngine
 from fastdt.spec import SearchSpec, TrajectorySpec
+from fastdt.spec.spaces import with_columns
 
 GOAL_KEY = "desired_goal"
 _BELOW_ONE = 1 - 1e-6  # so that rounding never adds a sample
@@ -38,11 +39,9 @@ class _Level(NamedTuple):
 
 def goal_dimensions(checkpoint: Checkpoint) -> range:
     """The part of the state that is given for a whole episode, and so never predicted."""
-    offset = 0
-    for key in checkpoint.acting.observation_keys:
+    for key, columns in with_columns(checkpoint.acting.observation_keys):
         if key.name == GOAL_KEY:
-            return range(offset, offset + key.size)
-        offset += key.size
+            return range(columns.start, columns.stop)
     return range(0)
 
 
@@ -111,7 +110,7 @@ class BeamSearch:
         dimension: int,
         generators: Sequence[np.random.Generator],
     ) -> _Level:
-        """Draws actions, keeps the beams with the best rewards plus value, and is else greedy."""
+        """Draws actions, and ranks beams by rewards plus value. Other tokens are the likeliest."""
         spec, n_states = self._spec, self._model.state_size
         reward = self._model.tokens_per_step - 2
         parents = np.arange(len(logits))
@@ -127,7 +126,7 @@ class BeamSearch:
         else:
             beams.scores = beams.earned + spec.discount ** (step + 1) * expected
             parents = beams.best(beams.scores, spec.beam_width)
-            beams.become(parents)
+            beams.select(parents)
         return _Level(parents, logits.argmax(1)[parents], expected[parents])
 
     def _by_likelihood(self, beams: "_Beams", logits: Floats, dimension: int) -> _Level:
@@ -137,11 +136,11 @@ class BeamSearch:
         if dimension > reward:
             parents, tokens = np.arange(len(logits)), logits.argmax(1)
         else:
-            peaks = logits.max(1) - np.log(probabilities.max(1))  # the log of the partition sum
-            totals = logits + (beams.scores - peaks)[:, None]
+            log_sums = logits.max(1) - np.log(probabilities.max(1))  # each row's logsumexp
+            totals = logits + (beams.scores - log_sums)[:, None]
             best = beams.best(totals, self._spec.beam_width)
             parents, tokens = np.divmod(best[logits.flat[best] > EMPTY_LOGIT / 2], logits.shape[1])
-            beams.become(parents)
+            beams.select(parents)
             beams.scores = totals[parents, tokens]
         if dimension < reward:
             return _Level(parents, tokens, None)
@@ -209,7 +208,7 @@ class _Beams:
         self.scores, self.earned = np.zeros(n_envs), np.zeros(n_envs)
         self._draws = np.ones(n_envs, np.int64)  # how many of this step's samples it stands for
 
-    def become(self, parents: Indices) -> None:
+    def select(self, parents: Indices) -> None:
         self.envs = self.envs[parents]
         self.scores, self.earned = self.scores[parents], self.earned[parents]
 
@@ -245,7 +244,7 @@ class _Beams:
         taken = (below * self._draws[:, None] + offsets[:, None] * _BELOW_ONE).astype(np.int64)
         taken[:, 1:] -= taken[:, :-1].copy()
         parents, tokens = np.nonzero(taken)
-        self.become(parents)
+        self.select(parents)
         self._draws = taken[parents, tokens]
         return parents, tokens
 

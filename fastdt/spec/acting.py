@@ -63,7 +63,7 @@ class ActingSpec(PlainData):
     return_low: float | None = None
     return_high: float | None = None
     whole_returns: bool = False  # the token is rounded toward zero
-    delayed_rewards: bool = False  # the return-to-go holds still, whatever the rewards
+    delayed_rewards: bool = False  # the return-to-go stays at the target, whatever the rewards
     reward_scale: float = field(default=1.0, kw_only=True)  # the unit of a reward head's prediction
 
     # action = clip(action_offset + action_scale * model's action, action_low, action_high)

@@ -197,7 +197,7 @@ class ModelSpec(TransformerSpec):
     embed_activation: Activation = "identity"
     n_timesteps: int = 1000  # 0: no table. Later steps use the last row.
     shared_timestep: bool = False  # the whole window takes the newest step's row
-    slots: Literal["none", "from_start", "from_end"] = "none"  # the end a short window touches
+    slots: Literal["none", "from_start", "from_end"] = "none"  # where positions count from
     slots_after_norm: bool = False
     embed_norm: bool = True
 

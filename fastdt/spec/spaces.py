@@ -101,12 +101,8 @@ class Space(PlainData):
     def one_hot(self, values: Any) -> NDArray[np.float64]:
         """One discrete action, as a model reads it: [n choices]."""
         indices = np.ravel(values) - self.all_starts
-        return (
-            np.concatenate(
-                [np.arange(n) == i for n, i in zip(self.all_choices, indices, strict=True)]
-            )
-            * 1.0
-        )
+        parts = [np.arange(n) == i for n, i in zip(self.all_choices, indices, strict=True)]
+        return np.concatenate(parts, dtype=np.float64)
 
     def best(self, logits: NDArray[Any]) -> NDArray[np.int64]:
         """[..., n choices] -> the likeliest values [..., size]."""
@@ -133,9 +129,8 @@ class Space(PlainData):
             )
             offset = f", start={start}" * any(self.start)
             return f"{'Multi' * bool(self.shape)}Discrete({choices}{offset})"
-        return {"box": "Box", "image": "Image", "binary": "MultiBinary"}[self.kind] + (
-            f"({', '.join(map(str, self.shape))})"
-        )
+        kind = {"box": "Box", "image": "Image", "binary": "MultiBinary"}[self.kind]
+        return f"{kind}({', '.join(map(str, self.shape))})"
 
 
 def _leaves(nested: Any) -> Iterator[Any]:

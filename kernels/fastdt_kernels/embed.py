@@ -42,8 +42,6 @@ class Table(NamedTuple):
 
 
 class LayerNorm(NamedTuple):
-    """A layer normalisation."""
-
     eps: float
     gain: Tensor | None
     bias: Tensor | None

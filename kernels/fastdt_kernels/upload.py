@@ -1,4 +1,4 @@
-"""A copy from pinned host memory as a kernel, which the next one follows sooner than a transfer."""
+"""Copies from pinned host memory. The next kernel starts sooner after this than after a memcpy."""
 
 import torch
 import triton

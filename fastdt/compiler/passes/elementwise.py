@@ -74,7 +74,7 @@ def as_elementwise(node: Activate | ScaleShift | Elementwise) -> Elementwise:
 
 
 def fuse_elementwise(graph: Graph) -> Graph:
-    """Such functions in a row become one op. It must follow `fold_scales`."""
+    """Consecutive elementwise functions become one op. It must follow `fold_scales`."""
 
     def rule(node: Node, users: Users) -> Node | None:
         if not isinstance(node, Activate | ScaleShift | Elementwise):

@@ -100,11 +100,8 @@ class Layout:
     def _choose_home(self, index: int, node: Node) -> None:
         """A node overwrites its input if it can work in place, and is that input's last reader."""
         home = _Block(-(-node.width // _ALIGNMENT) * _ALIGNMENT, index, index), 0
-        if (
-            source := node.source
-            if isinstance(node, g.Norm | g.Elementwise)
-            else updated_input(node)
-        ):
+        source = node.source if isinstance(node, g.Norm | g.Elementwise) else updated_input(node)
+        if source:
             owner, columns = self._parts[source]
             readers = [i for i, read in self._reads[owner] if i >= index and read.overlaps(columns)]
             if readers == [index]:

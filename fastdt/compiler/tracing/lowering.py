@@ -1,6 +1,6 @@
 """Builds a graph from a trace, by going back from the values that are wanted.
 
-The one question here is: which node gives these IDs [rows, width], with a row for each token?
+`node_for` finds the node that gives a table of IDs [rows, width], with a row for each token.
 Where a column is the same function in every row, the node is that function of the nodes for its
 inputs. Where rows differ, each subclass has its own answer.
 """
@@ -48,7 +48,7 @@ class Piece(NamedTuple):
 
 
 def distinct_rows(table: Ints) -> tuple[Ints, Ints]:
-    """The first row of each kind, in order, and each row's kind.  Sorting by a hash is quickest."""
+    """The first row of each kind, in order, and each row's kind. Sorting by a hash is quickest."""
     multipliers = np.random.default_rng(0).integers(2**62, size=table.shape[1]) * 2 + 1
     _, firsts, kinds = np.unique(table @ multipliers, return_index=True, return_inverse=True)
     if (table[firsts[kinds]] != table).any():  # two different rows have one hash
@@ -182,10 +182,8 @@ class Lowering(ABC):
         signature = np.where(
             numbered, source * (4 * len(ids)) + rows - own_rows, 2 * len(ids) + (ids == DONT_CARE)
         )
-        (same_signature, _), (same_column, columns) = (
-            common_value(signature, numbered),
-            common_value(column, numbered),
-        )
+        same_signature, _ = common_value(signature, numbered)
+        same_column, columns = common_value(column, numbered)
         is_uniform = same_signature & same_column
 
         pieces = list[tuple[Ints, Piece]]()
@@ -321,9 +319,8 @@ class Lowering(ABC):
         if name != "add" or other.width < source.width:
             return self.make(g.Elementwise, source, [(name, 0)], (other,))
         # `fuse_epilogues` fuses a sum only into its second operand, so a product goes there.
-        swap = isinstance(source, g.Linear | g.Attention) and not isinstance(
-            other, g.Linear | g.Attention
-        )
+        products = g.Linear, g.Attention
+        swap = isinstance(source, products) and not isinstance(other, products)
         return self.make(g.Add, other, source) if swap else self.make(g.Add, source, other)
 
 

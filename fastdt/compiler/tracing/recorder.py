@@ -32,7 +32,7 @@ from fastdt.compiler.tracing.trace import (
     constant_ids,
 )
 
-# Operators that only rearrange data, which `_MOVED` names. Their indices must be constants.
+# Operators that only rearrange the arguments named in `_MOVED`. Their indices must be constants.
 _MOVES = {
     *("cat", "stack", "clone", "repeat", "flip", "roll", "tril", "triu", "constant_pad_nd"),
     *("index", "index_select", "gather", "index_put", "index_fill", "index_copy", "scatter"),
@@ -194,10 +194,9 @@ class Recorder(Effects):
             return func(*args, **kwargs)
         if written := _written(func, args, kwargs):
             options = {key: value for key, value in kwargs.items() if key != "out"}
+            out_of_place = getattr(torch.ops.aten, name.removesuffix("_"))
             with self:
-                new = getattr(torch.ops.aten, name.removesuffix("_"))(*args, **options).to(
-                    written[0].dtype
-                )
+                new = out_of_place(*args, **options).to(written[0].dtype)
             result = func(*args, **kwargs)
             self._assign(written[0], self.ids(new))
             return result
@@ -353,11 +352,12 @@ def _attention(
     scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
         scores = scores.where(torch.ones_like(scores, dtype=torch.bool).tril(), -math.inf)
-    is_blind = None  # by query: whether it sees no key. Such a one sees the first, and gives zeros.
+    # A query that sees no key gives zeros. It is shown the first, so that its softmax is defined.
+    sees_no_key = None
     if attn_mask is not None:
         hidden = ~attn_mask if attn_mask.dtype == torch.bool else attn_mask == -math.inf
-        is_blind = hidden.all(-1, keepdim=True)
-        shown = is_blind & (torch.arange(scores.shape[-1], device=scores.device) == 0)
+        sees_no_key = hidden.all(-1, keepdim=True)
+        shown = sees_no_key & (torch.arange(scores.shape[-1], device=scores.device) == 0)
         attn_mask = attn_mask.expand_as(shown).masked_fill(shown, attn_mask.dtype == torch.bool)
         scores = (
             scores.where(attn_mask, -math.inf)
@@ -365,7 +365,7 @@ def _attention(
             else scores + attn_mask
         )
     mixed = functional.dropout(scores.softmax(-1), dropout_p) @ value
-    return mixed if is_blind is None else mixed.where(~is_blind, 0)
+    return mixed if sees_no_key is None else mixed.where(~sees_no_key, 0)
 
 
 def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:

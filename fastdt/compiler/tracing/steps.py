@@ -131,9 +131,8 @@ class _StepTokens(TokenLowering):
             return self.embed(ids)
         if ids.shape[1] > 1:
             return self._concat(tuple(self._arguments(column[:, None]) for column in ids.T))
-        if (timesteps[counted] == self._inputs.n_steps - 1).all() and len(
-            np.unique(self._steps[counted])
-        ) > 1:
+        all_newest = (timesteps[counted] == self._inputs.n_steps - 1).all()
+        if all_newest and len(np.unique(self._steps[counted])) > 1:
             return self.position("newest_timestep")
         offsets = np.where(counted, constant_ids(timesteps - self._steps), DONT_CARE)
         own = self.position("timestep")
@@ -161,10 +160,10 @@ def _embed(tokens: TokenLowering, inputs: _Inputs, ids: Ids, arrivals: Ints) -> 
         columns[columns < 0] = inputs.node.width + np.arange(len(nodes) - 1)
         return tokens.arrange(nodes, columns, np.zeros(len(columns), np.float32))
 
-    try:  # with a context of 1, the window may have no action token
-        return EmbeddingLowering(tokens, inputs.node, read).node_for(
-            ids if len(ids) else 0 * tokens.embedded[:1]
-        )
+    if not len(ids):  # with a context of 1, the window may have no action token
+        ids = 0 * tokens.embedded[:1]
+    try:
+        return EmbeddingLowering(tokens, inputs.node, read).node_for(ids)
     except RowsDifferError as error:
         raise UnsupportedError(
             "its steps are not all embedded alike", tokens.values.line_of(error.ids)

@@ -42,11 +42,8 @@ class Line(NamedTuple):
     @classmethod
     def running(cls) -> "Line":
         """The innermost line on the stack that is neither PyTorch's nor fastdt's."""
-        frame = sys._getframe()
-        while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in (
-            "torch",
-            "fastdt",
-        ):
+        frame, skipped = sys._getframe(), ("torch", "fastdt")
+        while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in skipped:
             frame = frame.f_back
         return cls(frame.f_code.co_filename, frame.f_lineno)
 
@@ -202,7 +199,8 @@ class Trace:
     def pointwise(self, name: ops.Function, *operands: Ids) -> Ids:
         """Folds constants. In a tensor that is only partly constant, it folds only results of zero.
 
-        So a convolution's padding stays zero, and a prompt passes other tokens' functions.
+        So a convolution's padding stays zero, and a prompt's constant tokens are computed by the
+        same functions as the other tokens.
         """
         inputs = np.stack(np.broadcast_arrays(*operands), -1)
         ids = self.apply(self.intern(Pointwise, name), inputs)[..., 0]
@@ -252,9 +250,8 @@ class Trace:
                 rows = labels[each.inputs.clip(0)].max(1, initial=-1)
                 if isinstance(each.function, Attention):
                     weights = each.function.weights
-                    keys = labels[
-                        np.concatenate([weights.keys, each.function.values], 2).clip(0)
-                    ].max(2)
+                    cached = np.concatenate([weights.keys, each.function.values], 2)
+                    keys = labels[cached.clip(0)].max(2)
                     seen = np.where(np.isfinite(weights.bias), keys[:, None], -1)
                     rows = np.maximum(rows, seen.max(2).ravel())
             labels[each.outputs].reshape(-1, each.width)[:] = np.reshape(rows, (-1, 1))

@@ -96,9 +96,8 @@ class CudaEngine:
                 network.step(steps[:, :size], given, outputs, steps_copy=last_steps)
             else:
                 self._last_steps.copy_(steps, non_blocking=True)
-                network.step(
-                    last_steps, given, results := given.new_empty(outputs.shape, device=gpu.device)
-                )
+                results = given.new_empty(outputs.shape, device=gpu.device)
+                network.step(last_steps, given, results)
                 outputs.copy_(results, non_blocking=True)
 
         def rebuild_given() -> None:

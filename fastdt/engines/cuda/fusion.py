@@ -65,7 +65,7 @@ Match = tuple[Fused, int] | None  # a group, and how many ops it takes
 
 
 def reading(*results: Columns) -> list[ops.Op]:
-    """Stands, among `later` ops, for whatever takes these columns from the stage."""
+    """Placeholder ops for `later`, which mark these columns as read after the stage."""
     return [ops.Copy(columns, columns) for columns in results]
 
 

@@ -20,7 +20,7 @@ _MAX_EMBEDDED_INPUTS = 64
 
 def _without_weights(program: Program) -> tuple[object, ...]:
     """A printed program gives the shapes of its arrays, and all else that its stages hold."""
-    skipped = {*program.stages, "padding", "rules"}
+    skipped = {*program.stages, "padding"}
     settings = {name: value for name, value in vars(program).items() if name not in skipped}
     return str(program), settings, program.padding is None
 

@@ -9,7 +9,7 @@ from fastdt.checkpoint import Checkpoint
 from fastdt.engines import EngineOptions
 from fastdt.engines.cuda.engine import CudaEngine
 from fastdt.engines.cuda.tokens import CudaTokenEngine
-from fastdt.engines.reference import ReferenceEngine, create_reference_engine
+from fastdt.engines.reference import ReferenceEngine, create_reference_engine, model_arguments
 from fastdt.engines.tokens import Prefix
 from fastdt.models import DecisionTransformer
 from fastdt.models.trajectory_transformer import TrajectoryTransformer
@@ -65,11 +65,8 @@ def _random_inputs(model: PolicySpec, shape: tuple[int, int, int]) -> NDArray[np
 
 def check_beams(engine: CudaTokenEngine) -> None:
     """Grows a random tree at each captured batch size, ends it greedily, and checks two leaves."""
-    spec, limits, rng = (
-        engine.checkpoint.spec(TrajectorySpec),
-        engine.limits,
-        np.random.default_rng(0),
-    )
+    spec, limits = engine.checkpoint.spec(TrajectorySpec), engine.limits
+    rng = np.random.default_rng(0)
     per_step, n_beams = spec.tokens_per_step, engine.group_size * limits.n_beams
     n_steps = min((limits.prefix_tokens - spec.state_size) // per_step, spec.context - 1)
     prefix = rng.integers(spec.bins, size=n_steps * per_step + spec.state_size)
@@ -144,18 +141,15 @@ def _sliding_outputs(
     checkpoint: Checkpoint, inputs: NDArray[np.float32], steps: list[int]
 ) -> NDArray[np.floating]:
     """The same, from one pass over the episodes, rather than one for each step."""
-    spec, model = (
-        checkpoint.spec(ModelSpec),
-        DecisionTransformer.from_checkpoint(checkpoint).double(),
-    )
-    given = torch.from_numpy(inputs).double().transpose(0, 1)
-    last_actions, returns, states = given.split([spec.n_actions, 1, spec.state_size], -1)
-    timesteps = torch.arange(len(inputs)).expand(len(given), -1)
-    tokens, _ = model.embed(
-        returns[..., 0], states.unflatten(-1, spec.state_shape), last_actions.roll(-1, 1), timesteps
-    )
+    spec = checkpoint.spec(ModelSpec)
+    model = DecisionTransformer.from_checkpoint(checkpoint).double()
+    episodes = inputs.swapaxes(0, 1).astype(np.float64)
+    timesteps = np.tile(np.arange(len(inputs)), (len(episodes), 1))
+    tokens, _ = model.embed(*model_arguments(spec, episodes, timesteps))
     n_steps, memory, outputs = _SEGMENT_TOKENS // spec.tokens_per_step, None, []
     for i, segment in enumerate(tokens.split(n_steps * spec.tokens_per_step, 1)):
-        features, memory = model.extend(segment, timesteps[:, i * n_steps], memory)
+        features, memory = model.extend(
+            segment, torch.from_numpy(timesteps[:, i * n_steps]), memory
+        )
         outputs.append(model.all_heads(features))
     return torch.cat(outputs, 1).transpose(0, 1)[steps].numpy()

@@ -16,7 +16,7 @@ class StageRun:
     steps: Tensor  # [2, n]: environments (-1 for a spare row) and their timesteps
     prefix: bool = False  # the rows are the next window's known tokens, not the step's new ones
     places: embed.Places = field(init=False)
-    beam_slots: beams.BeamSlots = field(init=False)  # a beam search has this in their stead
+    beam_slots: beams.BeamSlots = field(init=False)  # a beam search has this instead of `places`
     is_known: Tensor | None = None  # [rows, 1], once an op of a prefix has needed it
     # [rows, width], or the parts of that, as an MLP leaves them for the next kernel to add up.
     values: dict[Columns, Tensor] = field(default_factory=dict)

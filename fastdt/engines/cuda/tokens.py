@@ -34,12 +34,10 @@ class TokenNetwork:
     def __init__(
         self, checkpoint: Checkpoint, pool: Pool, device: torch.device, dtype: torch.dtype
     ) -> None:
-        spec, program = (
-            checkpoint.spec(TrajectorySpec),
-            compile_tokens(checkpoint.spec(TrajectorySpec), checkpoint.weights),
-        )
+        spec = checkpoint.spec(TrajectorySpec)
+        program = compile_tokens(spec, checkpoint.weights)
         *blocks, norm = program.blocks.token.ops + program.blocks.final.ops
-        assert isinstance(norm, ops.Norm) and norm.gain is None  # the heads' product takes it in
+        assert isinstance(norm, ops.Norm) and norm.gain is None  # it is fused with the heads
         self._pool, self._norm = pool, norm
         self._timeline = Timeline(
             spec.tokens_per_step, spec.context, spec.context, False, program.blocks.sliding
@@ -102,7 +100,7 @@ class _Buffers(NamedTuple):
 class _Graphs(NamedTuple):
     extend: CUDAGraph  # from the host's rows to the host's logits
     advance: CUDAGraph  # extends the same beams by their likeliest tokens, all on the GPU
-    fetch: CUDAGraph  # what that has left
+    fetch: CUDAGraph  # copies the results of `advance` to the host
 
 
 class CudaTokenEngine:

@@ -16,7 +16,9 @@ class Prefix(NamedTuple):
     """An environment's tokens so far, as a change to those that the engine holds."""
 
     env: int
-    n_kept: int  # 0; with sliding attention also its length before or after the last call for it
+    # How many of the held tokens stay. That is 0, or with sliding attention it may be the prefix's
+    # length before or after the last call for this environment.
+    n_kept: int
     tokens: NDArray[np.int64]  # those that follow. No logits depend on the value tokens here.
 
 
@@ -54,7 +56,7 @@ class TokenEngine(Protocol):
 
 @runtime_checkable
 class GreedyTokenEngine(TokenEngine, Protocol):
-    """An engine that gains from knowing when nothing is decided between several tokens."""
+    """An engine that is faster if it picks a run of greedy tokens itself, in one call."""
 
     def extend_greedily(
         self, parents: NDArray[np.int64], tokens: NDArray[np.int64], count: int

@@ -43,7 +43,8 @@ class ReferenceTokenEngine:
     @torch.inference_mode()
     def _logits(self) -> NDArray[np.float32]:
         spec, first = self._model.spec, 0
-        if spec.attention == "sliding":  # whole periods of the positions, and out of reach
+        # Steps that are out of reach are dropped, in whole periods of the position table.
+        if spec.attention == "sliding":
             n_steps = (self._beams.shape[1] - 1) // spec.tokens_per_step + 1
             first = max(n_steps - spec.history_steps, 0) // spec.context * spec.context
         beams = self._beams[:, first * spec.tokens_per_step :]
