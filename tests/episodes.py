@@ -158,3 +158,8 @@ def model_actions(checkpoint, episode, actions, target=None):
 
 def assert_close(actual, expected, tolerance=TOLERANCE):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance)
+
+
+def check_episode(checkpoint, policy, episode, between_steps=lambda: None):
+    actions = play(policy, episode, between_steps)
+    assert_close(actions, model_actions(checkpoint, episode, actions))

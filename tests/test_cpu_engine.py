@@ -17,6 +17,7 @@ from tests.episodes import (
     VARIANTS,
     Episode,
     assert_close,
+    check_episode,
     model_actions,
     play,
     random_checkpoint,
@@ -25,11 +26,6 @@ from tests.episodes import (
 
 VARIANTS = VARIANTS | MEMORY_VARIANTS
 CATEGORICAL = [name for name, spec in VARIANTS.items() if spec.head == "categorical"]
-
-
-def check_episode(checkpoint, policy, episode, between_steps=lambda: None):
-    actions = play(policy, episode, between_steps)
-    assert_close(actions, model_actions(checkpoint, episode, actions))
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -12,6 +12,7 @@ from tests.episodes import (
     SMALL,
     VARIANTS,
     assert_close,
+    check_episode,
     model_actions,
     play,
     random_checkpoint,
@@ -28,11 +29,6 @@ TINY = replace(SMALL, n_layers=2, n_heads=1, context=2, width=16)
 
 def episode_for(spec, seed=0):
     return random_episode(spec, None if THOROUGH else spec.context + 2, seed)
-
-
-def check_episode(checkpoint, policy, episode, between_steps=lambda: None):
-    actions = play(policy, episode, between_steps)
-    assert_close(actions, model_actions(checkpoint, episode, actions))
 
 
 @pytest.mark.parametrize("variant", [v for v in VARIANTS if THOROUGH or v != "long_context"])

@@ -17,12 +17,13 @@ from tests.episodes import (
     GTRXL,
     MEMORY_VARIANTS,
     assert_close,
+    check_episode,
     model_actions,
     play,
     random_checkpoint,
     random_episode,
 )
-from tests.kernels.test_engine import THOROUGH, check_episode
+from tests.kernels.test_engine import THOROUGH
 from tests.kernels.test_tensors import never_waiting, resident
 from tests.kernels.twins import ON_GPU, needs_stand_in
 
@@ -30,7 +31,7 @@ VARIANTS = MEMORY_VARIANTS | {
     "encoded_state": replace(GTRXL, dense=(DenseLayer(9),), gated=False, lstm=True, n_layers=1),
     "padded": replace(GTRXL, attention="window", padded_context=5, return_token=True, n_layers=2),
 }
-# All the new parts, with a ring of another size for each head.
+# All the parts of a long memory, with a ring of another size for each head.
 EVERYTHING = replace(GTRXL, n_layers=1, width=8, context=3, span_ramp=1, lstm=True, head="linear")
 
 

@@ -1,4 +1,4 @@
-"""Observations that are already on the GPU: the bookkeeping's twin against the original."""
+"""Observations that are already on the GPU: the episode rules there against the CPU's."""
 
 import warnings
 from contextlib import contextmanager
@@ -76,7 +76,7 @@ def never_waiting(cuda):
         "choices",
     ],
 )
-def test_the_twin_keeps_the_same_books(cuda, changes, acting, options):
+def test_tensors_follow_the_same_episode_rules_as_the_cpu(cuda, changes, acting, options):
     spec, rng = replace(TINY, **changes), np.random.default_rng(0)
     ours, original = pair(random_checkpoint(spec, **acting), **options)
     for step in range(24 if ON_GPU else 7):

@@ -1,4 +1,4 @@
-"""The watch over the interpreter catches what it is there for."""
+"""`support.watch` catches races and stray addresses in Triton's interpreter."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""The search against exhaustive ones, and the policy round it."""
+"""The search against exhaustive ones, and the policy that uses it."""
 
 import itertools
 import time

@@ -52,7 +52,7 @@ def test_every_position_of_the_window_is_trained(tmp_path):
     assert (weights_in(tmp_path)["positions"] != start.weights["positions"]).any(1).all()
 
 
-def test_it_plans_round_a_termination_for_a_later_reward(tmp_path):
+def test_it_plans_around_a_termination_for_a_later_reward(tmp_path):
     """Choice 0 pays 1 and ends the episode. Choice 1 pays 8, but only the third time."""
     data = TrajectoryBuffer(99)
     for actions, last in ([0], 1), ([1, 0], 1), ([1, 1, 0], 1), ([1, 1, 1], 8):
