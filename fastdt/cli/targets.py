@@ -1,9 +1,8 @@
-"""`fastdt eval --targets`: achieved against requested return."""
+"""The numbers that `fastdt eval --targets` takes."""
 
 import math
 import re
 from collections.abc import Sequence
-from typing import Any
 
 
 def parse(texts: Sequence[str]) -> list[float]:
@@ -22,13 +21,3 @@ def parse(texts: Sequence[str]) -> list[float]:
 def is_number_list(text: str) -> bool:
     """Whether a word on the command line could have been meant as targets."""
     return re.fullmatch(r"[-+.,\d][-+.,\d_eE ]*", text) is not None
-
-
-def print_report(summary: dict[str, Any]) -> None:
-    print(f"{'requested':>12}{'achieved':>12}")
-    columns = (summary[name] for name in ("targets", "mean_returns", "standard_errors"))
-    for target, mean, error in zip(*columns, strict=True):
-        print(f"{target:12,.1f}{mean:12,.1f}" + ("" if error is None else f" ± {error:,.1f}"))
-    if summary["correlation"] is not None:
-        print(f"correlation {summary['correlation']:.3f}")
-    print(f"wrote {summary['plot']}")

@@ -37,7 +37,7 @@ def run(
     """Train a Decision or Trajectory Transformer on a dataset."""
     if (fact or facts_file) and not init:
         raise ValueError("facts describe the checkpoint of --init, but there is none")
-    # As a path, a run also tells which episodes it has seen.
+    # Where possible it stays a path, so that training can read which episodes that run has seen.
     start = (
         options.open_checkpoint(init, facts_file, fact) if init and (fact or facts_file) else init
     )
