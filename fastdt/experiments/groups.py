@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from fastdt.checkpoint import Checkpoint
-from fastdt.training.run.record import read_record
+from fastdt.training.run.record import RunRecord, read_record
 from fastdt.training.run.settings import ADJUSTABLE
 
 # These change nothing about what a run learns, or tell only its seeds apart.
@@ -15,7 +15,7 @@ _INCIDENTAL = {*ADJUSTABLE, "seed", "n_bytes"} - {"steps", "target_return"}
 def group_runs(checkpoints: Mapping[str, Checkpoint]) -> dict[str, list[str]]:
     """A group is named by its folders, or else by what the groups differ in."""
     records = {run: read_record(run) for run in checkpoints}
-    # Of a checkpoint that is no run, only the architecture is known.
+    # Of a checkpoint outside a run's folder, only the architecture is known.
     settings = {
         run: x.settings if x else vars(checkpoints[run].model) for run, x in records.items()
     }
@@ -32,9 +32,10 @@ def group_runs(checkpoints: Mapping[str, Checkpoint]) -> dict[str, list[str]]:
         return ", ".join(f"{x}={own[x]}" for x in varying if own.get(x) is not None) or "default"
 
     groups = _split({"all": list(checkpoints)}, {run: stated(run) for run in checkpoints})
-    # Runs that each have their own dataset are taken for seeds that each made their own.
+    groups = _split(groups, _starts(records, patterns))
+    # If no two runs share a dataset, each seed is assumed to have collected its own.
     groups = _split(groups, datasets, unless_distinct=datasets)
-    # A repeated seed shows a difference that nothing records.
+    # Runs with the same seed must differ in something unrecorded, so their folders' names decide.
     groups = _split(groups, patterns, unless_distinct=seeds)
     names = [name for runs in groups.values() for name in {patterns[run] for run in runs}]
     if len(names) == len({*names}) == len(groups):
@@ -56,6 +57,23 @@ def _split(
             own_name = f"{name}, {labels[run]}".removeprefix("all, ")
             parts.setdefault(name if is_uniform or is_exempt else own_name, []).append(run)
     return parts
+
+
+def _starts(records: Mapping[str, RunRecord | None], patterns: Mapping[str, str]) -> dict[str, str]:
+    """A label for the policy that each run began from.
+
+    Runs such as tuned-0 and tuned-1 share a label if each began from another policy, as when every
+    seed continues its own pretraining.
+    """
+    inits = {run: record and record.init_fingerprint for run, record in records.items()}
+    labels = {}
+    for run, init in inits.items():
+        alike = [inits[other] for other in inits if patterns[other] == patterns[run]]
+        if all(alike) and len({*alike}) == len(alike) > 1:
+            labels[run] = patterns[run]
+        else:
+            labels[run] = f"init {init[:6]}" if init else "no init"
+    return labels
 
 
 def _patterns(seeds: Mapping[str, object]) -> dict[str, str]:

@@ -85,7 +85,7 @@ def compare(
     """Evaluates each run from the same starts, and gives each group's interquartile mean.
 
     Args:
-        runs: folders or files. Those whose settings differ only in the seed make a group.
+        runs: folders or files. Those that differ only in their seed make a group.
             A dict names the groups itself.
         env, episodes, seed, env_options: as in `fastdt.envs.evaluate`.
         facts: as in `Policy.load`, such as `target_return`. So are the other options.

@@ -70,7 +70,7 @@ def train(
         record = None if resumed else read_record(init)
         inputs = data._replace(earlier=record and record.data), start
         method = f"{_model_to_train(model, start, given)}_transformer"
-        return Plan(method, given, inputs, has_model=init is not None)
+        return Plan(method, given, inputs, has_model=init is not None, init=start)
 
     return launch(plan, out, config, resume, overwrite, callbacks)
 
@@ -91,7 +91,8 @@ def finetune(
     The arguments are those of `train`, and docs/methods.md has the further settings.
     """
     data, given = _dataset_and_settings(dataset, config, settings)
-    plan = Plan("online_dt", given, (data, _as_checkpoint(checkpoint)), has_model=True)
+    start = _as_checkpoint(checkpoint)
+    plan = Plan("online_dt", given, (data, start), has_model=True, init=start)
     return launch(lambda _: plan, out, config, resume, overwrite, callbacks)
 
 

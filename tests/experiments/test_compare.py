@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fastdt import Policy, compare, train
+from fastdt import Policy, compare, finetune, train
 from fastdt.envs import evaluate
 from fastdt.experiments.intervals import estimate
 from tests.training.runs import TINY, random_data
@@ -67,6 +67,25 @@ def test_runs_are_grouped_by_all_but_their_seed(runs):
     assert len(grouped(runs, "short-0", "other-1", "more_s2_v2")) == 1  # each with its own data
     named = compare({"mine": [runs / "a", runs / "short-0"], "theirs": runs / "b"}, episodes=2)
     assert [(x.name, len(x.runs)) for x in named.groups] == [("mine", 2), ("theirs", 1)]
+
+
+@pytest.mark.usefixtures("no_curves")
+def test_runs_that_began_from_different_policies_are_kept_apart(runs):
+    def members(*names):
+        return list(grouped(Path(), *names).values())
+
+    inits = {"first": "a", "second": "a", "third": "b", "new": None, "own-4": "a", "own-5": "b"}
+    for seed, (name, init) in enumerate(inits.items()):
+        settings = TINY | PENDULUM | {"steps": 1, "seed": seed}
+        train(random_data(), name, init=init and runs / init, **settings)
+    train(random_data(), "second", resume=True)
+    assert members("first", "second", "third", "new") == [["first", "second"], ["third"], ["new"]]
+    assert members("own-4", "own-5", "new") == [["own-4", "own-5"], ["new"]]
+
+    online = PENDULUM | {"steps": 1, "eval_episodes": 1, "episodes_per_round": 1, "batch_size": 8}
+    for seed, name in enumerate("ab"):
+        finetune(runs / name, random_data(), name, seed=seed, **online)
+    assert members("a", "b") == [["a"], ["b"]]
 
 
 def test_the_command_gives_each_runs_own_return(fastdt, runs):

@@ -95,6 +95,8 @@ class RunFolder:
             "data_fingerprint": state.data_fingerprint,
             "position": dataclasses.asdict(state.position),
         }
+        if state.init_fingerprint:
+            header["init_fingerprint"] = state.init_fingerprint
         tensors = {_WEIGHT + name: tensor(x) for name, x in checkpoint.weights.items()}
         tensors |= add_prefix(state.tensors, _LEARNER)
         if state.data_record:
@@ -126,6 +128,7 @@ class RunFolder:
                 Checkpoint(*specs, weights),
                 split_prefix(tensors, _LEARNER)[0],
                 DataRecord.read(header, tensors.__getitem__),
+                convert("init_fingerprint", header.get("init_fingerprint"), str | None),
                 sampled_fingerprint=header["format_version"] == 1,
             )
         except (SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:

@@ -13,7 +13,7 @@ from fastdt.training import methods
 from fastdt.training.parts.config import RunConfig, ValidationConfig, field_names
 from fastdt.training.run import loop
 from fastdt.training.run.folder import CONFIG, RunFolder
-from fastdt.training.run.learner import Position, Setup, State
+from fastdt.training.run.learner import Position, Setup, State, weights_fingerprint
 from fastdt.training.run.processes import join_processes, use_device
 from fastdt.training.run.settings import (
     resumed_settings,
@@ -32,6 +32,7 @@ class Plan(NamedTuple):
     settings: Mapping[str, Any]  # from the user's file and flags
     inputs: tuple[Any, ...] = ()  # for the method's `prepare`
     has_model: bool = False  # whether the user gave a model to start from
+    init: Checkpoint | None = None  # that model, if it is a checkpoint
 
 
 def launch(
@@ -78,8 +79,9 @@ def launch(
             learner.probe(0)
         position = saved.position if saved else Position()
         checkpoint, tensors = learner.checkpoint(), learner.tensors()
+        init = saved.init_fingerprint if saved else plan.init and weights_fingerprint(plan.init)
         start = State(
-            used, setup.data_fingerprint, position, checkpoint, tensors, setup.data_record
+            used, setup.data_fingerprint, position, checkpoint, tensors, setup.data_record, init
         )
         if processes.rank == 0:
             folder.save(start)  # If this fails, the run that it was to replace is still whole.

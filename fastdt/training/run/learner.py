@@ -77,6 +77,7 @@ class State:
     checkpoint: Checkpoint
     tensors: Mapping[str, Tensor]  # from `Learner.tensors`
     data_record: DataRecord | None = None
+    init_fingerprint: str | None = None  # of the policy that the run began from, if any
     sampled_fingerprint: bool = False  # Format version 1 hashed only a sample of the steps.
 
 
@@ -149,6 +150,13 @@ def fingerprint(
             actions = actions.astype(np.float32)
         for array in (*parts, actions, rewards):
             digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()
+
+
+def weights_fingerprint(checkpoint: Checkpoint) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(checkpoint.weights):
+        digest.update(np.ascontiguousarray(checkpoint.weights[name]).data)
     return digest.hexdigest()
 
 

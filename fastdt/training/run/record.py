@@ -51,6 +51,7 @@ class RunRecord(NamedTuple):
     settings: dict[str, Any]
     data_fingerprint: str
     data: DataRecord | None
+    init_fingerprint: str | None
 
 
 def read_record(source: object) -> RunRecord | None:
@@ -68,6 +69,7 @@ def read_record(source: object) -> RunRecord | None:
                 convert("settings", header["settings"], dict[str, Any]),
                 convert("data_fingerprint", header["data_fingerprint"], str),
                 DataRecord.read(header, stored.get_tensor),
+                convert("init_fingerprint", header.get("init_fingerprint"), str | None),
             )
     except (SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"{file} is truncated or damaged ({error})") from None
