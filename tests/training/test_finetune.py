@@ -114,12 +114,12 @@ def test_a_stop_during_the_first_evaluation_does_not_lose_the_start(tmp_path, mo
 def test_the_temperature_grows_only_while_the_entropy_is_too_low(tmp_path, least, direction):
     start = pendulum_policy()
     finetune(start, random_data(), tmp_path, target_entropy=least, **PENDULUM, **BRIEF)
-    loss, surprise, spread, temperature = (
+    loss, neg_log_probs, entropies, temperature = (
         np.array(list(logged(tmp_path, name).values()))
         for name in ("loss", "negative_log_likelihood", "entropy", "temperature")
     )
     assert (np.sign(np.diff(temperature)) == direction).all()
-    np.testing.assert_allclose(loss, surprise - temperature * spread, rtol=1e-4)
+    np.testing.assert_allclose(loss, neg_log_probs - temperature * entropies, rtol=1e-4)
 
 
 def test_entropies_are_pytorchs():

@@ -50,7 +50,7 @@ from fastdt.training.parts.losses import action_loss, entropy, span_cost, span_m
 from fastdt.training.parts.optimizer import Optimizer, learning_rate
 from fastdt.training.parts.segments import RolloutBatch, Segment
 from fastdt.training.run.learner import Learner, Setup, copy_into
-from fastdt.training.run.rounds import OnlineLearner, Rounds, random_episodes
+from fastdt.training.run.rounds import OnlineLearner, Rounds, draw_seed, random_episodes
 
 _EPSILON = 1e-8
 # As in dual-clip PPO: with a negative advantage, the usual clip leaves the loss unbounded.
@@ -270,7 +270,7 @@ class PPO(OnlineLearner):
 
         policy_loss = -torch.minimum(ratios * advantages, clipped * advantages).mean()
         value_loss = ((self._value(features) - returns) / self._value.scale).square().mean()
-        mean_entropy = entropy(head, outputs, self._units.choices, int(rng.integers(2**63))).mean()
+        mean_entropy = entropy(head, outputs, self._units.choices, draw_seed(rng)).mean()
         approx_kl = (ratios - 1 - log_ratios).mean()
         loss = policy_loss + config.value_weight * value_loss - config.entropy_weight * mean_entropy
         loss = loss + config.span_penalty * span_cost(self._model)

@@ -229,7 +229,7 @@ def _moments(
         usual = ~np.apply_along_axis(is_outlier, 0, both)
         spread = np.where(constant[one], 0, both.std(0, where=usual))
         mean[one] = mean[other] = np.where(constant[one], mean[one], both.mean(0, where=usual))
-        # Goals are reached by their distance, so jitter along a still axis must not look large.
+        # Goals are reached by their distance, so noise on a fixed axis must not be scaled up.
         std[one] = std[other] = spread.clip(min=_LEAST_GOAL_SPREAD * spread.max() or 1)
     return mean, std
 

@@ -111,10 +111,8 @@ class RunConfig(PlainData):
             for name, annotation in inspect.get_annotations(group).items():
                 if hasattr(annotation, "__metadata__"):
                     kind, *others = get_args(annotation)
-                    yield (
-                        name,
-                        (str | None if kind in (Names, Numbers, Env) else kind, *others),
-                    )  # as a flag
+                    flag_type = str | None if kind in (Names, Numbers, Env) else kind
+                    yield name, (flag_type, *others)
 
     @classmethod
     def check_names(cls, settings: Mapping[str, Any]) -> None:

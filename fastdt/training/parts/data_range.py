@@ -29,9 +29,9 @@ def storing(policy: Checkpoint, span: Array | None) -> Checkpoint:
 
 
 def unchecked(policy: Checkpoint) -> Checkpoint:
-    """For a run's own episodes: exploring or half trained, a policy is bound to leave its data.
+    """The policy without out-of-range warnings, which exploring or early training would set off.
 
-    The range is endless, since without one a policy would judge by its normalisation.
+    It gets an unbounded range, since a policy with none infers one from its normalisation.
     """
     if not sensors(policy.acting.observation_spaces(policy.model)):
         return policy

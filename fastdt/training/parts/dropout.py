@@ -40,7 +40,7 @@ def last_dropped(rate: float) -> int:
 def mask_of(noise: NDArray[np.int16], like: Tensor, rate: float) -> Tensor:
     """Each value is 0 with probability `rate`, and otherwise 1 / (1 - rate)."""
     last = last_dropped(rate)
-    kept = torch.from_numpy(noise).clamp(last, last + 1).sub_(last)  # far sooner than a comparison
+    kept = torch.from_numpy(noise).clamp(last, last + 1).sub_(last)  # far faster than a comparison
     return kept.view(like.shape).to(like.dtype).mul_(1 / (1 - rate))
 
 

@@ -257,7 +257,7 @@ class OneHeadBlock(_Fused):
         if ctx.dropout:
             sizes = [output.numel()] * 2
             ctx.noise = [_weight_noise(visible.numel()), *map(draw_noise, sizes)]
-        shapes = [  # of what csrc/simd/training.h says that the forward pass leaves
+        shapes = [  # of what the forward pass saves, as csrc/simd/training.h lists it
             (2, width, width),
             *[x.shape] * 2,
             *[output.shape] * 3,

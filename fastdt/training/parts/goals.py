@@ -15,9 +15,8 @@ from fastdt.training.parts.steps import affordable
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 _SAMPLED_STEPS = 4096
-_MOST_MISMATCHES = (
-    0.002  # Rounding may put this share of the steps on the other side of the tolerance.
-)
+# Rounding may put this share of the steps on the other side of the tolerance.
+_MOST_MISMATCHES = 0.002
 
 
 def check_has_goals(observed: Sequence[Space], owner: str) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from fastdt.data.arrays import Array
 from fastdt.training.parts.config import ValidationConfig
 
-_ODD = np.int64(0x5851F42D4C957F2D)  # Multiplying by it scatters small numbers.
+_ODD = np.int64(0x5851F42D4C957F2D)  # Its multiples give an episode's copies unrelated ranks.
 
 
 class Split(NamedTuple):

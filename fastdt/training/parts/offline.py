@@ -37,8 +37,8 @@ def begin(
     """The policy to train, checked against the environment, and the episodes to train it on.
 
     The config has the groups `ValidationConfig` and `GoalConfig`. If there is no policy to `start`
-    from, `new_policy` makes one from the specs that the data call for. If the policy needs
-    rewards, `without_rewards` says how to train one that does not.
+    from, `new_policy` makes one from the specs that the data call for. `without_rewards` is the
+    advice to give if the data have no rewards, and is empty if the policy needs none.
     """
     config, is_new = environment.with_policy_options(setup.config, start), start is None
     data = read(dataset, config, time_limit := environment.time_limit(config))
