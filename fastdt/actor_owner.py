@@ -1,4 +1,4 @@
-"""How a policy comes by its engine and its actor, and keeps them safe through threads and forks."""
+"""Creates a policy's engine and actor, and keeps them safe across threads and forks."""
 
 import os
 import secrets
@@ -102,8 +102,8 @@ class ActorOwner:
             stacklevel=3,
         )
 
-    def _turn(self) -> "threading.Lock":
-        """To hold for a whole call: the engine's own guard covers only its part."""
+    def _exclusive(self) -> "threading.Lock":
+        """The lock to hold for a whole call, since the engine's own guards only the C++ part."""
         if self._in_use.locked():
             raise RuntimeError("another thread is using this policy; give each thread its own")
         return self._in_use

@@ -5,7 +5,7 @@ import dataclasses
 import os
 import secrets
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import Any, Self, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,9 +21,6 @@ from fastdt.interop import load_checkpoint, program_file, stable_baselines
 from fastdt.introspection import AttentionMaps, Distribution, attention_of, distribution_of
 from fastdt.planning.engine import Plan, PlanningEngine
 from fastdt.spec import Attention
-
-if TYPE_CHECKING:
-    pass
 
 _KEPT_BY_SWAP = "target_return", "horizon", "sample"
 
@@ -44,7 +41,7 @@ class Policy(ActorOwner):
     @classmethod
     def load(
         cls,
-        source: str | os.PathLike[str],
+        source: str | os.PathLike[str] | Checkpoint,
         *,
         device: str = "cpu",
         num_envs: int | None = None,
@@ -125,13 +122,14 @@ class Policy(ActorOwner):
         """
         if not isinstance(checkpoint, Checkpoint):
             raise TypeError(
-                f"expected a Checkpoint, not {type(checkpoint).__name__}; Policy.load opens files"
+                f"expected a Checkpoint, not {type(checkpoint).__name__}; Policy.load opens files, "
+                "and fastdt.trace compiles a PyTorch model"
             )
         if seed is not None:
             seed = whole_number("seed", seed, 0, 2**64 - 1)
         elif self._seed is not None:  # the same seed again would repeat the same noise
             seed = int(np.random.SeedSequence(self._seed).generate_state(1, np.uint64)[0])
-        with self._changing_model, self._turn():
+        with self._changing_model, self._exclusive():
             self._adopt(
                 self._overrides.applied_to(checkpoint),
                 secrets.randbits(64) if seed is None else seed,
@@ -221,7 +219,7 @@ class Policy(ActorOwner):
         """
         if action_mask is not None:
             action_mask = self._joined(action_mask)
-        with self._turn():
+        with self._exclusive():
             if self._needs_seed:
                 self._reseed()
             action = self._actor.act(obs, reward, executed, first, env_ids, action_mask)
@@ -238,7 +236,7 @@ class Policy(ActorOwner):
         action_mask: Any = None,
     ) -> Any:
         """`act` for a dropped sensor frame: the last observation stands in for the missing one."""
-        with self._turn():
+        with self._exclusive():
             if self._needs_seed:
                 self._reseed()
             action = self._actor.act_without_obs(
@@ -263,7 +261,7 @@ class Policy(ActorOwner):
         """
 
         def act(obs: Any, first: Any, env_ids: Any, mask: Any) -> Any:
-            with self._turn():
+            with self._exclusive():
                 if self._needs_seed:
                     self._reseed()
                 return self._actor.act(obs, None, None, first, env_ids, mask, bool(deterministic))
@@ -288,7 +286,7 @@ class Policy(ActorOwner):
         A target, one or one for each environment, holds until another is given. So does a
         horizon, for the policies that are told within how many steps to deliver.
         """
-        with self._turn():
+        with self._exclusive():
             if target_return is not None and self._checkpoint.plans:
                 raise ValueError("target_return has no meaning for a Trajectory Transformer")
             self._actor.reset(target_return, env_ids, horizon)
@@ -322,7 +320,7 @@ class Policy(ActorOwner):
                 "this policy gives its actions directly, with no distribution. "
                 "For continuous actions, train a Decision Transformer with --head gaussian"
             )
-        with self._turn():
+        with self._exclusive():
             rows = self._actor.distributions()
             rows[self._actor.episodes()[0] == 0] = np.nan
         return distribution_of(rows if self._num_envs else rows[0], acting.action_space_for(model))
@@ -330,7 +328,7 @@ class Policy(ActorOwner):
     def attention_maps(self, env_id: int = 0) -> AttentionMaps:
         """Runs the PyTorch model on the steps that this episode's last action depended on."""
         env_id = whole_number("env_id", env_id, 0, self._options.num_envs - 1)
-        with self._changing_model, self._turn():
+        with self._changing_model, self._exclusive():
             checkpoint, inputs = self._checkpoint, self._actor.window(env_id)
             n_steps = int(self._actor.episodes()[0][env_id])
         if not n_steps:
@@ -342,7 +340,7 @@ class Policy(ActorOwner):
 
         For loops that allow no second thread (`background=False`). It never changes an action.
         """
-        with self._turn():
+        with self._exclusive():
             self._actor.prepare()
 
     def save(self, path: str | os.PathLike[str]) -> Path:
@@ -351,13 +349,17 @@ class Policy(ActorOwner):
         A path that ends in .fastdt gets the program file, which the C library loads.
         """
         file = Path(path).expanduser()
+        if file.suffix == ".onnx" and not file.is_dir():
+            raise ValueError(
+                f"save writes no ONNX. Save to a folder, then: fastdt convert FOLDER {path}"
+            )
         if file.suffix == program_file.SUFFIX and not file.is_dir():
             return program_file.write(self.checkpoint, file)
         return self.checkpoint.save(path)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy goes on with the same episodes, and counts its health from zero."""
-        with self._changing_model, self._turn():
+        with self._changing_model, self._exclusive():
             options = vars(self._options) | {"num_envs": self._num_envs}
             planner = self._engine if isinstance(self._engine, PlanningEngine) else None
             return {

@@ -1,8 +1,9 @@
 """`fastdt.trace`: a `Policy` from the user's own PyTorch code."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import suppress
 from dataclasses import replace
+from inspect import getclosurevars
 from typing import Any, get_args
 
 import numpy as np
@@ -18,22 +19,12 @@ from fastdt.compiler.tracing.steps import ShortWindow, compile_steps
 from fastdt.compiler.tracing.trace import Ids, Trace, UnsupportedError
 from fastdt.compiler.tracing.values import Values
 from fastdt.interop.accelerate.original import own_code
-from fastdt.interop.facts import Facts
 from fastdt.policy import Policy
 from fastdt.spec import ActingSpec, CompiledSpec, Head
 
 Forward = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
-_ENGINE_OPTIONS = (
-    "device",
-    "num_envs",
-    "threads",
-    "precision",
-    "background",
-    "busy_wait",
-    "seed",
-    "deadline",
-)
+_ARGUMENTS = "returns-to-go", "states", "actions", "timesteps"
 _TOLERANCE = 1e-4  # of the largest output, or of 1
 _MOST_CHECKED_STEPS = 128
 
@@ -64,11 +55,11 @@ def trace(
         ValueError: `forward` is not causal, or has something that fastdt cannot compile. The
             message names the line.
     """
-    engine_options = {name: options.pop(name) for name in _ENGINE_OPTIONS if name in options}
-    facts = Facts(options)
+    if not np.iterable(observation_shape):
+        raise TypeError(f"observation_shape must be a tuple, such as ({observation_shape},)")
     head: Head = "categorical" if discrete else "linear"
     spec = CompiledSpec(tuple(observation_shape), n_actions, context, head=head, n_bytes=0)
-    return Policy(facts.applied_to(compile_forward(forward, spec)), **engine_options)
+    return Policy.load(compile_forward(forward, spec), **options)
 
 
 def compile_forward(
@@ -76,14 +67,22 @@ def compile_forward(
 ) -> Checkpoint:
     """A checkpoint without units. `select` picks the head's outputs from `forward`'s result."""
     check_fits_in_memory("tracing a window", 64 * spec.context * spec.state_size)
-    module = forward if isinstance(forward, nn.Module) else None
-    like = next(module.parameters(), None) if module is not None else None
+    like = next(forward.parameters(), None) if isinstance(forward, nn.Module) else None
     try:
-        with nullcontext() if module is None else own_code(module, evaluating=True):
+        with own_code(_modules_of(forward), evaluating=True):
             return _compile(lambda *window: select(forward(*window)), spec, like)
     except UnsupportedError as error:
         name = getattr(forward, "__qualname__", type(forward).__name__)
         raise ValueError(f"cannot trace {name}: {error}") from None
+
+
+def _modules_of(forward: Forward) -> nn.Module:
+    """`forward` itself, or a method's module and those that a function's own code names."""
+    found = [forward, getattr(forward, "__self__", None)]
+    with suppress(TypeError, ValueError):  # It is no function, or a variable has no value yet.
+        variables = getclosurevars(forward)
+        found += [*variables.nonlocals.values(), *variables.globals.values()]
+    return nn.ModuleList(x for x in found if isinstance(x, nn.Module))
 
 
 def _compile(forward: Forward, spec: CompiledSpec, like: Tensor | None) -> Checkpoint:
@@ -171,7 +170,19 @@ class _Episode:
     @torch.no_grad()
     def _expected(self, end: int) -> NDArray[np.float32]:
         window, size = self.window(end), self._spec.n_outputs
-        outputs, shapes = self._forward(*window), [(*window[0].shape, size), (1, size)]
+        try:
+            outputs = self._forward(*window)
+        except Exception as error:
+            given = ", ".join(
+                f"{name} {list(x.shape)}" for name, x in zip(_ARGUMENTS, window, strict=True)
+            )
+            error.add_note(
+                f"fastdt called it with {given}, in this order, as {window[0].dtype} on "
+                f"{window[0].device} with int64 timesteps. If your model takes others, wrap it in "
+                "a function: see docs/tracing.md"
+            )
+            raise
+        shapes = (*window[0].shape, size), (1, size), (size,)
         if not isinstance(outputs, Tensor) or outputs.shape not in shapes:
             got = (
                 f"the shape {tuple(outputs.shape)}"

@@ -37,6 +37,12 @@ def test_everything_survives_saving(tmp_path, variant):
     np.testing.assert_equal(loaded.weights, checkpoint.weights)
 
 
+def test_an_onnx_name_is_sent_to_convert(tmp_path):
+    with pytest.raises(ValueError, match="fastdt convert"):
+        Policy(random_checkpoint()).save(tmp_path / "policy.onnx")
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_checkpoint_is_one_file_under_any_name(tmp_path):
     file = Policy(random_checkpoint()).save(tmp_path / "walker.safetensors")
     assert list(tmp_path.iterdir()) == [tmp_path / "walker.safetensors"] == [file]

@@ -285,6 +285,12 @@ def test_a_path_is_sent_to_load():
         Policy("runs/hopper")
 
 
+@pytest.mark.parametrize("make", [Policy, Policy.load])
+def test_a_module_is_sent_to_trace(make):
+    with pytest.raises(TypeError, match=r"not Linear.*fastdt\.trace"):
+        make(torch.nn.Linear(1, 1))
+
+
 @pytest.mark.parametrize("head", ["gaussian", "categorical"])
 def test_samples_follow_the_head(head):
     checkpoint, episode = (

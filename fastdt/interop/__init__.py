@@ -73,6 +73,11 @@ def _with_search(checkpoint: Checkpoint, stored: Checkpoint, options: dict[str, 
 
 
 def _locate(source: str | os.PathLike[str]) -> Path:
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(
+            f"expected a path or a Hub id, not {type(source).__name__}. For a PyTorch model use "
+            "fastdt.trace, and for a state dict fastdt.interop.foreign.import_state_dict"
+        )
     path = Path(source).expanduser()
     # A mistyped local path must not go out to the network, or load a stranger's model.
     # The manual and `finetune` keep runs in runs/, which another working directory lacks.

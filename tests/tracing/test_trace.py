@@ -159,6 +159,43 @@ def test_a_module_is_traced_in_evaluation_mode_and_keeps_its_own():
     assert model.training and model.norm[1].training
 
 
+class WithDropout(Small):
+    def __init__(self):
+        super().__init__(lambda self, x: functional.dropout(x, training=self.training))
+
+    def get_action(self, *window):
+        return self(*window)[0, -1]
+
+
+@pytest.mark.parametrize("wrapped", [lambda m: m.get_action, lambda m: lambda *x: m(*x)])
+@torch.no_grad()
+def test_so_is_a_module_behind_a_method_or_a_function(wrapped):
+    model, episode = WithDropout().train(), list(calls())
+    actions = play_windows(library.trace(wrapped(model), **SIZES), episode)
+    assert model.training
+    assert_close(actions, [model.eval().get_action(*window) for window in episode])
+
+
+def test_a_function_of_an_accelerated_model_is_compared_with_the_original():
+    model = library.accelerate(Small(), precision="int8")
+    policy = library.trace(lambda *window: model(*window), **SIZES, **UNITS)
+    assert_close(policy.act(np.ones(5)), library.trace(Small(), **SIZES, **UNITS).act(np.ones(5)))
+
+
+def test_action_limits_outlast_a_swap():
+    policy = library.trace(Small(), **SIZES, **UNITS, action_low=-1e-3, action_high=1e-3)
+    policy.swap(library.trace(Small(), **SIZES, **UNITS).checkpoint)
+    assert_close(np.abs(policy.act(np.ones(5))), 1e-3)
+
+
+def test_a_model_with_other_arguments_is_told_what_it_was_given():
+    model = Small()
+    with pytest.raises(RuntimeError, match=r"called it with returns-to-go \[1, 4\], states"):
+        library.trace(lambda timesteps, s, a, returns: model(returns, s, a, timesteps), **SIZES)
+    with pytest.raises(TypeError, match=r"must be a tuple, such as \(5,\)"):
+        library.trace(model, **SIZES | {"observation_shape": 5})
+
+
 @pytest.mark.parametrize("facts", [{"context": 9}, {"attention": "sliding"}, {"n_heads": 2}])
 def test_its_architecture_cannot_be_changed_on_loading(tmp_path, facts):
     with pytest.raises(ValueError, match="compiled"):
