@@ -72,11 +72,12 @@ def _labels(
     if len(distinct) <= n_bins or n_bins == 1:
         return np.arange(len(distinct)) % n_bins
     gaps = np.diff(distinct, prepend=distinct[0])
-    # A chasm is cut, or a rare penalty would be averaged with usual rewards, and takes no bins.
-    chasms = (gaps > gaps.sum() / 2) & (spacing != "uniform")
-    by_width = np.where(chasms, 0, gaps).cumsum()
+    # A gap of over half the range always ends a bin, and its width gets no bins. Otherwise a rare
+    # penalty would be averaged with the usual rewards.
+    wide_gaps = (gaps > gaps.sum() / 2) & (spacing != "uniform")
+    by_width = np.where(wide_gaps, 0, gaps).cumsum()
     by_width /= by_width[-1]
     by_count = (counts.cumsum() - counts / 2) / counts.sum()  # so a frequent value stands alone
     places = {"mixed": (by_count + by_width) / 2, "quantile": by_count, "uniform": by_width}
-    n_even = n_bins - chasms.sum()
-    return np.minimum((places[spacing] * n_even).astype(int), n_even - 1) + chasms.cumsum()
+    n_even = n_bins - wide_gaps.sum()
+    return np.minimum((places[spacing] * n_even).astype(int), n_even - 1) + wide_gaps.cumsum()

@@ -45,9 +45,8 @@ def synthetic_inputs(
         entries = near if is_composite(spaces) else {"": near}
         for space in spaces:
             shape = rows + space.shape
-            if space.kind == "image" or (
-                space.kind == "box" and len(space.shape) == 3
-            ):  # a traced model's may be one too
+            # A traced model describes its images as boxes.
+            if space.kind == "image" or (space.kind == "box" and len(space.shape) == 3):
                 entries[space.name] = rng.integers(0, 256, shape, np.uint8)
             elif space.all_choices:
                 choices = rng.integers(space.all_choices, size=(*rows, space.size))

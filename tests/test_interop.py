@@ -123,7 +123,7 @@ def test_one_error_lists_every_missing_fact(tmp_path):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda w: w.update({"embed_goal.weight": torch.ones(2)}), "unknown: embed_goal.weight"),
+        (lambda w: w.update({"embed_goal.weight": torch.ones(2)}), "embed_goal.weight.*trace"),
         (lambda w: w.update({"transformer.wpe.weight": torch.ones(2)}), "unknown: transformer.wpe"),
         (lambda w: w.pop("transformer.h.1.attn.c_attn.bias"), "h.1.attn.c_attn.bias is missing"),
         (lambda w: w.pop("transformer.h.1.ln_1.weight"), "transformer.h.1"),

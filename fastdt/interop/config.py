@@ -78,9 +78,9 @@ class ConfigFile(NamedTuple):
     """What a codebase writes next to its weights. Other programs use the same file names."""
 
     name: str
-    marks: tuple[str, ...]  # sizes that it always states, and that must match the weights
+    sizes: tuple[str, ...]  # those that it always states, and that must match the weights
     settings: tuple[str, ...]  # those that the importer reads
-    model_type: str | None = None  # transformers' own mark
+    model_type: str | None = None  # what transformers writes under that key
 
     def find(self, folder: Path) -> Config | None:
         """None if the file is absent, or says nothing that could be about the model."""
@@ -91,12 +91,12 @@ class ConfigFile(NamedTuple):
         except ValueError as error:
             raise ValueError(f"{error}. If it is not this model's, pass config={{}}") from None
         named = self.model_type and config.get("model_type") == self.model_type
-        if named or config.keys() >= set(self.marks):
+        if named or config.keys() >= set(self.sizes):
             return config
         if stated := [name for name in self.settings if name in config]:
             raise ValueError(
                 f"{self.name} beside it sets {', '.join(stated)}, but may be another model's: it "
-                f"does not state all of {', '.join(self.marks)}. Pass the fact "
+                f"does not state all of {', '.join(self.sizes)}. Pass the fact "
                 f"config={str(file)!r} to use it, or config={{}} to ignore it"
             )
         return None

@@ -82,7 +82,7 @@ class Facts(dict[str, Any]):
             self["activation"] = activation(self["activation"])
 
     def add_stored(self, **stored: Any) -> None:
-        """What a file states, where it is not None. The user's word wins, unless it cannot hold."""
+        """What a file states, where it is not None. A given fact wins, unless it is in _FIXED."""
         for name, value in stored.items():
             if value is not None:
                 self._check_agrees(name, value)

@@ -131,7 +131,8 @@ def _find_model(content: Any, entry: Any, rename: Any) -> StateDict:
         names = max((tensors.names() for tensors in state_dicts.values()), key=len)
         raise ValueError(
             f"its weights ({', '.join(names[:4])}, ...) are not those of a Decision Transformer "
-            f"from {', '.join(_IMPORTERS)}. The fact rename maps a fork's names onto theirs"
+            f"from {', '.join(_IMPORTERS)}. For a fork, use fastdt.trace. If only its names "
+            "differ, the fact rename maps them onto theirs"
         )
     return models.popitem()[1]
 

@@ -16,7 +16,7 @@ require("torch", extra="torch")
 
 import torch  # noqa: E402
 
-# From DataParallel and its kin, and from torch.compile, which also wraps parts of a model.
+# From DataParallel, DistributedDataParallel and torch.compile, which also wraps parts of a model.
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 
 # Public forks that have these weights keep their parents' names, and compute something else.
@@ -54,7 +54,7 @@ class StateDict:
         self._unexplained = set(self._tensors)
 
     def nestings(self) -> list[Self]:
-        """Views from within each module that the names tell of, outermost first."""
+        """This state dict and a view of each submodule in it, outermost first."""
         prefixes = {name[: dot.end()] for name in self._tensors for dot in re.finditer(r"\.", name)}
         views = [copy.copy(self) for _ in prefixes]
         for view, prefix in zip(views, sorted(prefixes, key=lambda p: (len(p), p)), strict=True):
@@ -136,7 +136,8 @@ class StateDict:
         if extra := sorted(name for name in self._unexplained if not excused.fullmatch(name)):
             raise ValueError(
                 f"these weights could change the actions and are unknown: {', '.join(extra[:8])}. "
-                "The fact rename maps a fork's names, and leaves out weights that play no part"
+                "If the model uses them, compile its code with fastdt.trace. Otherwise the fact "
+                "rename maps a fork's names, and leaves out weights that play no part"
             )
 
     def _stacked(self, names: list[str], n_dims: int) -> NDArray[np.float32]:
@@ -168,7 +169,7 @@ def _check_can_leave_out(name: str) -> None:
         if f".{name}".endswith(f".{sign}"):
             raise ValueError(
                 f"rename cannot leave out {name}: a fork that has it usually {change}, which "
-                "fastdt cannot reproduce. If yours does not, delete the weight from the state dict"
+                "needs fastdt.trace. If yours does not, delete the weight from the state dict"
             )
 
 

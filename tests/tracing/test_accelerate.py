@@ -335,6 +335,11 @@ def test_a_tensor_that_a_call_leaves_in_an_attribute_is_that_calls():
     assert_close(copy.deepcopy(model).norm.last_tokens, plain.norm.last_tokens)
 
 
+def test_training_mode_is_named_as_the_cause():
+    model = accelerate(Small().train())
+    assert "training mode" in explain(model) and "training mode" not in explain(model.eval())
+
+
 def test_a_module_without_a_window_is_left_alone():
     model = accelerate(nn.Linear(2, 2).eval())
     for _ in range(3):

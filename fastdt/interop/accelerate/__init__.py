@@ -111,7 +111,7 @@ def _patches(model: Any) -> list[Patch]:
 def _whole_networks(module: nn.Module) -> list[nn.Module]:
     """The module, and those within it that can be traced where it cannot, as when it samples.
 
-    Such a part holds a stack of layers, and is no layer of one itself.
+    Such a part holds a stack of layers, and is not itself a layer in a stack.
     """
     stacks = nn.ModuleList, nn.Sequential
 

@@ -44,10 +44,8 @@ class Transformers(Adapter):
     ) -> Any:
         if output_hidden_states or output_attentions or self._wants_internals:
             raise DeclinedError
-        spec, inputs = (
-            self.runner.spec,
-            window(returns_to_go, states, actions, timesteps, attention_mask),
-        )
+        spec = self.runner.spec
+        inputs = window(returns_to_go, states, actions, timesteps, attention_mask)
         if not (self._return_dict if return_dict is None else return_dict):
             return predictions(spec, self.runner(*inputs, tokens="state, action"))
         outputs = self.runner(*inputs, tokens="return, state, action")

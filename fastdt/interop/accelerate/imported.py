@@ -31,12 +31,8 @@ class ImportedModel:
         warn_once: Callable[[str], None],
     ) -> None:
         """Raises a ValueError that names whatever the adapter cannot reproduce."""
-        self._model, self._module, self._kind, self._frozen = (
-            model,
-            kind.module(model),
-            kind,
-            frozen,
-        )
+        self._model, self._module = model, kind.module(model)
+        self._kind, self._frozen = kind, frozen
         self._original, self._warn_once, self._precision = original, warn_once, precision
         self._n_changes = self._n_unchanged_calls = 0
         self.adapter: Adapter | None = None
@@ -55,11 +51,11 @@ class ImportedModel:
             result, runner = getattr(adapter, name)(*args, **kwargs), adapter.runner
         except TypeError:  # for arguments that only the original knows
             raise DeclinedError from None
-        n_tokens = 3 * max(runner.room, adapter.padded_steps)
+        n_tokens = 3 * max(runner.capacity, adapter.padded_steps)
         if not (self._frozen or self._watch.tables_are_unchanged(runner.timesteps, n_tokens)):
             self._forget()
             raise DeclinedError
-        if runner.room > self._n_checked_steps:
+        if runner.capacity > self._n_checked_steps:
             self._check_longer_windows(adapter)
         return result
 
@@ -114,16 +110,15 @@ class ImportedModel:
             before, buffers = self._new_watch(), {x: x.clone() for x in self._module.buffers()}
             try:
                 adapter = self._checked_adapter(before)
-            except (
-                ValueError
-            ):  # the model goes on with its own code, so the check must leave no mark
+            except ValueError:
+                # The model goes on with its own code, so undo what the check's calls changed.
                 before.restore_attributes()
                 for buffer, old in buffers.items():
                     buffer.data.copy_(old)
                 raise
             # Python may have cached something on a class meanwhile, which is no change.
             after = self._new_watch()
-        self.adapter, self._watch, self._n_checked_steps = adapter, after, adapter.runner.room
+        self.adapter, self._watch, self._n_checked_steps = adapter, after, adapter.runner.capacity
 
     def _checked_adapter(self, before: Watch) -> Adapter:
         try:
@@ -144,4 +139,4 @@ class ImportedModel:
             adapter.runner.limit(self._n_checked_steps)
             self._warn_once(f"for windows of over {self._n_checked_steps} steps, {error}")
             raise DeclinedError from error
-        self._n_checked_steps = adapter.runner.room
+        self._n_checked_steps = adapter.runner.capacity

@@ -110,6 +110,8 @@ class Patch:
         return result
 
     def report(self) -> Iterator[str]:
+        if self.tracer and self._module().training and self is self.family[0]:
+            yield "runs its own code while it is in training mode: call eval()"
         if self.imported:
             yield self.imported.report()
         lines = list(self.tracer.report()) if self.tracer else []

@@ -45,7 +45,7 @@ def _compare(adapter: Adapter, original: Callable[[str], Callable[..., Any]], wa
         ours, theirs = map(_positional, (getattr(adapter, method), original(method)))
         if any(a != b for a, b in zip(ours, theirs, strict=False)):
             raise ValueError(f"its {method} takes ({', '.join(theirs)}), not ({', '.join(ours)})")
-    for sample in _samples(adapter.runner.spec, adapter.runner.room):
+    for sample in _samples(adapter.runner.spec, adapter.runner.capacity):
         for method, arguments, padded in adapter.probes(sample):
             actual = getattr(adapter, method)(**arguments)
             given = {name: x.clone() for name, x in arguments.items() if isinstance(x, Tensor)}

@@ -47,7 +47,7 @@ class Variable(NamedTuple):
 
 
 class ReachableState:
-    """What they hold now, so that a later change can be found."""
+    """A record of what those objects hold now, so that a later change can be found."""
 
     def __init__(self, model: nn.Module) -> None:
         self._variables = list[Variable]()

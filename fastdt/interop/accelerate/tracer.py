@@ -64,7 +64,7 @@ class Tracer:
         self._n_answered = 0
 
     def answer(self, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Leaves the call to the original by a DeclinedError, or an UnsupportedError with why."""
+        """To leave the call to the original, it raises a DeclinedError or an UnsupportedError."""
         tensors = list[Tensor]()
         marked = self._unused[name].marked(args, kwargs)
         signature = name, describe(marked[0], tensors), describe(marked[1], tensors)

@@ -13,7 +13,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class ReadError(BaseException):
-    """No `Exception`, which the model's own code might catch."""
+    """An argument that seemed unused was read. The model's `except Exception` cannot catch it."""
 
 
 class _Marker(Enum):

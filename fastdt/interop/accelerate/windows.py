@@ -56,24 +56,24 @@ class WindowRunner:
         self.precision: Precision = "float32"
         self._units = encode(EpisodeRules.of(self.spec, units or ActingSpec()))
         self._program = _compile_with_heads(checkpoint, features, more_heads)
-        self._make_room(usual or self.spec.context)
+        self._create_engine(usual or self.spec.context)
 
     def limit(self, n_steps: int) -> None:
         """Declines longer windows from now on."""
         self._longest = n_steps
-        self._make_room(n_steps)
+        self._create_engine(n_steps)
 
     def use(self, precision: Precision) -> None:
         if precision != self.precision:
             self.precision = precision
-            self._make_room(self.room)
+            self._create_engine(self.capacity)
 
-    def _make_room(self, n_steps: int) -> None:
+    def _create_engine(self, n_steps: int) -> None:
         program = replace(self._program, context=n_steps, window_steps=n_steps)
         self.engine = WindowEngine.create(
             encode(program), self._units, n_threads(), self.precision, instruction_set()
         )
-        self.room = n_steps  # the longest window that this engine takes
+        self.capacity = n_steps  # the longest window that this engine takes
 
     def __call__(
         self,
@@ -112,11 +112,11 @@ class WindowRunner:
     def _run(
         self, inputs: Any, n_rows: int, n_steps: int, tokens: Tokens, newest_only: bool
     ) -> Floats:
-        room = self.room if n_steps <= self.room else max(n_steps, 2 * self.room)
-        if n_steps > self._longest or n_rows * min(room, self._longest) > MAX_STEPS:
+        capacity = self.capacity if n_steps <= self.capacity else max(n_steps, 2 * self.capacity)
+        if n_steps > self._longest or n_rows * min(capacity, self._longest) > MAX_STEPS:
             raise DeclinedError
-        if n_steps > self.room:
-            self._make_room(min(room, self._longest))
+        if n_steps > self.capacity:
+            self._create_engine(min(capacity, self._longest))
         options: Any = n_rows, n_steps, "return" in tokens, "action" in tokens, newest_only
         result = self.engine.run(*inputs, *options)
         if result is None:

@@ -9,7 +9,7 @@ from fastdt.spec import ActingSpec
 
 CONFIG_FILE = ConfigFile(
     "config.yaml",
-    marks=("embedding_dim", "num_layers", "seq_len"),
+    sizes=("embedding_dim", "num_layers", "seq_len"),
     settings=("num_heads", "seq_len", "reward_scale", "max_action", "target_returns"),
 )
 _LAYERS = {

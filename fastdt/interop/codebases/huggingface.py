@@ -14,7 +14,7 @@ _MODEL_TYPE = "decision_transformer"
 
 CONFIG_FILE = ConfigFile(
     "config.json",
-    marks=("state_dim", "act_dim", "hidden_size"),
+    sizes=("state_dim", "act_dim", "hidden_size"),
     model_type=_MODEL_TYPE,
     settings=(
         *_DEFAULTS,

@@ -20,7 +20,7 @@ from fastdt.models import DecisionTransformer
 from fastdt.models.layers import ACTIVATIONS
 from fastdt.spec import ModelSpec
 
-CONFIG_FILE = ConfigFile("params.json", marks=("observation_shape", "action_size"), settings=())
+CONFIG_FILE = ConfigFile("params.json", sizes=("observation_shape", "action_size"), settings=())
 _BLOCK = "_gpt2._transformer.{}."
 _LAYERS: Names = {
     "embed_return": "_rtg_embed",
