@@ -13,7 +13,7 @@ using namespace std::chrono_literals;
 // A stand-in for your sensors and motors.
 struct Robot {
   std::vector<float> obs, action;
-  double reward = 0;
+  double reward = FASTDT_NO_REWARD;  // unless your task measures one
 
   bool sense() { return true; }  // fills `obs` and `reward`, or tells of a dropped frame
   void move() {}                 // applies `action`

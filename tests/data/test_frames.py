@@ -97,6 +97,24 @@ def test_columns_by_name_and_pattern(load):
         load(log)
 
 
+def test_brackets_in_a_pattern_are_a_unit_or_a_set(load):
+    log = without("action_.") | {"a_cmd [Nm]": ACTIONS[:, 0], "b_cmd [Nm]": ACTIONS[:, 1]}
+    check(load(log, actions="*_cmd [Nm]"))
+    check(load(log, actions="[ab]_cmd*", observations="obs_[12]"), OBSERVATIONS[:, 1:3])
+
+
+@pytest.mark.parametrize("name", ["Time (s)", "time [ms]", "timestamp_ns", "t/s", "time(µs)"])
+def test_a_time_with_a_unit_is_not_an_observation(load, name):
+    log = without("step") | {name: STEPS / 50}
+    check(load(log, observations="*"))
+    with pytest.raises(ValueError, match="out of order"):
+        load(with_cell(name, 1, 9.0, log))
+
+
+def test_a_torque_named_t_is_an_observation(load):
+    check(load(LOG | {"T [Nm]": -STEPS}, observations="*"), np.c_[OBSERVATIONS, -STEPS])
+
+
 def test_rewards_are_optional(load):
     buffer = load(without("reward"))
     check(buffer, rewards=0 * STEPS)

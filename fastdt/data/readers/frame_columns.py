@@ -3,20 +3,20 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
 
 from fastdt.data.readers.listing import natural_key
-from fastdt.data.readers.names import END_FLAGS, role_of
+from fastdt.data.readers.names import END_FLAGS, matching, role_of
 from fastdt.data.readers.tables import ReadOptions
 
 # The columns of each role of `names.NAMES`, and of "success", "step", "time" and "index".
 Columns = dict[str, list[str]]
 
 VECTORS = ("observations", "next_observations", "actions")
+_TIME_UNIT = r"([ _/]|[ _]?[(\[])([mnuµμ]?(s|secs?)|seconds)[)\]]?"  # time_ms, Time (s), t/s
 # Columns that show the order of the rows. An index is what pandas and R save beside the data.
 _ORDER_NAMES = {
     "step": re.compile(r"(time[ _]?)?step|(step|frame)[ _]?(id|idx|index)", re.IGNORECASE),
-    "time": re.compile(r"t|time|time[ _]?stamp", re.IGNORECASE),
+    "time": re.compile(rf"(t|time|time[ _]?stamp)({_TIME_UNIT})?", re.IGNORECASE),
     "index": re.compile(r"|index|Unnamed: 0|__index_level_0__"),
 }
 _PART = re.compile(r"([^\d./]+)([./].+|\d[\d\W_]*)")  # obs_0, obs[1][2], observation.state
@@ -61,7 +61,7 @@ def names_actions(names: Sequence[str], options: ReadOptions) -> bool:
     """Whether these could be a table's column names, rather than its title."""
     if options.actions:
         first = options.actions[0]
-        return any(name == first or fnmatchcase(name, first) for name in names)
+        return first in names or bool(matching(first, names))
     return "actions" in _families(names, options)
 
 
@@ -103,7 +103,7 @@ def _only(role: str, families: dict[str, list[str]]) -> list[str]:
 def _matches(option: str, pattern: str, names: Sequence[str], free: Sequence[str]) -> list[str]:
     if pattern in names:
         return [pattern]
-    if found := [name for name in free if fnmatchcase(name, pattern)]:
+    if found := matching(pattern, free):
         return _in_order(found)
     raise ValueError(f"{option}={pattern!r} matches no column. {_listed(names)}")
 

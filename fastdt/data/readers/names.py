@@ -90,11 +90,17 @@ def find_names(table: Iterable[str], rename: Rename, where: str = "") -> dict[st
     return found
 
 
+def matching(pattern: str, names: Sequence[str]) -> list[str]:
+    """Brackets stand for themselves, as in `*_pos [rad]`, or else for a set, as in `joint_[12]`."""
+    as_text = [name for name in names if fnmatchcase(name, pattern.replace("[", "[[]"))]
+    return as_text or [name for name in names if fnmatchcase(name, pattern)]
+
+
 def choose(option: str, patterns: Iterable[str], names: Sequence[str]) -> list[str]:
     """The names that an option gives, whole or by patterns such as `joint_*`, in its order."""
     chosen = []
     for pattern in patterns:
-        matches = [pattern] if pattern in names else [n for n in names if fnmatchcase(n, pattern)]
+        matches = [pattern] if pattern in names else matching(pattern, names)
         if not matches:
             listed = ", ".join(names[:40]) or "none"
             raise ValueError(f"{option}={pattern!r} matches nothing. There are: {listed}")
