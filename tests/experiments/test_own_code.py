@@ -143,6 +143,14 @@ def test_a_run_that_a_callback_ends_is_saved_and_resumes():
     assert same_weights(Path("run"), Path("whole"))
 
 
+def test_a_callback_may_end_fine_tuning_at_the_first_evaluation():
+    start = train(random_data(), "start", **TINY).checkpoint
+    settings = {"env": Counting, "steps": 2, "episodes_per_round": 1, "batch_size": 8}
+    result = finetune(start, random_data(), "run", callbacks=lambda _: True, **settings)
+    assert (result.steps, result.mean_return) == (0, 3)
+    assert finetune(start, random_data(), "run", resume=True, **settings).steps == 2
+
+
 def test_an_error_in_a_callback_loses_no_update():
     with pytest.raises(ZeroDivisionError):
         train(random_data(), "run", callbacks=lambda x: 1 / (x["step"] - 8), log_every=4, **TINY)

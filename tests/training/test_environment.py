@@ -1,6 +1,7 @@
 """What a run takes from its environment, and from what its dataset states of one."""
 
 import json
+from unittest import mock
 
 import gymnasium
 import minari
@@ -10,6 +11,8 @@ from minari.data_collector import EpisodeBuffer
 
 from fastdt import learn, train
 from fastdt.interop import load_checkpoint
+from fastdt.training.parts import environment
+from fastdt.training.run.record import read_record
 from tests.training.runs import TINY, TINY_FLAGS, random_data
 
 pytestmark = [
@@ -45,6 +48,12 @@ def flat_steps(size, n_steps):
 def test_the_environments_time_limit_ends_episodes(tmp_path, env, options, limit):
     acting = acting_of(flat_steps(3, 603), tmp_path, env=env, env_options=options)
     assert acting.target_return == limit
+
+
+def test_the_time_limit_is_asked_for_once(tmp_path):
+    with mock.patch.object(environment, "time_limit", return_value=10) as time_limit:
+        acting_of(flat_steps(3, 43), tmp_path, env="Pendulum-v1")
+    assert (time_limit.call_count, read_record(tmp_path).data.env_time_limit) == (1, 10)
 
 
 def test_the_command_renames_arrays(fastdt, tmp_path):

@@ -110,10 +110,13 @@ class _MainProcess:
             checkpoint = self._checked_checkpoint(first)
             self._evaluate(checkpoint, first, stop)
             self._save(checkpoint, first)
-            self._report(first, [])
+            ends = self._report(first, [])
             if first == 0 and stop.is_set():  # An update would replace the unevaluated policy.
                 self._say("stopped before the first update: continue with --resume")
                 raise KeyboardInterrupt
+            if ends and processes.count == 1:  # Any other process has begun the next update.
+                self._say(f"a callback ended the run after update {first:,}")
+                return self._result()
         recent: list[dict[str, float]] = []
         with self._bar as bar:
             task = bar.add_task("updates", total=config.steps, completed=first)
