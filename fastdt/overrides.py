@@ -12,7 +12,7 @@ from fastdt.checkpoint import Checkpoint
 class Overrides:
     def __init__(self, num_envs: int) -> None:
         self.shared: dict[str, Any] = {}  # fields of the specs that hold for all environments
-        self.facts: dict[str, Any] = {}  # those of `load` that a swap passes on
+        self.facts: dict[str, Any] = {}  # those of `load` that also hold for later models
         # Each environment's own, which are NaN and 0 if unset.
         self.targets, self.horizons = np.full(num_envs, np.nan), np.zeros(num_envs, int)
 

@@ -24,7 +24,7 @@ from fastdt.spec import Attention
 
 _KEPT_BY_SWAP = "target_return", "horizon", "sample"
 
-# Facts about the robot rather than the model: those given to `load` also hold after a swap.
+# Facts about the robot rather than the model: those given to `load` also hold for later models.
 _ROBOT_FACTS = (
     "action_low",
     "action_high",
@@ -116,9 +116,9 @@ class Policy(ActorOwner):
     def refresh(self, checkpoint: Checkpoint, *, seed: int | None = None) -> None:
         """From now on acts as if loaded from this checkpoint. Every episode begins anew.
 
-        The targets and horizons that were set stay, as do `load`'s `sample` and `attention`. A
-        seeded policy stays repeatable. New weights for the same model are written over the old
-        ones, in the running engine.
+        The targets and horizons that were set stay, as do `load`'s `sample`, `attention`, action
+        limits, ranges and names. A seeded policy stays repeatable. New weights for the same model
+        are written over the old ones, in the running engine.
         """
         if not isinstance(checkpoint, Checkpoint):
             raise TypeError(
@@ -129,6 +129,8 @@ class Policy(ActorOwner):
             seed = whole_number("seed", seed, 0, 2**64 - 1)
         elif self._seed is not None:  # the same seed again would repeat the same noise
             seed = int(np.random.SeedSequence(self._seed).generate_state(1, np.uint64)[0])
+        if self._overrides.facts:
+            checkpoint = load_checkpoint(checkpoint, **self._overrides.facts)
         with self._changing_model, self._exclusive():
             self._adopt(
                 self._overrides.applied_to(checkpoint),

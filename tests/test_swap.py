@@ -219,6 +219,12 @@ def test_the_limits_and_ranges_given_to_load_outlast_a_swap(tmp_path):
     assert (np.min(actions), np.max(actions)) == (0, np.float32(0.01))
 
 
+def test_the_limits_given_to_load_outlast_a_refresh():
+    policy = Policy.load(random_checkpoint(), action_low=-0.01, action_high=0.01)
+    policy.refresh(random_checkpoint())
+    assert np.abs(policy.act(OBS, 0)).max() == np.float32(0.01)
+
+
 def test_names_are_compared_with_those_of_the_model_before():
     policy = Policy(random_checkpoint())
     policy.swap(random_checkpoint(observation_names=[*"abcde"]))
