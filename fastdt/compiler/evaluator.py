@@ -1,4 +1,4 @@
-"""What a program means, in plain NumPy: every step recomputes all of its tokens, in float64."""
+"""What a program means, in plain NumPy and float64. Every step recomputes its whole window."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +19,8 @@ class Evaluator:
     def __init__(self, program: Program) -> None:
         self.program, self.per_step = program, len(program.tokens)
         self.embeddings, self.timestep = list[Array](), -1
+        self.caches = dict[int, tuple[Array, Array]]()
+        self.n_cached = 0  # tokens whose keys and values are kept from earlier steps
         self.states: list[Any] = [0.0, 0.0]  # of even and odd steps, so that one can be given again
 
     def step(self, inputs: Array) -> Array:
@@ -29,14 +31,16 @@ class Evaluator:
         skipped = program.n_action_tokens * (self.timestep == 0)  # there is no last action yet
         n_earlier = max(self.timestep * per_step - program.n_action_tokens, 0)
         del self.embeddings[n_earlier:]  # a step that is given again replaces its tokens
+        # With sliding attention a token never changes, so only the new ones are computed.
+        self.n_cached = len(self.embeddings) * program.sliding
         new = [encoded[x.offset : x.end] for x in program.tokens[skipped:]]
         # Steps that were left out are too old to matter, so any token can fill their places.
         self.embeddings += new[:1] * (n_earlier - len(self.embeddings)) + new
 
-        oldest = 0 if program.sliding else max(self.timestep - program.context + 1, 0)
-        self.positions = np.arange(oldest * per_step, len(self.embeddings))
-        self.caches = dict[int, tuple[Array, Array]]()
-        rows = self.run(program.token, np.array(self.embeddings[oldest * per_step :]))
+        oldest = max(self.timestep - program.context + 1, 0)
+        first = self.n_cached if program.sliding else oldest * per_step
+        self.positions = np.arange(first, len(self.embeddings))
+        rows = self.run(program.token, np.array(self.embeddings[first:]))
         if program.window.ops:
             rows = rows[:, : program.n_kept]
             if program.padding is not None:
@@ -75,8 +79,8 @@ class Evaluator:
     def evaluate(self, op: ops.Op, read: Callable[[ops.Columns], Array]) -> Any:
         match op:
             case ops.Linear():
-                x = read(op.source).reshape(-1, *op.weight.shape[::2])
-                y = np.einsum("rgi,goi->rgo", x, op.weight) + op.bias
+                x = read(op.source).reshape(-1, *op.weight.shape[::2])  # [rows, groups, inputs]
+                y = (x.swapaxes(0, 1) @ op.weight.astype(float).mT).swapaxes(0, 1) + op.bias
                 return apply(op.activation, y.reshape(len(x), -1))
             case ops.Conv():
                 offsets = np.add.outer(op.runs, np.arange(op.run_length)).ravel()
@@ -94,7 +98,11 @@ class Evaluator:
             case ops.AddPosition():
                 return read(op.target) + op.table[self.indices(op).clip(0, len(op.table) - 1)]
             case ops.Append():
-                self.caches[op.cache] = read(op.keys), read(op.values)
+                keys, values = read(op.keys), read(op.values)
+                if self.n_cached:
+                    old_keys, old_values = (x[: self.n_cached] for x in self.caches[op.cache])
+                    keys, values = np.vstack([old_keys, keys]), np.vstack([old_values, values])
+                self.caches[op.cache] = keys, values
             case ops.Attend():
                 return self.attend(op, read(op.queries))
             case ops.Gate():
@@ -144,28 +152,30 @@ class Evaluator:
         }[op.index]
 
     def attend(self, op: ops.Attend, queries: Array) -> Array:
-        shape, positions = self.program.caches[op.cache], self.positions
+        shape = self.program.caches[op.cache]
         keys, values = (x.reshape(len(x), shape.n_heads, -1) for x in self.caches[op.cache])
+        positions = self.positions[-1] + np.arange(1 - len(keys), 1)
+        newest = positions[-len(queries) :, None]
+        distances = newest - positions  # [queries, keys]
+        steps_back = newest // self.per_step - positions // self.per_step
+        in_window = (distances >= 0) & (steps_back < self.program.window_steps)
         mixed = queries.reshape(len(queries), op.n_heads, -1).copy()
-        for row, position in enumerate(positions[-len(queries) :]):
-            steps_back = position // self.per_step - positions // self.per_step
-            in_window = (positions <= position) & (steps_back < self.program.window_steps)
-            for head in range(op.n_heads):
-                reach = shape.reaches[head] if shape.reaches else np.inf
-                seen = in_window & (position - positions < reach)
-                if op.slot_bias is not None:
-                    at = head % len(op.slot_bias), position - positions[0], slice(len(positions))
-                    seen = np.isfinite(op.slot_bias[at])
-                distances, own = position - positions[seen], head % shape.n_heads
-                scores = keys[seen, own] @ mixed[row, head]
-                if op.distance_keys is not None:
-                    scores += op.distance_keys[head, distances] @ mixed[row, head]
-                if op.distance_bias is not None:
-                    scores += op.distance_bias[head, distances]
-                if op.slot_scale is not None:
-                    scores *= op.slot_scale[at][seen]
-                if op.slot_bias is not None:
-                    scores += op.slot_bias[at][seen]
-                weights = np.exp(scores - scores.max())
-                mixed[row, head] = weights @ values[seen, own] / weights.sum()
+        for head in range(op.n_heads):
+            seen = in_window & (distances < (shape.reaches[head] if shape.reaches else np.inf))
+            if op.slot_bias is not None:
+                at = head % len(op.slot_bias), newest[:, 0] - positions[0], slice(len(keys))
+                seen = np.isfinite(op.slot_bias[at])
+            own, query, back = head % shape.n_heads, mixed[:, head], distances * seen
+            scores = query @ keys[:, own].T
+            if op.distance_keys is not None:
+                scores += np.take_along_axis(query @ op.distance_keys[head].T, back, 1)
+            if op.distance_bias is not None:
+                scores += op.distance_bias[head, back]
+            if op.slot_scale is not None:
+                scores *= op.slot_scale[at]
+            if op.slot_bias is not None:
+                scores += op.slot_bias[at]
+            scores[~seen] = -np.inf
+            weights = np.exp(scores - scores.max(1, keepdims=True))
+            mixed[:, head] = weights @ values[:, own] / weights.sum(1, keepdims=True)
         return mixed.reshape(len(queries), -1)
