@@ -1,10 +1,10 @@
-// The C library's side of test_c_library.py. Times are in microseconds.
+// The C library's side of the benchmarks. Times are in microseconds.
 //
 //   c_library POLICY                prints the time of a load, and the bytes that it adds at peak
-//   c_library POLICY STEPS CALLS PAUSE PERIOD SWAPS
+//   c_library POLICY STEPS CALLS PAUSE PERIOD SWAPS PRECISION ENVS
 //                                   prints each call's time, and how late it started
 //
-// STEPS holds rows of floats: a reward and an observation.
+// STEPS holds rows of floats: a reward, and each environment's observation.
 #include <fastdt.h>
 
 #include <atomic>
@@ -52,17 +52,19 @@ void time_load(const char* path) {
 
 // It keeps the pace of fixed_rate() in test_c_library.py, or pauses as a Stopwatch does.
 void time_calls(const char* path, const char* steps_path, int n_calls, microseconds pause,
-                microseconds period, int n_swaps) {
+                microseconds period, int n_swaps, const fastdt_options& options) {
   fastdt_policy* policy;
-  check(fastdt_load(path, nullptr, &policy));
+  check(fastdt_load(path, &options, &policy));
   const fastdt_info& info = *fastdt_get_info(policy);
+  const std::size_t n_obs = info.num_envs * info.n_obs;
   std::vector<std::vector<float>> steps;
   std::ifstream file(steps_path, std::ios::binary);
-  for (std::vector<float> row(1 + info.n_obs);
+  for (std::vector<float> row(1 + n_obs);
        file.read(reinterpret_cast<char*>(row.data()), row.size() * sizeof(float));) {
     steps.push_back(row);
   }
-  std::vector<float> action(info.n_action);
+  std::vector<float> actions(info.num_envs * info.n_action);
+  std::vector<double> rewards;
   std::vector<std::pair<double, double>> samples(4 * n_calls);  // no page fault while timing
   samples.clear();
 
@@ -82,8 +84,10 @@ void time_calls(const char* path, const char* steps_path, int n_calls, microseco
     tick = period.count() ? tick + ((now - tick) / period + 1) * period : now + pause;
     std::this_thread::sleep_until(tick);
     const std::vector<float>& step = steps[call % steps.size()];
+    rewards.assign(info.num_envs, step[0]);
+    const fastdt_inputs inputs{.obs = &step[1], .n_obs = n_obs, .rewards = rewards.data()};
     const auto start = Clock::now();
-    check(fastdt_act(policy, &step[1], info.n_obs, step[0], action.data(), action.size()));
+    check(fastdt_act_batch(policy, &inputs, actions.data(), actions.size()));
     const auto end = Clock::now();
     if (call >= kUntimedCalls)
       samples.emplace_back(as_number(end - start), as_number(start - tick));
@@ -99,6 +103,6 @@ int main(int argc, char** argv) {
     time_load(argv[1]);
   } else {
     time_calls(argv[1], argv[2], number(3), microseconds(number(4)), microseconds(number(5)),
-               number(6));
+               number(6), {.num_envs = number(8), .precision = fastdt_precision(number(7))});
   }
 }

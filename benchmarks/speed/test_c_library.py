@@ -20,6 +20,7 @@ from benchmarks.cases import checkpoint_of
 from benchmarks.harness import ACTING, SETTLE, latencies, take_turns
 from benchmarks.peers.runtimes import window_graphs
 from benchmarks.peers.trimmed import WindowLoop, check_same_actions
+from benchmarks.speed.c_library import UNTIMED_CALLS, c_calls
 from benchmarks.speed.common import RUNTIMES, confined_to, require
 from benchmarks.speed.contest import fastest_peer
 from fastdt import Policy
@@ -28,7 +29,6 @@ from support.builds import built, run
 
 LOOP_SECONDS = float(os.environ.get("FASTDT_LOOP_SECONDS", 10))
 CORES, ROUNDS = 2, 10
-UNTIMED_CALLS = 50  # as in c_library.cpp
 LOAD = "one other process copies 64 MB arrays without a pause, at the same priority"
 
 
@@ -47,20 +47,6 @@ def checkpoint():
 @pytest.fixture
 def file(checkpoint, tmp_path):
     return Policy(checkpoint).save(tmp_path / "gym.fastdt")
-
-
-@pytest.fixture
-def c_calls(checkpoint, file, tmp_path):
-    """Gives each call's microseconds and how late it started. A call that fails raises."""
-    rows = [np.r_[reward, obs] for obs, reward in islice(synthetic_inputs(checkpoint), 16)]
-    np.float32(rows).tofile(steps := tmp_path / "steps")
-
-    def c_calls(n_calls, *, pause=0, period=0, n_swaps=0):
-        pace = round(1e6 * pause), round(1e6 * period)
-        output = run(built("c_library"), file, steps, n_calls, *pace, n_swaps)
-        return np.loadtxt(output.splitlines(), ndmin=2).tolist()
-
-    return c_calls
 
 
 def fixed_rate(act, inputs, n_calls, *, period, swap=None, n_swaps=0):
@@ -113,7 +99,7 @@ def test_load(benchmark, conclude, file):
 
 
 @pytest.mark.parametrize("pause", [0.002, 0], ids=["paced", "back_to_back"])
-def test_call(benchmark, compare, checkpoint, file, c_calls, pause):
+def test_call(benchmark, compare, checkpoint, file, pause):
     inputs, n_calls = synthetic_inputs(checkpoint), 250
 
     def python_turn():
@@ -123,7 +109,7 @@ def test_call(benchmark, compare, checkpoint, file, c_calls, pause):
         return watch.samples[UNTIMED_CALLS:]
 
     turns = {
-        "fastdt": lambda: [each for each, _ in c_calls(n_calls, pause=pause)],
+        "fastdt": lambda: [each for each, _ in c_calls(file, n_calls, pause=pause)],
         "Policy.act": python_turn,
     }
     samples = benchmark.pedantic(take_turns, (turns, ROUNDS, SETTLE))
@@ -132,11 +118,11 @@ def test_call(benchmark, compare, checkpoint, file, c_calls, pause):
 
 
 @pytest.mark.parametrize("caller", ["c", "python_program_file", "python_checkpoint"])
-def test_swaps(benchmark, conclude, checkpoint, file, c_calls, tmp_path, caller):
+def test_swaps(benchmark, conclude, checkpoint, file, tmp_path, caller):
     inputs, period, n_swaps = synthetic_inputs(checkpoint), 0.002, 100
     unprepared = Policy(checkpoint, background=False).act
     window = measure(unprepared, inputs, checkpoint.model.history_steps, 200, period).p50
-    calls = c_calls
+    calls = partial(c_calls, file)
     if caller != "c":
         source = file if caller == "python_program_file" else checkpoint.save(tmp_path / "gym")
         policy = Policy.load(source)
@@ -169,7 +155,7 @@ def other_work():
 
 
 @pytest.mark.parametrize("loaded", [False, True], ids=["quiet", "loaded"])
-def test_one_kilohertz(benchmark, conclude, checkpoint, c_calls, loaded):
+def test_one_kilohertz(benchmark, conclude, checkpoint, file, loaded):
     require("transformers", *RUNTIMES)
     inputs, period, watches = synthetic_inputs(checkpoint), 0.001, {}
     for peer, graph in window_graphs(checkpoint, None, CORES).items():
@@ -182,7 +168,7 @@ def test_one_kilohertz(benchmark, conclude, checkpoint, c_calls, loaded):
         peer, _ = fastest_peer(latencies(watches, inputs, period, ACTING), narrow=False)
         watches[peer].pause = 0
         turns = {
-            "fastdt": partial(c_calls, n_calls, period=period),
+            "fastdt": partial(c_calls, file, n_calls, period=period),
             f"{peer.runtime}, {peer.setup}": partial(
                 fixed_rate, watches[peer].act, inputs, n_calls // 5, period=period
             ),
