@@ -1,16 +1,14 @@
 """The demo's policy: how far its return lands from each target. The control is told no target."""
 
-from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from benchmarks.learning.common import trained
-from benchmarks.learning.locomotion import RECIPES, generated
+from benchmarks.learning.locomotion import RECIPES, generated, hopper_return
 from fastdt import Policy
 from fastdt.checkpoint import Checkpoint
-from fastdt.envs import make_envs, rollout
 
 TARGETS = np.arange(600, 3401, 200)
 N_TESTS = 16
@@ -26,9 +24,7 @@ class WithoutRewards(NamedTuple):
 def achieved(checkpoint: Checkpoint, target: float | None, rewards: bool, seed: int) -> float:
     policy = Policy(checkpoint, num_envs=N_TESTS)
     policy.reset(target)
-    with closing(make_envs("Hopper-v4", N_TESTS, seed + 1000)) as envs:
-        steps = rollout(policy if rewards else WithoutRewards(policy), envs, N_TESTS)
-        return sum(float(step.rewards.sum()) for step in steps) / N_TESTS
+    return hopper_return(policy if rewards else WithoutRewards(policy), N_TESTS, seed)
 
 
 def run(seed: int) -> dict[str, Any]:

@@ -1,12 +1,10 @@
 """Hopper from its positions alone, with a context of 20. The control has a context of 1."""
 
-from contextlib import closing
 from typing import Any, NamedTuple
 
 from benchmarks.learning.common import trained
-from benchmarks.learning.locomotion import N_TESTS, RECIPES, generated
+from benchmarks.learning.locomotion import N_TESTS, RECIPES, generated, hopper_return
 from fastdt import Policy, TrajectoryBuffer
-from fastdt.envs import make_envs, rollout
 
 N_POSITIONS = 5  # The six velocities follow them.
 
@@ -27,9 +25,7 @@ def run(seed: int) -> dict[str, float]:
     def mean_return(context: int, batch_size: int) -> float:
         settings = {"context": context, "batch_size": batch_size, "seed": seed}
         checkpoint = trained(data, config=RECIPES / "paper_model.toml", **settings)
-        agent = SeeingPositions(Policy(checkpoint, num_envs=N_TESTS))
-        with closing(make_envs("Hopper-v4", N_TESTS, seed + 1000)) as envs:
-            return sum(float(x.rewards.sum()) for x in rollout(agent, envs, N_TESTS)) / N_TESTS
+        return hopper_return(SeeingPositions(Policy(checkpoint, num_envs=N_TESTS)), N_TESTS, seed)
 
     # Both learn from the same number of steps in each update.
     score, control = mean_return(20, 64), mean_return(1, 20 * 64)

@@ -1,6 +1,7 @@
 """What the MuJoCo tasks share: data from public policies, recipes, and test episodes."""
 
 import os
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,8 @@ from benchmarks import behavior
 from benchmarks.learning.common import trained
 from fastdt import Policy, TrajectoryBuffer
 from fastdt.checkpoint import Checkpoint
-from fastdt.envs import evaluate
+from fastdt.envs import evaluate, make_envs, rollout
+from fastdt.envs.rollout import Agent
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 N_TESTS = 50
@@ -27,6 +29,12 @@ def tested(checkpoint: Checkpoint, seed: int) -> tuple[float, float | None]:
     """The mean return and its standard error, in episodes that training's evaluations never met."""
     result = evaluate(Policy(checkpoint, num_envs=N_TESTS), episodes=N_TESTS, seed=seed + 1000)
     return result.mean_return, result.standard_error
+
+
+def hopper_return(agent: Agent, episodes: int, seed: int) -> float:
+    """As `tested`, for an agent that wraps a policy with this many environments."""
+    with closing(make_envs("Hopper-v4", episodes, seed + 1000)) as envs:
+        return sum(float(step.rewards.sum()) for step in rollout(agent, envs, episodes)) / episodes
 
 
 def beside_cloning(name: str, seed: int) -> dict[str, Any]:
