@@ -1,6 +1,7 @@
 """The `fastdt` command."""
 
 import sys
+import warnings
 from typing import Annotated, NoReturn
 
 import typer
@@ -43,6 +44,7 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
         sys.exit(app(arguments, prog_name="fastdt", standalone_mode=False) or 0)
     except typer.TyperException as error:

@@ -31,6 +31,7 @@ def run(
     episode: options.Episode = None,
     rate: options.Rate = None,
     image_size: options.ImageSize = None,
+    rename: options.Rename = None,
     fact: options.Fact = None,
     facts: options.FactsFile = None,
     as_json: options.AsJson = False,
@@ -49,6 +50,7 @@ def run(
             episode=episode,
             rate=rate,
             image_size=image_size,
+            rename=options.parse_pairs(rename) or None,
         )
         report = _summarize_dataset(source, reading)
         show = print_dataset

@@ -89,13 +89,15 @@ Episode = Annotated[
     str | None, typer.Option(metavar="NAME", help="The column that tells episodes apart.")
 ]
 Rate = Annotated[
-    float | None, typer.Option(metavar="HZ", help="The control rate to resample a robot log to.")
+    float | None, typer.Option(metavar="HZ", help="The control rate to resample a ROS bag to.")
 ]
 ImageSize = Annotated[
     str | None, typer.Option(metavar="HxW", help="Resize every image, such as to 96x96.")
 ]
-
-
+Rename = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME=NEW", help="Read a dataset's array as another; null leaves it out."),
+]
 DataOption = Annotated[
     list[str] | None,
     typer.Option(metavar="NAME=VALUE", help="For TrajectoryBuffer.load, such as max_steps=500000."),
@@ -134,13 +136,18 @@ def parse_image_size(text: str) -> tuple[int, int]:
 
 
 def parse_assignments(assignments: list[str] | None) -> dict[str, Any]:
+    """Python keywords, which may be typed with hyphens, and their values."""
+    return {name.replace("-", "_"): x for name, x in parse_pairs(assignments).items()}
+
+
+def parse_pairs(assignments: list[str] | None) -> dict[str, Any]:
     """NAME=VALUE pairs. A value is JSON or a Python literal; anything else is text."""
     parsed = {}
     for assignment in assignments or []:
         name, equals, text = (part.strip() for part in assignment.partition("="))
         if not equals:
             raise ValueError(f"expected NAME=VALUE, not {assignment!r}")
-        parsed[name.replace("-", "_")] = _parse_value(text)
+        parsed[name] = _parse_value(text)
     return parsed
 
 

@@ -14,10 +14,6 @@ if TYPE_CHECKING:
     from fastdt.training.run.loop import Result
 
 _DATASET = "A file, a folder or a Minari id."
-_Rename = Annotated[
-    list[str] | None,
-    typer.Option(metavar="NAME=NEW", help="Read a dataset's array as another; null leaves it out."),
-]
 
 
 @runs.command("decision_transformer", "trajectory_transformer")
@@ -31,7 +27,7 @@ def run(
     init: Annotated[str | None, typer.Option(help="A checkpoint to start from.")] = None,
     fact: options.Fact = None,
     facts_file: options.FactsFile = None,
-    rename: _Rename = None,
+    rename: options.Rename = None,
     **settings: Any,
 ) -> "Result":
     """Train a Decision or Trajectory Transformer on a dataset."""
@@ -41,7 +37,7 @@ def run(
     start = (
         options.open_checkpoint(init, facts_file, fact) if init and (fact or facts_file) else init
     )
-    settings["rename"] = options.parse_assignments(rename) or None
+    settings["rename"] = options.parse_pairs(rename) or None
     return fastdt.train(dataset, out, init=start, model=model, preset=preset, **settings)
 
 
@@ -52,10 +48,10 @@ def finetune(
     out: runs.Out = Path("runs/finetune"),
     fact: options.Fact = None,
     facts_file: options.FactsFile = None,
-    rename: _Rename = None,
+    rename: options.Rename = None,
     **settings: Any,
 ) -> "Result":
     """Improve a Decision Transformer in its environment (Online DT)."""
     start = options.open_checkpoint(checkpoint, facts_file, fact)
-    settings["rename"] = options.parse_assignments(rename) or None
+    settings["rename"] = options.parse_pairs(rename) or None
     return fastdt.finetune(start, data, out, **settings)

@@ -18,7 +18,7 @@ class CompiledSpec(PolicySpec):
     reward_head: bool = False
     lstm: bool = False
 
-    title = "compiled model"
+    title = "traced or compiled model"
     weight_type = "uint8"
 
     def __post_init__(self) -> None:

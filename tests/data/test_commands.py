@@ -272,3 +272,9 @@ def test_a_file_in_the_home_folder_is_not_replaced(fastdt, tmp_path, monkeypatch
 def test_a_limit_may_have_an_exponent(fastdt):
     fastdt("collect random --env CartPole-v1 --env-option max_episode_steps=5 --episodes 4 --out a")
     assert fastdt("inspect a --data-option max_steps=1e1 --json")["steps"] == 10
+
+
+def test_inspect_renames_a_column_as_it_is_typed(fastdt, tmp_path):
+    (log := tmp_path / "log.csv").write_text("hip,lap-count,action\n0.5,1,0.1\n0.7,2,0.2\n")
+    output = fastdt("inspect", log, "--observations=*", "--rename=lap-count=null", "--json")
+    assert [each["name"] for each in json.loads(output)["observation_channels"]] == ["hip"]
