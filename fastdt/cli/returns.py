@@ -46,7 +46,8 @@ def sweep(
         raise ValueError("the policy reads no return-to-go, so --targets would change nothing")
     best = best_return_in(data, reading) if data else checkpoint.acting.dataset_best_return
     results, conditions = sweep_targets(checkpoint, targets, **playing)
-    summary = summarize_sweep(targets, results) | {"dataset_best_return": best, "plot": str(plot)}
+    summary = summarize_sweep(targets, results)
+    summary.update(dataset_best_return=best, plot=str(plot))
     plot_returns(targets, summary["mean_returns"], summary["standard_errors"], best, plot)
     if as_json:
         print_json(summary | conditions)

@@ -275,6 +275,6 @@ def test_a_limit_may_have_an_exponent(fastdt):
 
 
 def test_inspect_renames_a_column_as_it_is_typed(fastdt, tmp_path):
-    (log := tmp_path / "log.csv").write_text("hip,lap-count,action\n0.5,1,0.1\n0.7,2,0.2\n")
-    output = fastdt("inspect", log, "--observations=*", "--rename=lap-count=null", "--json")
-    assert [each["name"] for each in json.loads(output)["observation_channels"]] == ["hip"]
+    (tmp_path / "log.csv").write_text("episode,hip,lap-count,act\n0,0.5,1,0.1\n0,0.7,2,0.2\n")
+    output = fastdt("inspect log.csv --observations=* --rename=lap-count=null --json")
+    assert [each["name"] for each in output["observation_channels"]] == ["hip"]

@@ -79,7 +79,8 @@ def launch(
             learner.probe(0)
         position = saved.position if saved else Position()
         checkpoint, tensors = learner.checkpoint(), learner.tensors()
-        init = saved.init_fingerprint if saved else plan.init and weights_fingerprint(plan.init)
+        init = weights_fingerprint(plan.init) if plan.init else None
+        init = saved.init_fingerprint if saved else init
         start = State(
             used, setup.data_fingerprint, position, checkpoint, tensors, setup.data_record, init
         )
