@@ -59,7 +59,7 @@ BeamEngine::BeamEngine(TokenProgram program, BeamLimits limits, int n_threads)
       context_(program_.blocks->context / per_step_),
       max_path_(context_ * (per_step_ - 1)),
       ring_size_(checked_size(double(limits.prefix_tokens) + program_.blocks->sliding * max_path_)),
-      stride_((width_ + simd::kMaxLanes - 1) / simd::kMaxLanes * simd::kMaxLanes),
+      stride_(simd::padded(width_)),
       n_nodes_(checked_size(double(limits.num_envs) * ring_size_ +
                             (double(limits.group_size) * limits.n_beams + 1) * limits.beam_tokens)),
       token_stage_(split_at_cache_ops(program_.blocks->token)),

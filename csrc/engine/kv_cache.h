@@ -26,7 +26,7 @@ class KvCache {
                  program.prefix},
         capacity(ring_size(program.window_steps * program.tokens_per_step())),
         n_kept_(program.n_kept),
-        kept_stride_(std::size_t(round_up(n_kept_)) + round_up(program.n_history())),
+        kept_stride_(std::size_t(simd::padded(n_kept_)) + simd::padded(program.n_history())),
         arena_(lay_out(program, num_envs) * sizeof(float)),
         data_(arena_.take(env_size_ * num_envs)) {}
 
@@ -36,7 +36,7 @@ class KvCache {
 
   // What the Delay and Scan ops keep of a token.
   float* history(std::int64_t env, std::int64_t position) const {
-    return kept(env, position) + round_up(n_kept_);
+    return kept(env, position) + simd::padded(n_kept_);
   }
 
   simd::HeadCache head(std::int64_t env, int cache, int head) const {
@@ -63,12 +63,9 @@ class KvCache {
     int capacity, size;
   };
 
-  static int round_up(int n) {
-    return (n + simd::kMaxLanes - 1) / simd::kMaxLanes * simd::kMaxLanes;
-  }
   // A ring holds one step more than a head sees, because with sliding attention the previous action
   // still attends to the oldest step.
-  int ring_size(int reach) const { return round_up(reach + timeline.per_step); }
+  int ring_size(int reach) const { return simd::padded(reach + timeline.per_step); }
 
   std::size_t lay_out(const Program& program, int num_envs) {
     const auto claim = [&](std::size_t n_floats) {
@@ -90,7 +87,7 @@ class KvCache {
     }
     for (const Op& op : program.final.ops) {
       if (const auto* carry = std::get_if<Carry>(&op)) {
-        state_stride_ = std::max<std::size_t>(state_stride_, round_up(carry->state.width));
+        state_stride_ = std::max<std::size_t>(state_stride_, simd::padded(carry->state.width));
       }
     }
     claim(2 * state_stride_);

@@ -61,10 +61,7 @@ simd::PackedWeights Program::pack(std::span<const float> weight, std::span<const
   if (sparse && packing == simd::Packing::kDense) packing = simd::Packing::kSparseInput;
   const int panel_width = sparse ? kernels.sparse_panel_width : kernels.dense_panel_width;
   simd::PackedWeights packed{nullptr, keep(bias).data(), inputs, outputs, panel_width, packing};
-  const auto padded = [&](int n) {
-    return (n + kernels.lanes - 1) / kernels.lanes * kernels.lanes;
-  };
-  const std::size_t depth = packed.depth(), size = depth * padded(outputs);
+  const std::size_t depth = packed.depth(), size = depth * simd::padded(outputs, kernels.lanes);
   float* panels = take(size, /*read_whole=*/true, simd::inputs_per_word(packing));
   packed.panels = panels;
   if (simd::is_integer(packing)) {
@@ -75,7 +72,7 @@ simd::PackedWeights Program::pack(std::span<const float> weight, std::span<const
   for (int column = 0; column < outputs; column += panel_width) {
     const int width = std::min(panel_width, outputs - column);
     float* row = panels + column * depth;
-    for (std::size_t k = 0; k < depth; ++k, row += padded(width)) {
+    for (std::size_t k = 0; k < depth; ++k, row += simd::padded(width, kernels.lanes)) {
       for (int j = 0; j < width; ++j) {
         const auto source = weight.subspan(static_cast<std::size_t>(column + j) * inputs, inputs);
         if (packing != simd::Packing::kBfloat16) {

@@ -93,7 +93,7 @@ void apply_as(const Application& given, int n_rows, int width) {
   for (int row = 0; row < n_rows; ++row) {
     for (int i = 0; i < width; i += kLanes) {
       Vec y{};
-      if constexpr (kFunction >= Function::kAdd) {
+      if constexpr (is_binary(kFunction)) {
         const float* operand = op.operand + row * op.operand_stride;
         y = op.broadcast ? splat(*operand) : load_first(operand + i, width - i);
       }

@@ -169,8 +169,7 @@ void integer_linear_as(const PackedWeights& weights, QuantisedRows source, const
   for (int panel = first_panel; panel < end_panel; ++panel) {
     const std::ptrdiff_t column = std::ptrdiff_t{panel} * weights.panel_width;
     const int width = std::min<int>(weights.panel_width, weights.outputs - column);
-    Rows b{const_cast<float*>(weights.panels) + column * depth,
-           (width + kLanes - 1) / kLanes * kLanes};
+    Rows b{const_cast<float*>(weights.panels) + column * depth, padded(width, kLanes)};
     const Rows c = product.target.from(0, column),
                bias{const_cast<float*>(weights.bias) + column, 0};
     if (product.accumulate) apply_as<Function::kAdd>({{}, c, c, bias.data}, product.n_rows, width);

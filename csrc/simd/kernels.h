@@ -14,6 +14,11 @@ namespace fastdt::simd {
 inline constexpr int kMaxLanes = 16;
 inline constexpr int kTileRows = 6;
 
+// Rounds up to whole vectors. The default suits every instruction set.
+constexpr int padded(int count, int lanes = kMaxLanes) {
+  return (count + lanes - 1) / lanes * lanes;
+}
+
 enum class Activation { kIdentity, kRelu, kGelu, kGeluTanh, kTanh, kSilu };
 
 // The functions of fastdt/compiler/ops.py. They begin with the activations.
@@ -48,7 +53,7 @@ enum class Function {
   kKeepWhere
 };
 
-inline bool is_binary(Function function) { return function >= Function::kAdd; }
+constexpr bool is_binary(Function function) { return function >= Function::kAdd; }
 
 // A view of consecutive rows, from some column on.
 struct Rows {

@@ -263,7 +263,7 @@ FASTDT_INLINE void multiply_few_rows(const PackedWeights& weights, const Product
   for (std::ptrdiff_t column = first; column < end; column += weights.panel_width) {
     tile.width = std::min<int>(weights.panel_width, end - column);
     tile.b = weights.panels + column * tile.depth;
-    tile.b_row = tile.prefetch_step = (tile.width + kLanes - 1) / kLanes * kLanes;
+    tile.b_row = tile.prefetch_step = padded(tile.width, kLanes);
     tile.c.data = product.target.data + column;
     tile.bias = weights.bias + column;
     tile.prefetch_from = tile.b + kStreamAhead;
@@ -285,7 +285,7 @@ void linear(const PackedWeights& weights, const Product& product, int first_pane
   for (int panel = first_panel; panel < end_panel; ++panel) {
     const std::ptrdiff_t column = std::ptrdiff_t{panel} * weights.panel_width;
     const int width = std::min<int>(weights.panel_width, weights.outputs - column);
-    const std::ptrdiff_t padded_width = (width + kLanes - 1) / kLanes * kLanes;
+    const std::ptrdiff_t padded_width = padded(width, kLanes);
     for (int k = 0; k < depth; k += block_depth) {
       const float* b = weights.panels + column * depth + k * padded_width;
       const Tile block{.a = product.source.from(0, k * per_word),

@@ -189,7 +189,7 @@ void pack_integers(const PackedWeights& weights, const float* matrix, float* pan
   alignas(64) float spare[kQuantisedInputs];
   for (std::ptrdiff_t first = 0; first < weights.outputs; first += weights.panel_width) {
     const int width = std::min<int>(weights.panel_width, weights.outputs - first);
-    Rows block{panels + first * weights.depth(), (width + kLanes - 1) / kLanes * kLanes};
+    Rows block{panels + first * weights.depth(), padded(width, kLanes)};
     for (int index = 0; index < weights.n_blocks(); ++index) {
       const int start = index * kQuantisedInputs;
       for (int j = 0; j < width; ++j) {

@@ -97,8 +97,6 @@ struct ConvGradients {
   float *images, *weight, *output, *bias;
 };
 
-inline constexpr int padded(int count) { return (count + kMaxLanes - 1) / kMaxLanes * kMaxLanes; }
-
 struct TrainingKernels {
   void (*multiply_matrices)(const MatrixProduct&);
   // `visible` is [queries, keys].

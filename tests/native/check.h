@@ -23,6 +23,12 @@ inline void expect_near(double actual, double expected, double tolerance, const 
   std::exit(1);
 }
 
+inline void expect_true(bool holds, const char* what) {
+  if (holds) return;
+  std::fprintf(stderr, "this does not hold: %s\n", what);
+  std::exit(1);
+}
+
 void check_beams();
 void check_buffer();
 void check_kernels();

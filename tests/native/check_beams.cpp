@@ -128,6 +128,6 @@ void check_beams() {
       for (const int size : {1, 7, 32, 37}) check_paths(*kernels, n_heads, size, size % 2);
     }
   }
-  expect_near(plan(3) == plan(1), true, 0, "the beams' logits are the same");
+  expect_true(plan(3) == plan(1), "the beams' logits are the same");
   std::puts("beams agree");
 }

@@ -13,16 +13,14 @@ using namespace fastdt::buffer;
 constexpr int64_t kLongest = 9;  // steps in an episode
 std::atomic<int64_t> rows_checked = 0;
 
-void require(bool holds, const char* what) { expect_near(holds, true, 0, what); }
-
 template <typename Call>
-void require_refusal(Call call, const char* what) {
+void expect_refusal(Call call, const char* what) {
   try {
     call();
   } catch (const std::invalid_argument&) {
     return;
   }
-  require(false, what);
+  expect_true(false, what);
 }
 
 // Every value of the frame of step t is t, and every reward is 1.
@@ -55,7 +53,7 @@ void add_episodes(Buffer& buffer, Random& random) {
   OwnedEpisodes made = make_episodes(buffer.layout(), random);
   buffer.add(made.view(), 0);
   made.lengths.back() += random.chance(0.5) ? 1 : -kLongest;
-  require_refusal([&] { buffer.add(made.view(), 0); }, "wrong lengths are refused");
+  expect_refusal([&] { buffer.add(made.view(), 0); }, "wrong lengths are refused");
 }
 
 void stream_episode(Buffer& buffer, Random& random, int64_t env_id) {
@@ -116,19 +114,19 @@ void sample_and_check(Buffer& buffer, Random& random) {
     if (!mask[slot] || request.normalize || request.hindsight || request.max_horizon) continue;
     const std::byte* newest = &observations[(slot + 1) * width - width / layout.frame_stack];
     const float shown = raw_images ? int(*newest) : *reinterpret_cast<const float*>(newest);
-    require(shown == timesteps[slot], "an observation belongs to its timestep");
-    require(returns[slot] == horizons[slot], "a return-to-go counts the steps left");
+    expect_true(shown == timesteps[slot], "an observation belongs to its timestep");
+    expect_true(returns[slot] == horizons[slot], "a return-to-go counts the steps left");
     ++rows_checked;
   }
   ++request.batch_size;
-  require_refusal([&] { buffer.sample(request, 0, batch); }, "a small batch is refused");
+  expect_refusal([&] { buffer.sample(request, 0, batch); }, "a small batch is refused");
 }
 
 void read_and_reset(Buffer& buffer) {
   const int64_t oldest = 0;
   const OwnedEpisodes copied = buffer.copy({&oldest, 1});
   check_episodes(buffer.layout(), copied.view(), kLongest, 0);
-  require(buffer.steps() > 0 && !buffer.episodes().empty(), "a full ring is never empty");
+  expect_true(buffer.steps() > 0 && !buffer.episodes().empty(), "a full ring is never empty");
   buffer.statistics().check(buffer.layout());
   buffer.set_return_rule({});
 }
@@ -187,6 +185,6 @@ void check_buffer() {
             .pixels = {{0, 1}, {5, 9}}},
            seed);
   }
-  require(rows_checked > 1000, "sampled values were checked");
+  expect_true(rows_checked > 1000, "sampled values were checked");
   std::puts("the buffer agrees");
 }

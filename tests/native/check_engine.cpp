@@ -119,7 +119,7 @@ std::vector<float> play_windows(int n_threads) {
     const bool usable =
         engine.run({n_rows, n_steps, &values[first], &values[first * kState],
                     &values[first * kActions], nullptr, nullptr, selection, &outputs[end]});
-    expect_near(usable, true, 0, "a window is refused");
+    expect_true(usable, "a window is accepted");
     std::this_thread::sleep_for(std::chrono::microseconds(generator() % 4 * 300));
   }
   return outputs;
@@ -136,7 +136,7 @@ void operator delete(void* block, std::size_t) noexcept { std::free(block); }
 
 void check_engine() {
   const auto expected = play(1, false);
-  expect_near(n_allocations > 0, true, 0, "allocations are counted");
+  expect_true(n_allocations > 0, "allocations are counted");
   for (const int n_threads : {1, 2, 4}) {
     const auto actions = play(n_threads, true);
     for (std::size_t i = 0; i < actions.size(); ++i)
@@ -144,7 +144,7 @@ void check_engine() {
   }
   const auto outputs = play_windows(1);
   for (const int n_threads : {2, 4}) {
-    expect_near(play_windows(n_threads) == outputs, true, 0, "the windows' outputs are the same");
+    expect_true(play_windows(n_threads) == outputs, "the windows' outputs are the same");
   }
   std::puts("threads agree");
 }

@@ -66,7 +66,7 @@ double twin(const Kernels& kernels, const Case& given, const Result& result, int
   const int per_word = int16 ? 2 : 4, header = header_rows(packed.packing);
   const int first = column / packed.panel_width * packed.panel_width;
   const int width = std::min(packed.panel_width, packed.outputs - first);
-  const int stride = (width + kernels.lanes - 1) / kernels.lanes * kernels.lanes;
+  const int stride = padded(width, kernels.lanes);
   const float* b = packed.panels + first * packed.depth() + column - first;
   double total = given.bias[column] + given.accumulate * kGuard;
   size = std::abs(given.bias[column]) + given.accumulate * kGuard;
@@ -161,8 +161,8 @@ void check_non_finite(const Kernels& kernels, Precision precision, float bad, bo
     given.source[column] = bad;
     const Result result(kernels, given, 0, 2);
     for (int i = 0; i < given.outputs(); ++i) {
-      expect_near(std::isfinite(result.at(0, i)), false, 0, "a row with a non-finite value");
-      expect_near(std::isfinite(result.at(1, i)), true, 0, "the row after it");
+      expect_true(!std::isfinite(result.at(0, i)), "a non-finite value shows in its row");
+      expect_true(std::isfinite(result.at(1, i)), "the next row is finite");
     }
   }
 }

@@ -154,7 +154,7 @@ void check_checksum(const Kernels& kernels, std::size_t size) {
   for (std::size_t i = 0; i < words.size(); i += 2) {
     sum += std::uint64_t{words[i] + key[i]} * (words[i + 1] + key[i + 1]);
   }
-  expect_near(kernels.checksum(data.data(), size, key.data()) == sum, true, 0, "checksum");
+  expect_true(kernels.checksum(data.data(), size, key.data()) == sum, "the checksums agree");
 }
 
 }  // namespace

@@ -27,7 +27,7 @@ void play(fastdt_policy* policy, int n_steps) {
                                .rewards = step % 2 ? rewards.data() : nullptr};
     if (fastdt_act_batch(policy, &inputs, actions.data(), actions.size()) != FASTDT_OK) continue;
     for (const float action : actions) {
-      expect_near(std::isfinite(action), true, 0, "an action is finite");
+      expect_true(std::isfinite(action), "an action is finite");
     }
     if (step % 3 == 0) fastdt_prefill(policy);
   }

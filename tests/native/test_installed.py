@@ -6,7 +6,6 @@ import re
 import runpy
 import shlex
 import shutil
-from pathlib import Path
 
 import envpool
 import numpy as np
@@ -137,9 +136,7 @@ def test_the_example_runs_its_loop(project, policy_files):
 
 def test_the_example_runs_a_policy_from_robot_logs(project, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    file = runpy.run_path(str(Path(__file__).parents[2] / "examples/validate_on_robot_logs.py"))[
-        "file"
-    ]
+    file = runpy.run_path(ROOT / "examples/validate_on_robot_logs.py")["file"]
     assert run(project("examples/cpp") / "control_loop", file.resolve()).startswith("1000 steps")
 
 

@@ -31,7 +31,7 @@ void play(const char* path, const fastdt_options& options) {
       check(fastdt_get_health(policy, &health));
       check(fastdt_get_episode(policy, info.num_envs - 1, &episode));
       check(fastdt_get_out_of_range(policy, counts.data(), counts.size()));
-      expect_near(fastdt_obs_name(policy, n_swaps % info.n_obs) != nullptr, true, 0, "a name");
+      expect_true(fastdt_obs_name(policy, n_swaps % info.n_obs) != nullptr, "a channel has a name");
       if (health.swaps > 0) check(fastdt_clear_health(policy));
       n_swaps += health.swaps;
       std::this_thread::yield();
