@@ -90,13 +90,13 @@ class BoundTrainingKernels {
   }
 
   void relu_conv_backward(const ConvArrays& arrays, int stride,
-                          const std::optional<py::array>& at_images, const py::array& at_weight,
-                          const py::array& at_output, const py::array& at_bias) const {
+                          const std::optional<py::array>& grad_images, const py::array& grad_weight,
+                          const py::array& grad_output, const py::array& grad_bias) const {
     const simd::ReluConv op = conv(arrays, stride);
     const simd::ConvGradients gradients{
-        at_images ? output<float>(*at_images, extents(arrays[0])) : nullptr,
-        output<float>(at_weight, extents(arrays[1])), input<float>(at_output, extents(arrays[2])),
-        output<float>(at_bias, {op.n_filters})};
+        grad_images ? output<float>(*grad_images, extents(arrays[0])) : nullptr,
+        output<float>(grad_weight, extents(arrays[1])),
+        input<float>(grad_output, extents(arrays[2])), output<float>(grad_bias, {op.n_filters})};
     without_gil([&] { kernels_.relu_conv_backward(op, gradients); });
   }
 
@@ -109,14 +109,14 @@ class BoundTrainingKernels {
     without_gil([&] { kernels_.run_block(op, masks, {outputs, op.width}); });
   }
 
-  void run_block_backward(const BlockArguments& arguments, const py::array& at_output,
-                          const py::array& at_x, const LayerArrays& at_layers) const {
+  void run_block_backward(const BlockArguments& arguments, const py::array& grad_output,
+                          const py::array& grad_x, const LayerArrays& grad_layers) const {
     const simd::OneHeadBlock op = block(arguments);
     require_reached({op.n_reached, std::size_t(op.n_windows) * op.n_wanted()}, op.n_tokens);
-    for (const py::array& array : at_layers) require_writeable(array);
-    const simd::BlockLayers gradients = layers(at_layers, op.width, op.hidden_width);
-    float* given = input<float>(at_output, {op.n_windows, op.n_wanted(), op.width});
-    float* found = output<float>(at_x, {op.n_windows, op.n_tokens, op.width});
+    for (const py::array& array : grad_layers) require_writeable(array);
+    const simd::BlockLayers gradients = layers(grad_layers, op.width, op.hidden_width);
+    float* given = input<float>(grad_output, {op.n_windows, op.n_wanted(), op.width});
+    float* found = output<float>(grad_x, {op.n_windows, op.n_tokens, op.width});
     without_gil(
         [&] { kernels_.run_block_backward(op, {given, op.width}, {found, op.width}, gradients); });
   }

@@ -93,8 +93,8 @@ void add_gradients(const ReluConv& op, const ConvGradients& gradients, const Pat
     offsets[v] = i / op.run() * op.line() + i % op.run();
   }
   const std::ptrdiff_t* origins = patches.origins;
-  const Rows at_filters{gradients.weight + column, op.patch_size()};
-  add_sparse<kVectors>([&](int filter, int v) { return at_filters[filter] + v * kLanes; },
+  const Rows grad_filters{gradients.weight + column, op.patch_size()};
+  add_sparse<kVectors>([&](int filter, int v) { return grad_filters[filter] + v * kLanes; },
                        [&](int filter) { return scratch.by_filter.rows[filter]; },
                        [&](auto p, int v) { return op.images + offsets[v] + origins[p]; },
                        op.n_filters, patches.count);

@@ -25,20 +25,20 @@ void add_dropped(Rows branch, const float* bias, Rows x, int n_rows, int width, 
 }
 
 // Writes the branch's gradient, and adds to the bias's.
-void add_dropped_backward(Rows at_branch, float* at_bias, Rows at_output, int n_rows, int width,
-                          Dropout dropout, float kept_scale) {
+void add_dropped_backward(Rows grad_branch, float* grad_bias, Rows grad_output, int n_rows,
+                          int width, Dropout dropout, float kept_scale) {
   for (int row = 0; row < n_rows; ++row, dropout = skip(dropout, width)) {
     for (int i = 0; i < width; i += kLanes) {
-      const Vec gradient = dropped(load(at_output[row] + i), dropout, i, kept_scale);
-      store(at_branch[row] + i, gradient);
-      store(at_bias + i, load(at_bias + i) + gradient);
+      const Vec gradient = dropped(load(grad_output[row] + i), dropout, i, kept_scale);
+      store(grad_branch[row] + i, gradient);
+      store(grad_bias + i, load(grad_bias + i) + gradient);
     }
   }
 }
 
-// Turns the gradient of a layer norm's output into that of its input `x`, and adds to `at_norm`.
+// Turns the gradient of a layer norm's output into that of its input `x`, and adds to `grad_norm`.
 void norm_backward(Rows gradient, Rows x, int n_rows, int width, float eps, const float* gain,
-                   Layer at_norm) {
+                   Layer grad_norm) {
   const float share = 1.f / width;
   for (int row = 0; row < n_rows; ++row) {
     const float* input = x[row];
@@ -56,10 +56,10 @@ void norm_backward(Rows gradient, Rows x, int n_rows, int width, float eps, cons
     total = sum_of_lanes(total) * share;
     along = sum_of_lanes(along) * (share * scale);
     for (int i = 0; i < width; i += kLanes) {
-      const Vec normed = (load(input + i) - mean) * scale, at_output = load(result + i);
-      store(at_norm.weight + i, load(at_norm.weight + i) + at_output * normed);
-      store(at_norm.bias + i, load(at_norm.bias + i) + at_output);
-      store(result + i, (at_output * load(gain + i) - total - normed * along) * scale);
+      const Vec normed = (load(input + i) - mean) * scale, grad_output = load(result + i);
+      store(grad_norm.weight + i, load(grad_norm.weight + i) + grad_output * normed);
+      store(grad_norm.bias + i, load(grad_norm.bias + i) + grad_output);
+      store(result + i, (grad_output * load(gain + i) - total - normed * along) * scale);
     }
   }
 }
@@ -128,32 +128,33 @@ void run_block(const OneHeadBlock& op, const std::uint8_t* visible, Rows output)
               op.kept_scale);
 }
 
-// Writes the gradients of the MLP's layers and of its input, `at_normed`.
-void mlp_backward(const OneHeadBlock& op, Rows at_output, Rows at_normed, const BlockLayers& at) {
+// Writes the gradients of the MLP's layers and of its input, `grad_normed`.
+void mlp_backward(const OneHeadBlock& op, Rows grad_output, Rows grad_normed,
+                  const BlockLayers& grads) {
   const int width = op.width, hidden = op.hidden_width, n_rows = op.n_windows * op.n_wanted();
-  const Scratch at_update(n_rows, width, kUnset), at_hidden(n_rows, hidden, kUnset);
-  const Scratch at_out(hidden, width, kUnset);
+  const Scratch grad_update(n_rows, width, kUnset), grad_hidden(n_rows, hidden, kUnset);
+  const Scratch grad_out(hidden, width, kUnset);
   const auto multiply_sparse = [](MatrixProduct product) {
     product.sparse = true;
     multiply_matrices(product);
   };
-  add_dropped_backward(at_update.rows, at.mlp_out.bias, at_output, n_rows, width, op.mlp_dropout,
-                       op.kept_scale);
+  add_dropped_backward(grad_update.rows, grads.mlp_out.bias, grad_output, n_rows, width,
+                       op.mlp_dropout, op.kept_scale);
   multiply_sparse(
-      {transposed(op.hidden), as_stored(at_update.rows), at_out.rows, hidden, n_rows, width});
-  copy_transposed({at.mlp_out.weight, hidden}, at_out.rows, hidden, width);
-  multiply_matrices({.left = as_stored(at_update.rows),
+      {transposed(op.hidden), as_stored(grad_update.rows), grad_out.rows, hidden, n_rows, width});
+  copy_transposed({grads.mlp_out.weight, hidden}, grad_out.rows, hidden, width);
+  multiply_matrices({.left = as_stored(grad_update.rows),
                      .right = as_stored({op.layers.mlp_out.weight, hidden}),
-                     .target = at_hidden.rows,
+                     .target = grad_hidden.rows,
                      .n_rows = n_rows,
                      .depth = width,
                      .width = hidden,
                      .gate = op.hidden,
-                     .column_sums = at.mlp_in.bias});
-  multiply_sparse({transposed(at_hidden.rows), as_stored(op.mlp_normed),
-                   Rows{at.mlp_in.weight, width}, hidden, n_rows, width});
-  multiply_sparse({as_stored(at_hidden.rows), as_stored({op.layers.mlp_in.weight, width}),
-                   at_normed, n_rows, hidden, width});
+                     .column_sums = grads.mlp_in.bias});
+  multiply_sparse({transposed(grad_hidden.rows), as_stored(op.mlp_normed),
+                   Rows{grads.mlp_in.weight, width}, hidden, n_rows, width});
+  multiply_sparse({as_stored(grad_hidden.rows), as_stored({op.layers.mlp_in.weight, width}),
+                   grad_normed, n_rows, hidden, width});
 }
 
 void add_product(MatrixProduct product) {
@@ -162,71 +163,76 @@ void add_product(MatrixProduct product) {
 }
 
 // From the gradients of the folded matrices [2 * width, width] and biases [2, width].
-void unfold_gradients(const Projections& plain, const Projections& at, Rows at_folded,
-                      Rows at_biases, int width) {
+void unfold_gradients(const Projections& plain, const Projections& grads, Rows grad_folded,
+                      Rows grad_biases, int width) {
   const auto square = [width](Rows target, Matrix left, Matrix right) {
     multiply_matrices({left, right, target, width, width, width});
   };
   const auto add_outer = [width](Rows target, Rows column, Rows row) {
     add_product({as_stored({column.data, 1}), as_stored(row), target, width, 1, width});
   };
-  square(at.query, as_stored(plain.key), as_stored(at_folded));
-  square(at.key, as_stored(plain.query), transposed(at_folded));
-  add_outer(at.key, plain.query_bias, at_biases);
-  multiply_matrices({as_stored(at_biases), transposed(plain.key), at.query_bias, 1, width, width});
-
-  const Rows at_value = at_folded.from(width), at_value_bias = at_biases.from(1);
-  square(at.value, transposed(plain.out), as_stored(at_value));
-  square(at.out, as_stored(at_value), transposed(plain.value));
-  add_outer(at.out, at_value_bias, plain.value_bias);
+  square(grads.query, as_stored(plain.key), as_stored(grad_folded));
+  square(grads.key, as_stored(plain.query), transposed(grad_folded));
+  add_outer(grads.key, plain.query_bias, grad_biases);
   multiply_matrices(
-      {as_stored(at_value_bias), as_stored(plain.out), at.value_bias, 1, width, width});
+      {as_stored(grad_biases), transposed(plain.key), grads.query_bias, 1, width, width});
+
+  const Rows grad_value = grad_folded.from(width), grad_value_bias = grad_biases.from(1);
+  square(grads.value, transposed(plain.out), as_stored(grad_value));
+  square(grads.out, as_stored(grad_value), transposed(plain.value));
+  add_outer(grads.out, grad_value_bias, plain.value_bias);
+  multiply_matrices(
+      {as_stored(grad_value_bias), as_stored(plain.out), grads.value_bias, 1, width, width});
 }
 
-void run_block_backward(const OneHeadBlock& op, Rows at_output, Rows at_x, const BlockLayers& at) {
+void run_block_backward(const OneHeadBlock& op, Rows grad_output, Rows grad_x,
+                        const BlockLayers& grads) {
   const int width = op.width, n_wanted = op.n_wanted();
   const int n_keys = op.n_windows * op.n_tokens, n_queries = op.n_windows * n_wanted;
-  for (const Layer& layer : {at.attention_norm, at.mlp_norm}) std::fill_n(layer.weight, width, 0.f);
-  for (const Layer& layer : {at.attention_norm, at.attention_out, at.mlp_norm, at.mlp_out}) {
+  for (const Layer& layer : {grads.attention_norm, grads.mlp_norm})
+    std::fill_n(layer.weight, width, 0.f);
+  for (const Layer& layer :
+       {grads.attention_norm, grads.attention_out, grads.mlp_norm, grads.mlp_out}) {
     std::fill_n(layer.bias, width, 0.f);
   }
-  std::fill_n(at.qkv.bias, 3 * width, 0.f);
-  std::fill_n(at.mlp_in.bias, op.hidden_width, 0.f);
+  std::fill_n(grads.qkv.bias, 3 * width, 0.f);
+  std::fill_n(grads.mlp_in.bias, op.hidden_width, 0.f);
 
-  const Scratch at_middle(n_queries, width, kUnset);
-  mlp_backward(op, at_output, at_middle.rows, at);
+  const Scratch grad_middle(n_queries, width, kUnset);
+  mlp_backward(op, grad_output, grad_middle.rows, grads);
 
-  const Scratch at_queries(n_queries, width, kUnset), at_values(n_keys, width, kUnset);
-  const Scratch at_mixed(n_wanted, width), at_folded(2 * width, width), at_biases(2, width);
+  const Scratch grad_queries(n_queries, width, kUnset), grad_values(n_keys, width, kUnset);
+  const Scratch grad_mixed(n_wanted, width), grad_folded(2 * width, width), grad_biases(2, width);
   for (int window = 0; window < op.n_windows; ++window) {
     const std::ptrdiff_t row = window * n_wanted, key = window * op.n_tokens;
-    const Rows middle = at_middle.rows.from(row);
+    const Rows middle = grad_middle.rows.from(row);
     norm_backward(middle, op.middle.from(row), n_wanted, width, op.eps, op.layers.mlp_norm.weight,
-                  at.mlp_norm);
-    for (int r = 0; r < n_wanted; ++r) add(middle[r], at_output[row + r], width);
-    add_dropped_backward(at_mixed.rows, at.attention_out.bias, middle, n_wanted, width,
+                  grads.mlp_norm);
+    for (int r = 0; r < n_wanted; ++r) add(middle[r], grad_output[row + r], width);
+    add_dropped_backward(grad_mixed.rows, grads.attention_out.bias, middle, n_wanted, width,
                          skip(op.attention_dropout, row * width), op.kept_scale);
-    const AttentionRows gradients{at_queries.rows.from(row), at_x.from(key),
-                                  at_values.rows.from(key), at_mixed.rows};
-    attend_window_backward(window_of(op, window, at_mixed.rows), gradients);
-    for (int r = 0; r < n_wanted; ++r) add(at_biases.rows[0], gradients.queries[r], width);
-    for (int r = 0; r < op.n_tokens; ++r) add(at_biases.rows[1], gradients.values[r], width);
+    const AttentionRows gradients{grad_queries.rows.from(row), grad_x.from(key),
+                                  grad_values.rows.from(key), grad_mixed.rows};
+    attend_window_backward(window_of(op, window, grad_mixed.rows), gradients);
+    for (int r = 0; r < n_wanted; ++r) add(grad_biases.rows[0], gradients.queries[r], width);
+    for (int r = 0; r < op.n_tokens; ++r) add(grad_biases.rows[1], gradients.values[r], width);
   }
 
-  // `at_x` holds the keys' gradient. The normed tokens also made the queries and the values.
-  multiply_matrices({transposed(at_queries.rows), as_stored(op.wanted(op.normed)), at_folded.rows,
-                     width, n_queries, width});
-  add_product(
-      {as_stored(at_queries.rows), as_stored(op.folded), op.wanted(at_x), n_queries, width, width});
-  multiply_matrices({transposed(at_values.rows), as_stored(op.normed), at_folded.rows.from(width),
-                     width, n_keys, width});
-  add_product(
-      {as_stored(at_values.rows), as_stored(op.folded.from(width)), at_x, n_keys, width, width});
+  // `grad_x` holds the keys' gradient. The normed tokens also made the queries and the values.
+  multiply_matrices({transposed(grad_queries.rows), as_stored(op.wanted(op.normed)),
+                     grad_folded.rows, width, n_queries, width});
+  add_product({as_stored(grad_queries.rows), as_stored(op.folded), op.wanted(grad_x), n_queries,
+               width, width});
+  multiply_matrices({transposed(grad_values.rows), as_stored(op.normed),
+                     grad_folded.rows.from(width), width, n_keys, width});
+  add_product({as_stored(grad_values.rows), as_stored(op.folded.from(width)), grad_x, n_keys, width,
+               width});
   for (int window = 0; window < op.n_windows; ++window) {
     const std::ptrdiff_t row = window * n_wanted, key = window * op.n_tokens;
-    norm_backward(at_x.from(key), op.x.from(key), op.n_tokens, width, op.eps,
-                  op.layers.attention_norm.weight, at.attention_norm);
-    for (auto r = row; r < row + n_wanted; ++r) add(op.wanted(at_x)[r], at_middle.rows[r], width);
+    norm_backward(grad_x.from(key), op.x.from(key), op.n_tokens, width, op.eps,
+                  op.layers.attention_norm.weight, grads.attention_norm);
+    for (auto r = row; r < row + n_wanted; ++r)
+      add(op.wanted(grad_x)[r], grad_middle.rows[r], width);
   }
-  unfold_gradients({op.layers, width}, {at, width}, at_folded.rows, at_biases.rows, width);
+  unfold_gradients({op.layers, width}, {grads, width}, grad_folded.rows, grad_biases.rows, width);
 }

@@ -107,8 +107,9 @@ struct TrainingKernels {
   void (*relu_conv_backward)(const ReluConv&, const ConvGradients&);
   // `visible` is [windows, wanted, tokens].
   void (*run_block)(const OneHeadBlock&, const std::uint8_t* visible, Rows output);
-  // Reads `at_output`, and writes the other gradients.
-  void (*run_block_backward)(const OneHeadBlock&, Rows at_output, Rows at_x, const BlockLayers&);
+  // Reads `grad_output`, and writes the other gradients.
+  void (*run_block_backward)(const OneHeadBlock&, Rows grad_output, Rows grad_x,
+                             const BlockLayers&);
 };
 
 }  // namespace fastdt::simd

@@ -112,23 +112,24 @@ void check_attention(const TrainingKernels& kernels, int n_queries, int n_keys, 
   };
   for (int row = 0; row < kHeads * n_queries; ++row) {
     const int query = row % n_queries, column = row / n_queries * size, q = query * width + column;
-    Sums weights(n_keys), factors(n_keys), at_weights(n_keys);
+    Sums weights(n_keys), factors(n_keys), grad_weights(n_keys);
     for (int key = 0, k = column; key < n_keys; ++key, k += width) {
       const double score = dot(&x.queries[q], &x.keys[k]) / std::sqrt(size);
       weights[key] = visible[query * n_keys + key] ? std::exp(score) : 0;
       factors[key] = drops && noise[row * n_keys + key] <= kLastDropped ? 0 : op.kept_scale;
-      at_weights[key] = factors[key] * dot(&gradients.mixed[q], &x.values[k]);
+      grad_weights[key] = factors[key] * dot(&gradients.mixed[q], &x.values[k]);
     }
     const double total = std::accumulate(weights.begin(), weights.end(), 0.);
     for (double& weight : weights) weight /= total;
-    const double mean = std::inner_product(weights.begin(), weights.end(), at_weights.begin(), 0.);
+    const double mean =
+        std::inner_product(weights.begin(), weights.end(), grad_weights.begin(), 0.);
     for (int key = 0, k = column; key < n_keys; ++key, k += width) {
-      const double at_score = weights[key] * (at_weights[key] - mean) / std::sqrt(size);
+      const double grad_score = weights[key] * (grad_weights[key] - mean) / std::sqrt(size);
       for (int i = 0; i < size; ++i) {
         expected.mixed[q + i] += weights[key] * factors[key] * x.values[k + i];
         expected.values[k + i] += weights[key] * factors[key] * gradients.mixed[q + i];
-        expected.queries[q + i] += at_score * x.keys[k + i];
-        expected.keys[k + i] += at_score * x.queries[q + i];
+        expected.queries[q + i] += grad_score * x.keys[k + i];
+        expected.keys[k + i] += grad_score * x.queries[q + i];
       }
     }
   }
@@ -142,12 +143,12 @@ void check_attention(const TrainingKernels& kernels, int n_queries, int n_keys, 
 void check_conv(const TrainingKernels& kernels, ReluConv op, bool to_images) {
   Floats images = half_zeros(op.n_images * op.height * op.line());
   Floats weight = random_floats(op.n_filters * op.patch_size()), bias = random_floats(op.n_filters);
-  Floats output(op.n_patches() * op.n_filters, NAN), at_output = random_floats(output.size());
-  Floats at_images(images.size(), 1), at_weight(weight.size(), 1), at_bias(bias.size(), 1);
+  Floats output(op.n_patches() * op.n_filters, NAN), grad_output = random_floats(output.size());
+  Floats grad_images(images.size(), 1), grad_weight(weight.size(), 1), grad_bias(bias.size(), 1);
   op.images = images.data(), op.weight = weight.data(), op.output = output.data();
   kernels.relu_conv(op, bias.data());
-  kernels.relu_conv_backward(op, {to_images ? at_images.data() : nullptr, at_weight.data(),
-                                  at_output.data(), at_bias.data()});
+  kernels.relu_conv_backward(op, {to_images ? grad_images.data() : nullptr, grad_weight.data(),
+                                  grad_output.data(), grad_bias.data()});
 
   Sums outputs, for_images(images.size(), 1), for_weight(weight.size(), 1),
       for_bias(bias.size(), 1);
@@ -155,7 +156,7 @@ void check_conv(const TrainingKernels& kernels, ReluConv op, bool to_images) {
     const auto pixel = [&](int i) { return origin + i / op.run() * op.line() + i % op.run(); };
     for (int filter = 0, size = op.patch_size(); filter < op.n_filters; ++filter) {
       // The kernel's own output decides, since rounding may put a sum on either side of zero.
-      const double gradient = output[outputs.size()] > 0 ? at_output[outputs.size()] : 0;
+      const double gradient = output[outputs.size()] > 0 ? grad_output[outputs.size()] : 0;
       double sum = bias[filter];
       for (int i = 0; i < size; ++i) {
         sum += images[pixel(i)] * weight[filter * size + i];
@@ -174,9 +175,9 @@ void check_conv(const TrainingKernels& kernels, ReluConv op, bool to_images) {
     }
   }
   expect_all_near(output, outputs, "convolution");
-  expect_all_near(at_images, for_images, "the images' gradient");
-  expect_all_near(at_weight, for_weight, "the filters' gradient");
-  expect_all_near(at_bias, for_bias, "the biases' gradient");
+  expect_all_near(grad_images, for_images, "the images' gradient");
+  expect_all_near(grad_weight, for_weight, "the filters' gradient");
+  expect_all_near(grad_bias, for_bias, "the biases' gradient");
 }
 
 }  // namespace
