@@ -29,8 +29,8 @@ struct DlExchangeApi {
 // Calls note(word) with the words that identify each object's state. These are its class, and then
 // the addresses of a container's items, a class's version, or an array's or a tensor's layout.
 template <typename Note>
-void describe(const py::tuple& objects, const py::tuple& tensors, const DlExchangeApi& api,
-              const Note& note) {
+void note_states(const py::tuple& objects, const py::tuple& tensors, const DlExchangeApi& api,
+                 const Note& note) {
   const auto note_layout = [&](const void* data, int n_dims, auto* shape, auto* strides) {
     note(data), note(n_dims);
     for (int i = 0; i < n_dims; ++i) note(shape[i]), note(strides[i]);
@@ -81,7 +81,7 @@ inline bool same_values(const py::tuple& objects, const py::tuple& tensors,
   if (!api) throw py::error_already_set();
   std::vector<std::uintptr_t> words;
   words.reserve(record.size() / sizeof words[0]);
-  describe(objects, tensors, *api, [&](auto word) { words.push_back((std::uintptr_t)word); });
+  note_states(objects, tensors, *api, [&](auto word) { words.push_back((std::uintptr_t)word); });
   const auto bytes = std::as_bytes(std::span(words));
   if (record.size() == 0) {
     if (PyByteArray_Resize(record.ptr(), bytes.size())) throw py::error_already_set();

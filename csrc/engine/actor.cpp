@@ -9,7 +9,7 @@
 namespace fastdt {
 namespace {
 
-constexpr int kMostSetbacks = 8;
+constexpr int kMostSlowRounds = 8;
 
 void require(bool condition, const std::string& problem) {
   if (!condition) throw SwapError("cannot swap: " + problem);
@@ -140,16 +140,17 @@ void Actor::swap(EpisodeRules next, std::shared_ptr<Engine> engine) {
   const BusyFlag::Guard guard(swapping_, /*wait=*/true);
   check_names(model->rules(), models_.back()->rules());
   History::Buffer buffer = episodes_.history().buffer();
-  // The episodes go on meanwhile. This repeats until no step has come, or it stops gaining on them.
+  // The episodes go on meanwhile, so the replay repeats until it finds no new step. It gives up
+  // after a few rounds that do not shorten the backlog by a tenth.
   std::int64_t before = INT_MAX;
-  for (int n_setbacks = 0; n_setbacks < kMostSetbacks;) {
+  for (int n_slow_rounds = 0; n_slow_rounds < kMostSlowRounds;) {
     const bool was_idle = !busy_.is_held();
     const std::int64_t behind = model->replay(episodes_.history(), buffer);
     model->engine->prepare();
     if (behind == 0 && was_idle && !busy_.is_held()) break;
     // If a step is under way, it would leave the next call a whole window to compute.
     if (behind == 0) std::this_thread::sleep_for(std::chrono::microseconds(100));
-    n_setbacks += behind == 0 || 10 * behind > 9 * std::exchange(before, behind);
+    n_slow_rounds += behind == 0 || 10 * behind > 9 * std::exchange(before, behind);
   }
   models_.back()->engine->retire();
   newest_ = models_.emplace_back(std::move(model)).get();

@@ -105,7 +105,7 @@ bool CpuEngine::step(const StepBatch& steps) {
   for (int row = 0; row < steps.n_rows; ++row) {
     if (is_prepared(steps.env_ids[row], steps.timesteps[row])) continue;
     ++n_rebuilds;
-    late |= steps.timesteps[row] > 0;  // nothing announces a new episode
+    late |= steps.timesteps[row] > 0;  // an episode's first step cannot be prefilled
   }
   for_each_group(steps.n_rows, n_rebuilds, 0, [&](int first, int end, const Runner& runner) {
     step_group(steps, first, end, runner);

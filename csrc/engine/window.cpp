@@ -7,7 +7,7 @@ namespace fastdt {
 namespace {
 
 // If a window does not advance for more calls than this, a new episode has begun.
-constexpr int kMostCallsAStep = 4;
+constexpr int kMostCallsPerStep = 4;
 
 }  // namespace
 
@@ -83,10 +83,10 @@ bool CachedWindow::follow_advance(std::span<const GivenToken> given) {
 
 void CachedWindow::update(std::span<const GivenToken> given, std::vector<int>& changed) {
   if (follow_advance(given)) {
-    const bool regular = calls_since_advance_ >= 0 && calls_since_advance_ < kMostCallsAStep;
-    calls_a_step_ = regular ? calls_since_advance_ + 1 : 1;
+    const bool regular = calls_since_advance_ >= 0 && calls_since_advance_ < kMostCallsPerStep;
+    calls_per_step_ = regular ? calls_since_advance_ + 1 : 1;
     calls_since_advance_ = 0;
-  } else if (calls_since_advance_ >= 0 && ++calls_since_advance_ == kMostCallsAStep) {
+  } else if (calls_since_advance_ >= 0 && ++calls_since_advance_ == kMostCallsPerStep) {
     calls_since_advance_ = -1;
   }
 
@@ -114,7 +114,7 @@ void CachedWindow::predict_next() {
   const auto [size, n_placeholders, first_dropped, full_length] = advance_;
   const bool slides = n_tokens_ == full_length || n_tokens_ + size > program_->n_slots();
   const int n_next = slides ? n_tokens_ : n_tokens_ + size;
-  if (calls_since_advance_ != calls_a_step_ - 1) return;
+  if (calls_since_advance_ != calls_per_step_ - 1) return;
   if (n_tokens_ - n_placeholders < first_dropped + size) return;
   keep_cached(n_tokens_ -= n_placeholders);
   if (slides) drop(first_dropped, size);

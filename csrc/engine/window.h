@@ -71,7 +71,7 @@ class CachedWindow {
   Advance advance_;
   bool predicted_ = false;  // the contents are a prediction
   // Some loops make several calls in a step, and only the first of them advances.
-  int calls_a_step_ = 1, calls_since_advance_ = -1;
+  int calls_per_step_ = 1, calls_since_advance_ = -1;
   std::int64_t last_newest_ = 0;
   bool counts_up_ = true;
 };

@@ -44,8 +44,8 @@ int pass_rows(const Program& program) {
 
 WindowEngine::Pass::Pass(const Program& program, int encode_rows)
     : Matrices(program, encode_rows, pass_rows(program), pass_rows(program)) {
-  for (auto* list : {&segments, &read})
-    list->reserve(pass_rows(program));  // workers must not throw
+  // A worker must not throw, so it must not have to allocate.
+  for (auto* list : {&segments, &read}) list->reserve(pass_rows(program));
 }
 
 WindowEngine::WindowEngine(std::unique_ptr<const Program> program, std::vector<Columns> inputs,
@@ -199,7 +199,7 @@ void WindowEngine::extend(const Runner& runner, std::int64_t n_tokens) {
   // A partial prefill is sized to end before the next call, so it plans no pass for the caller's
   // thread. A full prefill may still be running when the caller returns, so it plans a pass for
   // every thread, and the caller can take one.
-  // A Delay or a Scan reads the token before it at once, so it needs all tokens in one pass.
+  // A Delay or a Scan reads earlier tokens within a phase, so its passes cannot run in parallel.
   const int max_passes =
       program_->n_history() ? 1 : std::max(1, scheduler_.n_threads - (n_tokens < n_uncached()));
   // Each pass reads all the weights, which costs little while the caches hold them.

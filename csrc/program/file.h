@@ -1,5 +1,5 @@
 // The program file: all that a policy needs, for a program without Python.
-// fastdt/program_file.py writes it, and describes the format.
+// fastdt/interop/program_file.py writes it, and describes the format.
 #pragma once
 
 #include <array>

@@ -48,7 +48,7 @@ struct EpisodeRules {
   int n_action_channels() const {
     return action_space.shape.empty() ? n_actions : action_space.size();
   }
-  // The columns of a flattened observation that are no pixels.
+  // The columns of a flattened observation that are not pixels.
   std::vector<int> sensor_channels() const;
   int observation_size() const;
   int state_size() const { return observation_size() + (horizon > 0); }

@@ -249,7 +249,7 @@ FASTDT_INLINE void multiply_bfloat16(Tile block, int n_rows, int n_inputs) {
 }
 
 // A single tile reads each weight only once, so blocks would gain nothing and would interrupt the
-// sequential read. Its panels are so quick that setting up a whole Tile for each would show.
+// sequential read. A panel takes so little time that one Tile is set up and reused for all.
 FASTDT_INLINE void multiply_few_rows(const PackedWeights& weights, const Product& product,
                                      int first_panel, int end_panel) {
   const int first = first_panel * weights.panel_width;

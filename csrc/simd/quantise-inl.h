@@ -59,7 +59,7 @@ struct Scaling {
   float scale, step, zero_point = 0;
 };
 
-// `levels` steps span `range`. `poison` is NaN or 0.
+// `levels` steps span `range`. `poison` is NaN if a value is not finite, and otherwise 0.
 FASTDT_INLINE Scaling scaling_of(float range, float levels, float poison) {
   const float step = std::max(range, kSmallestRange) / levels;
   // The step of a block of zeros is 0, since a tiny one would make denormals, which are slow.
@@ -113,7 +113,7 @@ FASTDT_INLINE Scaling int8_weight_scaling(const float* values) {
   return scaling_of(max_of_lanes(peak)[0], 63.5f, sum_of_lanes(poison)[0]);
 }
 
-// Of the first `count` bytes, with `flip` toggled in each.
+// Sums the first `count` bytes, with the bits of `flip` toggled in each.
 FASTDT_INLINE int sum_of_bytes(const QuantisedBlock& block, int count, std::uint8_t flip = 0) {
   const auto* bytes = reinterpret_cast<const std::uint8_t*>(block.words);
   int sum = 0;

@@ -34,7 +34,7 @@ FASTDT_PRAGMA(GCC target(FASTDT_TARGET))
 namespace fastdt::simd {
 namespace {
 #include "simd/vector-inl.h"
-// Each of these builds on those before it.
+// Each of these builds on those before it. The empty comments keep clang-format from sorting them.
 #include "simd/elementwise-inl.h"
 //
 #include "simd/tiles-inl.h"

@@ -29,7 +29,7 @@ void copy_transposed(Rows target, Rows source, int n_rows, int width) {
       Vec square[kLanes];
       FASTDT_UNROLL for (int i = 0; i < kLanes; ++i) {
         square[i] = load(source[std::min(row + i, n_rows - 1)] + column);
-        // The processor does not see that this many short streams go on.
+        // The hardware prefetcher cannot follow this many short streams.
         prefetch<false>(source[row + i + 2 * kLanes] + column);
       }
       transpose(square, EachLane{});

@@ -68,7 +68,7 @@ struct OneHeadBlock {
   // What the forward pass leaves for the backward pass.
   Rows folded;                       // [2 * width, width]
   Rows normed, values;               // as `x`
-  Rows queries, middle, mlp_normed;  // [windows * wanted, width]; `middle` lies between the halves
+  Rows queries, middle, mlp_normed;  // [windows * wanted, width]; `middle` is before the MLP's norm
   Rows hidden;                       // [windows * wanted, hidden_width]
   float* weights;                    // each window's, as in WindowAttention
   int* n_reached;

@@ -98,7 +98,7 @@ bool CacheWarmer::caller_is_busy() {
 void CacheWarmer::sleep_until(Clock::time_point time) {
   const auto [seconds, nanoseconds] = std::lldiv(time.time_since_epoch() / 1ns, 1s / 1ns);
   const timespec until{seconds, nanoseconds};
-  // A post that came too late to end a parking is used up here.
+  // expect_call() may post just after run() has stopped waiting. That must not end this sleep.
   while (!stopping_ && sem_clockwait(&wake_up_, CLOCK_MONOTONIC, &until) == 0) continue;
 }
 

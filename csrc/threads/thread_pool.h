@@ -40,8 +40,8 @@
 //   2. Running the job, if it is submitted.
 //   3. Spinning, from wake_workers() until shortly after allow_sleep(). It also spins briefly after
 //      a cancelled job, and around the time of an expected call, since tasks may then follow.
-//   4. Sleeping until just before the next call, if submit_job() asked for that. It
-//      then reads the weights into the cache, and spins.
+//   4. Sleeping until just before the next call, if submit_job() asked for that. It then reads the
+//      weights into the cache, and spins.
 //   5. Sleeping until it is needed, which means that a job is submitted, wake_workers() is called,
 //      or the pool is destroyed. These also cut short the sleep of action 4.
 //

@@ -1,4 +1,4 @@
-// The little that the native checks share.
+// Random inputs and assertions for the native checks.
 #pragma once
 
 #include <cmath>

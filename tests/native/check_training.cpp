@@ -139,7 +139,7 @@ void check_attention(const TrainingKernels& kernels, int n_queries, int n_keys, 
   expect_all_near(gradients.values, expected.values, "the values' gradient");
 }
 
-// `op` brings the sizes.
+// Only the sizes of `op` are read.
 void check_conv(const TrainingKernels& kernels, ReluConv op, bool to_images) {
   Floats images = half_zeros(op.n_images * op.height * op.line());
   Floats weight = random_floats(op.n_filters * op.patch_size()), bias = random_floats(op.n_filters);

@@ -1,5 +1,5 @@
-// Does with a file all that a program might. test_fuzz.py sends a line for each:
-// a seed, the file and the sound file that it came from. The answer is the status of its load.
+// Loads files, acts with them and swaps them. test_fuzz.py sends a line for each: a seed, the file
+// and the valid file that it was made from. The answer is the status of its load.
 #include <unistd.h>
 
 #include <fstream>
@@ -33,7 +33,7 @@ void play(fastdt_policy* policy, int n_steps) {
   }
 }
 
-fastdt_status attempt(const std::string& path, const std::string& sound) {
+fastdt_status attempt(const std::string& path, const std::string& valid) {
   const fastdt_options options{.num_envs = int(1 + generator() % 3),
                                .threads = generator() % 8 ? 1 : 2,
                                .precision = fastdt_precision(generator() % 2 ? 0 : generator() % 4),
@@ -53,7 +53,7 @@ fastdt_status attempt(const std::string& path, const std::string& sound) {
   fastdt_obs_name(policy, generator() % fastdt_get_info(policy)->n_obs);
   fastdt_action_name(policy, 0);
   play(policy, 6);
-  for (const std::string& next : {sound, path}) {
+  for (const std::string& next : {valid, path}) {
     fastdt_swap(policy, next.c_str());
     play(policy, 2);
   }
@@ -67,10 +67,10 @@ fastdt_status attempt(const std::string& path, const std::string& sound) {
 
 int main() {
   unsigned seed;
-  for (std::string path, sound; std::cin >> seed >> std::quoted(path) >> std::quoted(sound);) {
+  for (std::string path, valid; std::cin >> seed >> std::quoted(path) >> std::quoted(valid);) {
     generator.seed(seed);
     alarm(kMostSeconds);
-    std::cout << attempt(path, sound) << std::endl;
+    std::cout << attempt(path, valid) << std::endl;
     alarm(0);
   }
 }

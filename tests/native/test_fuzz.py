@@ -32,8 +32,8 @@ DOUBLES = [0.0, -1.0, 5e-324, 1e-30, 1e12, 1e30, 1e308, -1e308, math.inf, -math.
 
 
 @pytest.fixture(scope="module")
-def sound_files(tmp_path_factory, random_programs, policy_files):
-    folder, variants = tmp_path_factory.mktemp("sound"), VARIANTS | MEMORY_VARIANTS
+def valid_files(tmp_path_factory, random_programs, policy_files):
+    folder, variants = tmp_path_factory.mktemp("valid"), VARIANTS | MEMORY_VARIANTS
     names = "small_image", "d3rlpy_discrete", "torchrl", "spans", "coberl", "online_dt"
     named = {"action_names": ("x", "y", "z"), "horizon": 5, "sample": True}
     files = [
@@ -150,7 +150,7 @@ def damaged(data, rng):
     return rng.choice([flipped, flipped, data[:place], data + data[place:]])
 
 
-def statuses(mutate, sound_files, folder):
+def statuses(mutate, valid_files, folder):
     """How often a load gave each status. A file that ends the process stays in `folder`."""
     counts, findings, process = Counter(), [], None
     for case in CASES:
@@ -163,15 +163,15 @@ def statuses(mutate, sound_files, folder):
             text=True,
         )
         rng, file = random.Random(case), folder / f"{case}.fastdt"
-        sound = rng.choice(sound_files)
-        file.write_bytes(mutate(sound.read_bytes(), rng))
-        print(f'{case} "{file}" "{sound}"', file=process.stdin, flush=True)
+        valid = rng.choice(valid_files)
+        file.write_bytes(mutate(valid.read_bytes(), rng))
+        print(f'{case} "{file}" "{valid}"', file=process.stdin, flush=True)
         if answer := process.stdout.readline():
             counts[Status(int(answer))] += 1
             file.unlink()
         else:
             report = process.communicate()[1][:1500]
-            findings.append(f"{file}, from {sound.name}: status {process.returncode}\n{report}")
+            findings.append(f"{file}, from {valid.name}: status {process.returncode}\n{report}")
             process = None
     if process and (leaks := process.communicate()[1]):
         findings.append(leaks)
@@ -181,10 +181,10 @@ def statuses(mutate, sound_files, folder):
     return counts
 
 
-def test_a_damaged_file_is_refused(sound_files, tmp_path):
-    assert set(statuses(damaged, sound_files, tmp_path)) == {Status.BAD_FILE}
+def test_a_damaged_file_is_refused(valid_files, tmp_path):
+    assert set(statuses(damaged, valid_files, tmp_path)) == {Status.BAD_FILE}
 
 
-def test_a_hostile_file_is_refused_or_runs_within_bounds(sound_files, tmp_path):
-    counts = statuses(hostile, sound_files, tmp_path)
+def test_a_hostile_file_is_refused_or_runs_within_bounds(valid_files, tmp_path):
+    counts = statuses(hostile, valid_files, tmp_path)
     assert counts[Status.OK] >= len(CASES) // 10  # or the engine would hardly be tested
