@@ -16,6 +16,8 @@ namespace {
 constexpr int kFewestIntegerInputs = 48, kFewestIntegerOutputs = 32;
 
 std::uint32_t to_bfloat16(float value) {  // to nearest, ties to even
+  // Rounding would turn some NaNs into zero.
+  if (std::isnan(value)) return 0x7fc0;
   const auto bits = std::bit_cast<std::uint32_t>(value);
   return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }

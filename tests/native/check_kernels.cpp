@@ -1,5 +1,6 @@
 // Every kernel of every instruction set against a scalar twin, with guard values after each row.
 #include <algorithm>
+#include <bit>
 
 #include "check.h"
 #include "program/program.h"
@@ -51,6 +52,15 @@ void check_linear(const Kernels& kernels, Packing packing, int n_rows, int input
         return relu ? std::max(sum, 0.) : sum + target.was(row, column);
       },
       packing == Packing::kBfloat16 ? 4e-2 : 1e-5, "linear");
+}
+
+// 0x7fffffff is the NaN that a GPU makes.
+void check_nan_weight_in_bfloat16(const Kernels& kernels) {
+  Program program(kernels, 0, Precision::kBfloat16);
+  const float weight[] = {std::bit_cast<float>(0x7fffffff)}, bias[] = {0};
+  Matrix source(1, 1), target(1, 1);
+  kernels.linear(program.pack(weight, bias, {}), {source.rows(), target.rows(), 1}, 0, 1);
+  expect_true(std::isnan(target.values[0]), "a NaN weight gives NaN");
 }
 
 void check_norm(const Kernels& kernels, int width) {
@@ -179,6 +189,7 @@ void check_kernels() {
         }
       }
     }
+    check_nan_weight_in_bfloat16(*kernels);
     check_integer_kernels(*kernels);
     std::printf("%s kernels agree\n", kernels->name);
   }
