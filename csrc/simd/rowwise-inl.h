@@ -5,10 +5,11 @@ void reduce(const float* source, float* target, int n_groups, int size, bool tak
     Vec total{}, peak = splat(-kInfinity);
     for (int i = 0; i < size; i += kLanes) {
       const Vec x = load_first(source + i, size - i);
-      total += x;
+      // `max` can skip a NaN, which must get through to be reported, so `total` carries it.
+      total += takes_max ? (x != x ? x : Vec{}) : x;
       if (takes_max) peak = max(peak, lane_index() < size - i ? x : peak);
     }
-    target[group] = takes_max ? max_of_lanes(peak)[0] : sum_of_lanes(total)[0];
+    target[group] = sum_of_lanes(total)[0] + (takes_max ? max_of_lanes(peak)[0] : 0);
   }
 }
 

@@ -25,3 +25,14 @@ def test_it_is_traced(name):
     model, episode = Small(lambda _, x: OPERATORS[name](x)), list(calls())
     actions = play(fastdt.trace(model, **SIZES), episode)
     assert_close(actions, [model(*window)[0, -1] for window in episode])
+
+
+@pytest.mark.parametrize("column", range(3))
+def test_a_maximum_keeps_a_nan(column):
+    def forward(returns, states, *_):
+        return (states + 100).log().amax(-1, keepdim=True)
+
+    sizes = {"observation_shape": (3,), "n_actions": 1, "context": 1}
+    policy = fastdt.trace(forward, **sizes, target_return=0)
+    with pytest.raises(ValueError, match="overflowed"):
+        policy.act([-200 * (i == column) for i in range(3)], 0)
