@@ -262,9 +262,9 @@ class TrainingKernels:
     def run_block_backward(
         self,
         block: tuple[Any, ...],  # `BlockArguments` of csrc/bindings/training.h
-        at_output: NDArray[np.float32],
-        at_x: NDArray[np.float32],
-        at_layers: Sequence[NDArray[np.float32]],
+        grad_output: NDArray[np.float32],
+        grad_x: NDArray[np.float32],
+        grad_layers: Sequence[NDArray[np.float32]],
         /,
     ) -> None: ...
     def relu_conv(
@@ -278,10 +278,10 @@ class TrainingKernels:
         self,
         arrays: Sequence[NDArray[np.float32]],
         stride: int,
-        at_images: NDArray[np.float32] | None,
-        at_weight: NDArray[np.float32],
-        at_output: NDArray[np.float32],
-        at_bias: NDArray[np.float32],
+        grad_images: NDArray[np.float32] | None,
+        grad_weight: NDArray[np.float32],
+        grad_output: NDArray[np.float32],
+        grad_bias: NDArray[np.float32],
         /,
     ) -> None: ...
 

@@ -61,9 +61,9 @@ def assert_as_in_pytorch(run, module, inputs, **n_uses):
         output = run(copy, *leaves)
         for name, count in n_uses.items():
             assert ops_behind(output).count(name) == count * (dtype == torch.float32)
-        at_output = torch.randn(output.shape, generator=torch.Generator().manual_seed(1))
+        grad_output = torch.randn(output.shape, generator=torch.Generator().manual_seed(1))
         wanted = [x for x in (*leaves, *copy.parameters()) if x.requires_grad]
-        gradients = torch.autograd.grad(output, wanted, at_output.to(dtype), allow_unused=True)
+        gradients = torch.autograd.grad(output, wanted, grad_output.to(dtype), allow_unused=True)
         results.append([output, *(x for x in gradients if x is not None)])
     for ours, exact in zip(*results, strict=True):
         tolerance = 2e-5 * max(exact.detach().abs().max(), 1)  # sums of up to 1,000 float32 terms

@@ -273,9 +273,9 @@ class OneHeadBlock(_Fused):
     @staticmethod
     def gradients(ctx: Any, grad_output: Tensor, *saved: Tensor) -> tuple[Tensor, ...]:
         gradients = tuple(map(torch.empty_like, saved[: OneHeadBlock.n_inputs]))
-        at_output, at_x, *at_layers = map(_array, (grad_output.contiguous(), *gradients))
+        grad_x, *grad_layers = map(_array, gradients)
         block = OneHeadBlock._described(ctx, saved)
-        _kernels().run_block_backward(block, at_output, at_x, at_layers)
+        _kernels().run_block_backward(block, _array(grad_output.contiguous()), grad_x, grad_layers)
         return gradients
 
     @staticmethod
