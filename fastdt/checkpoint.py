@@ -90,7 +90,6 @@ class Checkpoint:
     weights: Weights  # named as in the PyTorch model's state_dict
 
     def __post_init__(self) -> None:
-        self.acting.check_fits(self.model)
         shapes = self.model.weight_shapes()
         if missing := sorted(shapes.keys() - self.weights.keys()):
             raise ValueError(f"weights are missing: {', '.join(missing[:8])}")
@@ -104,6 +103,8 @@ class Checkpoint:
                 )
             if not np.isfinite(weight).all():
                 raise ValueError(f"weight {name} holds NaN or infinite values")
+        # This takes memory for each observed value, so the weights confirm their number first.
+        self.acting.check_fits(self.model)
 
     def spec[Spec: PolicySpec](self, kind: type[Spec]) -> Spec:
         """`model`, for code that works on only one kind of model."""

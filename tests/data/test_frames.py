@@ -124,6 +124,17 @@ def test_rewards_are_optional(load):
     assert buffer.environment.has_rewards
 
 
+def test_damaged_parquet_statistics_are_refused(tmp_path):
+    file = tmp_path / "log.parquet"
+    write_parquet(file, LOG)
+    # In the schema, the column becomes required, so its statistics count too many levels.
+    file.write_bytes(
+        file.read_bytes().replace(b"\x25\x02\x18\x06reward", b"\x25\x00\x18\x06reward")
+    )
+    with pytest.raises(ValueError, match="histogram"):
+        TrajectoryBuffer.load(file)
+
+
 def test_lists_and_structs_in_parquet(tmp_path):
     actions = [{"x": x, "a": a} for x, a in ACTIONS]
     log = without("obs_.*", "action_.*") | {"obs": OBSERVATIONS.tolist(), "action": actions}

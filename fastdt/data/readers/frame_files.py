@@ -24,12 +24,20 @@ _DECIMAL = r"[-+]?(?![1-9]\d?\d?{0}\d\d\d(?![\de]))\d+{0}\d+(e[-+]?\d+)?"
 
 
 def read_parquet(path: Path, columns: list[str] | None = None) -> Sheet:
+    check_fits_in_memory("its columns", _decoded_size(path))
     with pyarrow.parquet.ParquetFile(path) as file:
-        groups = map(file.metadata.row_group, range(file.metadata.num_row_groups))
-        chunks = (group.column(i) for group in groups for i in range(group.num_columns))
-        size = sum(max(8 * each.num_values, each.total_uncompressed_size) for each in chunks)
-        check_fits_in_memory("its columns", size)
         return Sheet.of(file.read(columns))
+
+
+def _decoded_size(path: Path) -> int:
+    """In bytes, from a Parquet file's metadata. With these options, no values are read."""
+    with pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=64) as file:
+        for index in range(file.num_row_groups):
+            # On damaged metadata `column` aborts the process, where reading no rows raises.
+            next(file.reader.iter_batches(0, [index]), None)
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        chunks = (group.column(i) for group in groups for i in range(group.num_columns))
+        return sum(max(8 * each.num_values, each.total_uncompressed_size) for each in chunks)
 
 
 def read_csv(path: Path, options: ReadOptions) -> Sheet:

@@ -18,7 +18,7 @@ from fastdt.interop.facts import Facts, activation
 from fastdt.interop.state_dict import Names, StateDict, spec_for
 from fastdt.models import DecisionTransformer
 from fastdt.models.layers import ACTIVATIONS
-from fastdt.spec import ModelSpec
+from fastdt.spec import ActingSpec, ModelSpec
 
 CONFIG_FILE = ConfigFile("params.json", sizes=("observation_shape", "action_size"), settings=())
 _BLOCK = "_gpt2._transformer.{}."
@@ -77,8 +77,10 @@ def convert(tensors: StateDict, facts: Facts) -> Checkpoint:
     config.check_sizes(action_size=spec.n_actions)
     params.check_sizes(num_layers=spec.n_layers)
 
+    # The weights confirm the stated shapes before the scalers are expanded to them.
+    checkpoint = Checkpoint(spec, ActingSpec(), weights)
     acting, return_sign, return_shift = read_scalers(params, spec)
-    checkpoint = Checkpoint(spec, replace(acting, sample=discrete), weights)
+    checkpoint = replace(checkpoint, acting=replace(acting, sample=discrete))
     weights["embed_return.bias"] += return_shift * weights["embed_return.weight"][:, 0]
     weights["embed_return.weight"] *= return_sign
     return checkpoint if masks_padding else _attending_to_padding(checkpoint, facts, table[0])
