@@ -1,6 +1,8 @@
 import json
 import os
+import tracemalloc
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -163,3 +165,15 @@ def test_a_missing_path_is_named(tmp_path):
         Policy.load(tmp_path / "absent")
     with pytest.raises(FileNotFoundError, match=r"holds none of policy\.safetensors"):
         Policy.load(tmp_path)
+
+
+def test_a_huge_stated_observation_is_refused_in_little_memory():
+    checkpoint = random_checkpoint()
+    huge = replace(checkpoint.model, state_shape=(2**24,))
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match=r"embed_state.* of shape"):
+            replace(checkpoint, model=huge)
+        assert tracemalloc.get_traced_memory()[1] < 2**20
+    finally:
+        tracemalloc.stop()
