@@ -48,6 +48,8 @@ def create(rng, kind, described, *options):
         )
     except (*REFUSALS, AttributeError, struct.error) as error:  # the last two are from `encode`
         raise ValueError from error
+    except MemoryError as error:  # The cap also counts the untouched pages of a long history.
+        raise ValueError from error
 
 
 def compiled(compiler):
