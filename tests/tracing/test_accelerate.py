@@ -1,7 +1,9 @@
 """What `accelerate` does with code that it traces: how it is called, and all that must stop it."""
 
 import copy
+import gc
 import random
+import time
 import warnings
 from collections import deque
 from dataclasses import dataclass
@@ -118,6 +120,14 @@ class Output:
 def test_results_keep_their_form(finish, n_rows):
     plain, model = pair(finish=finish)
     compare(plain, model, n_rows=n_rows)
+    assert is_traced(model)
+
+
+def test_the_garbage_collector_is_not_taken_for_the_model(request):
+    gc.callbacks.append(lambda *_: time.perf_counter())
+    request.addfinalizer(gc.callbacks.pop)
+    plain, model = pair(change=lambda _, x: [[] for _ in range(5 * gc.get_threshold()[0])] and x)
+    compare(plain, model)
     assert is_traced(model)
 
 

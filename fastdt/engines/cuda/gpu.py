@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.cuda import CUDAGraph
 
 from fastdt._engine import GraphStream
-from fastdt._util.capturing import no_garbage_collection
+from fastdt._util.collector import no_garbage_collection
 from fastdt._util.extras import require
 
 _DRIVER_FUNCTIONS = (  # the fields of `CudaDriver` in csrc/engine/graph_engine.h

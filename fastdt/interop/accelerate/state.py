@@ -7,6 +7,7 @@ import sys
 from argparse import Namespace
 from collections import deque
 from collections.abc import Container, Iterator
+from contextlib import ExitStack
 from functools import partial
 from inspect import getattr_static
 from types import (
@@ -22,6 +23,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import nn
 
+from fastdt._util.collector import no_garbage_collection
 from fastdt.interop.accelerate.attributes import Attribute
 
 _LIBRARIES = {*sys.stdlib_module_names, "fastdt", "numpy", "torch", "transformers"}
@@ -130,12 +132,14 @@ class CodeInUse:
         self._code = dict[CodeType, bool]()  # whether each is the user's
 
     def __enter__(self) -> "CodeInUse":
-        self._earlier = sys.getprofile()
+        self._earlier, self._pause = sys.getprofile(), ExitStack()
+        self._pause.enter_context(no_garbage_collection())
         sys.setprofile(self._note)
         return self
 
     def __exit__(self, *_: object) -> None:
         sys.setprofile(self._earlier)
+        self._pause.close()
 
     def names(self, users_only: bool) -> set[str]:
         return {

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastdt._util.capturing import no_garbage_collection
+from fastdt._util.collector import no_garbage_collection
 from fastdt.data import TrajectoryBuffer, Windows
 
 

@@ -1,4 +1,4 @@
-"""Pausing Python's garbage collector while a CUDA graph is captured."""
+"""Pausing Python's garbage collector."""
 
 import gc
 from collections.abc import Iterator
@@ -7,7 +7,9 @@ from contextlib import contextmanager
 
 @contextmanager
 def no_garbage_collection() -> Iterator[None]:
-    """If the collector freed an old graph during a capture, the capture would fail."""
+    """The collector runs unrelated code. A trace would take that code for the model's, and
+    freeing an old CUDA graph would make the capture of a new one fail.
+    """
     was_collecting = gc.isenabled()
     gc.disable()
     try:
