@@ -18,7 +18,7 @@ def test_update(benchmark, compare, monkeypatch, name):
     recipe = replace(RECIPES[name], batch_size=at_most(RECIPES[name].batch_size, 1))
     data = TrajectoryBuffer.load(recipe.arrays())
     updates = {"fastdt": learner_for(name, recipe, data, TORCH_DEVICE).update}
-    monkeypatch.setattr("fastdt.training.parts.supervised.Graphed", lambda model: model)
+    monkeypatch.setattr("fastdt.training.parts.gradients.Graphed", lambda model: model)
     updates["fastdt, without CUDA graphs"] = learner_for(name, recipe, data, TORCH_DEVICE).update
     updates["transformers"] = transformers_update(recipe, data, TORCH_DEVICE, mixed=True)
     for update in updates.values():  # the first updates load CUDA's libraries
