@@ -84,7 +84,7 @@ class Soak:
             for age in range(1, min(timestep + 1, spec.context)):
                 model.remember(env, np.array([timestep - age]), inputs[-1 - age])
             outputs = model.step(env, np.array([timestep]), inputs[-1])
-            largest.append(np.abs(np.tanh(outputs[0]) - actions[-1]).max())
+            largest.append(np.abs(np.tanh(outputs[0, : spec.n_actions]) - actions[-1]).max())
         return np.array(largest)
 
     def _episodes(self, rng: np.random.Generator) -> Iterator[tuple[int, Any, float, float]]:
