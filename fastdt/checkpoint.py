@@ -103,7 +103,7 @@ class Checkpoint:
                 )
             if not np.isfinite(weight).all():
                 raise ValueError(f"weight {name} holds NaN or infinite values")
-        # This takes memory for each observed value, so the weights confirm their number first.
+        # This comes last, since it allocates for an observation size that the weights must confirm.
         self.acting.check_fits(self.model)
 
     def spec[Spec: PolicySpec](self, kind: type[Spec]) -> Spec:

@@ -37,12 +37,12 @@ def hopper_return(agent: Agent, episodes: int, seed: int) -> float:
         return sum(float(step.rewards.sum()) for step in rollout(agent, envs, episodes)) / episodes
 
 
-def beside_cloning(name: str, seed: int, **of_score: Any) -> dict[str, Any]:
-    """The paper's comparison, on data of mixed quality. `of_score` adjusts the DT's recipe."""
+def beside_cloning(name: str, seed: int, **dt_settings: Any) -> dict[str, Any]:
+    """The paper's comparison, on data of mixed quality. Cloning does not get `dt_settings`."""
     data = generated(name, "replay", 200_000, seed)
     shared = {"env": behavior.ENV_IDS[name], "config": RECIPES / "paper_model.toml", "seed": seed}
     methods: dict[str, dict[str, Any]] = {
-        "score": of_score,
+        "score": dt_settings,
         "control": {"behavior_cloning": True},
         "best_tenth": {"behavior_cloning": True, "best_fraction": 0.1},
     }

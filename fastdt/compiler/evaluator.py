@@ -32,7 +32,7 @@ class Evaluator:
         n_earlier = max(self.timestep * per_step - program.n_action_tokens, 0)
         del self.embeddings[n_earlier:]  # a step that is given again replaces its tokens
         # With sliding attention a token never changes, so only the new ones are computed.
-        self.n_cached = len(self.embeddings) * program.sliding
+        self.n_cached = len(self.embeddings) if program.sliding else 0
         new = [encoded[x.offset : x.end] for x in program.tokens[skipped:]]
         # Steps that were left out are too old to matter, so any token can fill their places.
         self.embeddings += new[:1] * (n_earlier - len(self.embeddings)) + new

@@ -32,8 +32,9 @@ def read_parquet(path: Path, columns: list[str] | None = None) -> Sheet:
 def _decoded_size(path: Path) -> int:
     """In bytes, from a Parquet file's metadata. With these options, no values are read."""
     with pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=64) as file:
+        # PyArrow's `column` aborts the process if the metadata is damaged. Reading zero rows of
+        # each group first finds the same damage, and raises an exception instead.
         for index in range(file.num_row_groups):
-            # On damaged metadata `column` aborts the process, where reading no rows raises.
             next(file.reader.iter_batches(0, [index]), None)
         groups = map(file.metadata.row_group, range(file.num_row_groups))
         chunks = (group.column(i) for group in groups for i in range(group.num_columns))
