@@ -11,7 +11,7 @@ from fastdt.data.arrays import Array, Parts, as_parts, take_rows
 from fastdt.policy import Policy
 from fastdt.spec import Space
 from fastdt.spec.spaces import sensors, with_columns
-from fastdt.training.parts.matching import channel_order
+from fastdt.training.parts.matching import Columns, policy_columns
 from fastdt.training.parts.steps import side_by_side
 
 MOST_ENVS = 64
@@ -85,20 +85,17 @@ def _laid_out(
     each = [take_rows(as_parts("observations", x[0]), slice(len(x.rewards))) for x in episodes]
     parts = {key: np.concatenate([own[key] for own in each]) for key in each[0]}
     spaces = acting.observation_spaces(checkpoint.model)
-    observations = _as_spaces(parts, spaces, channel_order(data, checkpoint, "observation"))
-    actions = side_by_side([np.concatenate([episode.actions for episode in episodes])])
-    if actions.shape[1] > 1:  # A Discrete action's names are those of its choices.
-        actions = actions[:, channel_order(data, checkpoint, "action") or slice(None)]
+    observed, acted = policy_columns(data, checkpoint)
+    observations = _as_spaces(parts, spaces, observed)
+    actions = side_by_side([np.concatenate([episode.actions for episode in episodes])])[:, acted]
     actions = actions.astype(np.int64 if checkpoint.model.head == "categorical" else np.float32)
     return observations, actions, np.concatenate([episode.rewards for episode in episodes])
 
 
-def _as_spaces(parts: Parts, spaces: Sequence[Space], order: list[int] | None) -> Parts:
+def _as_spaces(parts: Parts, spaces: Sequence[Space], order: Columns) -> Parts:
     """The values outside images go by their position, once that is the policy's `order`."""
     arrays = {space.name: parts[space.name] for space in spaces if space.kind == "image"}
     if others := sensors(spaces):
-        values = side_by_side([x for name, x in parts.items() if name not in arrays])[
-            :, order or slice(None)
-        ]
+        values = side_by_side([x for name, x in parts.items() if name not in arrays])[:, order]
         arrays |= {space.name: values[:, columns] for space, columns in with_columns(others)}
     return {x.name: arrays[x.name].reshape(len(arrays[x.name]), *x.shape) for x in spaces}

@@ -120,7 +120,7 @@ def validate(
             "(--rewards, --success), or give a target (--target)"
         )
 
-    scored, trained_on, held_out = _episodes_to_score(data, record and record.data)
+    scored, trained_on, held_out = _episodes_to_score(data, checkpoint, record and record.data)
     scored = _spread(scored, limit)
     trained_on = _spread(trained_on, len(scored))
     greedy = replace(checkpoint, acting=replace(checkpoint.acting, sample=False))
@@ -160,13 +160,13 @@ def _read(
 
 
 def _episodes_to_score(
-    data: TrajectoryBuffer, used: DataRecord | None
+    data: TrajectoryBuffer, policy: Checkpoint, used: DataRecord | None
 ) -> tuple[Array, Array, bool | None]:
     """Those to score, those to score apart as trained on, and `Validation.held_out`."""
     indices = np.arange(data.n_episodes)
     if used is None:
         return indices, indices[:0], None
-    hashes = episode_hashes(data)
+    hashes = episode_hashes(data, policy)
     seen = np.isin(hashes, used.seen)
     # The policy was never meant to reproduce what `best_fraction` discarded.
     if len(new := indices[~seen & ~np.isin(hashes, used.discarded)]):

@@ -22,6 +22,8 @@ from fastdt.training.parts import channels, steps
 if TYPE_CHECKING:
     from fastdt.envs import Envs
 
+Columns = list[int] | slice
+
 
 def observation_spaces(data: TrajectoryBuffer, envs: "Envs | None") -> tuple[Space, ...]:
     """The dataset's arrays, as the environment describes them where it has one that fits."""
@@ -78,7 +80,15 @@ def check_data_fits(data: TrajectoryBuffer, policy: Checkpoint) -> None:
         _check_choices(steps.action_rows(data), given, "action")
 
 
-def channel_order(data: TrajectoryBuffer, policy: Checkpoint, kind: str) -> list[int] | None:
+def policy_columns(data: TrajectoryBuffer, policy: Checkpoint) -> tuple[Columns, Columns]:
+    """Indices that put the data's observations and actions into the policy's order."""
+    has_several = data.layout.action_space.size > 1  # A Discrete's names are those of its choices.
+    observations = _channel_order(data, policy, "observation")
+    actions = _channel_order(data, policy, "action") if has_several else None
+    return observations or slice(None), actions or slice(None)
+
+
+def _channel_order(data: TrajectoryBuffer, policy: Checkpoint, kind: str) -> list[int] | None:
     """Where the policy's channels of this `kind` lie in the data, if not in their own order."""
     held, read = (getattr(each, f"{kind}_names") for each in (data, policy.acting))
     if all(held.index(name) == read.index(name) for name in {*held} & {*read}):
@@ -91,7 +101,7 @@ def channel_order(data: TrajectoryBuffer, policy: Checkpoint, kind: str) -> list
 def check_names_agree(data: TrajectoryBuffer, policy: Checkpoint) -> None:
     """The same channels in another order would be misread, with no other error."""
     for kind in ("observation", "action"):
-        if channel_order(data, policy, kind):
+        if _channel_order(data, policy, kind):
             raise _misordered(data, policy, kind)
 
 

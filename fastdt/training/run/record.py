@@ -12,10 +12,11 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from fastdt._util.plain_data import PlainData, convert
-from fastdt.checkpoint import FILE_NAME
+from fastdt.checkpoint import FILE_NAME, Checkpoint
 from fastdt.data import TrajectoryBuffer
 from fastdt.data.arrays import Array, as_parts
 from fastdt.data.episodes import Episode
+from fastdt.training.parts.matching import policy_columns
 from fastdt.training.parts.steps import side_by_side
 
 STATE, BEST, LATEST = "state.safetensors", "best.safetensors", "latest.safetensors"
@@ -76,15 +77,16 @@ def read_record(source: object) -> RunRecord | None:
 
 
 class EpisodeHasher:
-    """A number for each episode that finds it in another file, in any order of named columns."""
+    """A number for each episode, which finds it in another file.
 
-    def __init__(self, data: TrajectoryBuffer) -> None:
-        layout = data.layout
-        self._images = {space.name for space in layout.observation_spaces if space.kind == "image"}
-        self._observed, self._acted = (
-            np.argsort(names) if names else slice(None)
-            for names in (data.observation_names, data.action_names if layout.action_shape else ())
-        )
+    Columns are hashed in the order that a policy reads them. For training that is the data's own.
+    """
+
+    def __init__(self, data: TrajectoryBuffer, policy: Checkpoint | None = None) -> None:
+        spaces = data.layout.observation_spaces
+        self._images = {space.name for space in spaces if space.kind == "image"}
+        own_order = slice(None), slice(None)
+        self._observed, self._acted = policy_columns(data, policy) if policy else own_order
         self._digests = bytearray()
 
     def add(self, episode: Episode) -> None:
@@ -100,8 +102,8 @@ class EpisodeHasher:
         return np.frombuffer(self._digests, np.int64).copy()
 
 
-def episode_hashes(data: TrajectoryBuffer) -> Array:
-    hasher = EpisodeHasher(data)
+def episode_hashes(data: TrajectoryBuffer, policy: Checkpoint | None = None) -> Array:
+    hasher = EpisodeHasher(data, policy)
     for index in range(data.n_episodes):
         hasher.add(data.episode(index))
     return hasher.hashes()
