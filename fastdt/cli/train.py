@@ -31,14 +31,11 @@ def run(
     **settings: Any,
 ) -> "Result":
     """Train a Decision or Trajectory Transformer on a dataset."""
-    if (fact or facts_file) and not init:
-        raise ValueError("facts describe the checkpoint of --init, but there is none")
-    # Where possible it stays a path, so that training can read which episodes that run has seen.
-    start = (
-        options.open_checkpoint(init, facts_file, fact) if init and (fact or facts_file) else init
-    )
     settings["rename"] = options.parse_pairs(rename) or None
-    return fastdt.train(dataset, out, init=start, model=model, preset=preset, **settings)
+    facts = options.gather_facts(facts_file, fact)
+    return fastdt.train(
+        dataset, out, init=init, facts=facts, model=model, preset=preset, **settings
+    )
 
 
 @runs.command("online_dt")

@@ -28,6 +28,7 @@ def train(
     *,
     config: FilePath | None = None,
     init: FilePath | Policy | Checkpoint | None = None,
+    facts: dict[str, Any] | None = None,
     resume: bool = False,
     overwrite: bool = False,
     callbacks: Callbacks = (),
@@ -38,7 +39,8 @@ def train(
     Args:
         dataset: a buffer, or whatever `TrajectoryBuffer.load` reads.
         config: a TOML file of settings.
-        init: the policy to start from. A foreign file that needs facts comes as a `Policy`.
+        init: the policy to start from.
+        facts: what the file of `init` leaves out, as in `Policy.load`.
         resume: continue the run in `out`, if there is one, with its settings.
         overwrite: replace the run in `out`.
         callbacks: functions that get each step's logged metrics as a dict. One that returns True
@@ -49,6 +51,8 @@ def train(
             function, as in `TrajectoryBuffer.load`. With `model="trajectory"` it is a
             Trajectory Transformer: see docs/planning.md.
     """
+    if facts and init is None:
+        raise ValueError("facts describe the checkpoint of --init, but there is none")
     data, given = _dataset_and_settings(dataset, config, settings)
     if isinstance(given.get("model"), nn.Module):
         if init is not None:
@@ -66,7 +70,7 @@ def train(
         if resumed and isinstance(resumed.model, CompiledSpec):
             raise ValueError("the run trains a module of yours: pass it again (model=) to resume")
         # A run that resumes does not open `init`, which may be gone by then.
-        start = resumed or (None if init is None else _as_checkpoint(init))
+        start = resumed or (None if init is None else _as_checkpoint(init, **facts or {}))
         record = None if resumed else read_record(init)
         inputs = data._replace(earlier=record and record.data), start
         method = f"{_model_to_train(model, start, given)}_transformer"
@@ -134,6 +138,5 @@ def _model_to_train(model: Model | None, start: Checkpoint | None, given: dict[s
     return model or "decision"
 
 
-def _as_checkpoint(source: FilePath | Policy | Checkpoint) -> Checkpoint:
-    source = source.checkpoint if isinstance(source, Policy) else source
-    return source if isinstance(source, Checkpoint) else load_checkpoint(source)
+def _as_checkpoint(source: FilePath | Policy | Checkpoint, **facts: Any) -> Checkpoint:
+    return load_checkpoint(source.checkpoint if isinstance(source, Policy) else source, **facts)

@@ -149,7 +149,7 @@ def test_episodes_are_told_apart_by_all_their_steps_and_copies_count_as_seen():
 
 
 @pytest.mark.usefixtures("no_curves")
-def test_what_a_starting_policy_has_seen_is_never_held_out():
+def test_what_a_starting_policy_has_seen_is_never_held_out(fastdt):
     old, grown, other = control_data(60, 0), control_data(80, 0), control_data(20, 0, seed=1)
     train(old, "first", validation=0, **TINY)
     train(grown, "second", init="first", steps=2)
@@ -159,7 +159,10 @@ def test_what_a_starting_policy_has_seen_is_never_held_out():
         result.held_out and len(result.lengths) == 8 and np.isin(result.logged, new_actions).all()
     )
     train(other, "third", init="second", steps=2)
+    grown.save("grown.buffer")
     assert validate("third", old).held_out is False
+    fastdt("train", "grown.buffer", "--out=told", "--init=first", "--fact=context=2", "--steps=2")
+    assert validate("told", old).held_out is False
     train(other, "unknown", init=Policy.load("first"), steps=2)
     assert validate("unknown", old).held_out is None
 
@@ -210,6 +213,21 @@ def write_log(file, columns, n_trials):
     table["trial"] = np.arange(10 * n_trials) // 10
     rows = np.transpose([table[name] for name in columns])
     np.savetxt(file, rows, "%.6g", ",", header=",".join(columns), comments="")
+
+
+@pytest.mark.usefixtures("no_curves")
+@pytest.mark.parametrize("step", [1, -1])
+def test_episodes_are_known_with_and_without_their_columns_names(step):
+    write_log("arm.csv", ["trial", "q_a", "q_b", "u_$x$", "u_[y]"], 20)
+    named = TrajectoryBuffer.load(
+        "arm.csv", observations=["q_b", "q_a"], actions=["u_[y]", "u_$x$"], episode="trial"
+    )
+    unnamed = TrajectoryBuffer(1000)
+    for index in range(named.n_episodes):
+        unnamed.add_episode(*named.episode(index))
+    trained_on, given = (named, unnamed)[::step]
+    train(trained_on, "run", behavior_cloning=True, validation=0, **TINY)
+    assert validate("run", given).held_out is False
 
 
 def test_the_command_reads_a_log_as_its_run_did(fastdt):
