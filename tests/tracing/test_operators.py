@@ -16,6 +16,11 @@ OPERATORS = {
     "sum as integers": lambda x: x * x.sum(-1, keepdim=True, dtype=torch.int64).sin(),
     "cumsum as integers": lambda x: x + x.cumsum(-1, dtype=torch.int64),
     "scatter of infinity": lambda x: x.scatter(-1, x.argmax(-1, True), -torch.inf).exp(),
+    "argmin": lambda x: x + x.argmin(-1, keepdim=True),
+    "round": lambda x: x.round(),
+    "round halves": lambda x: ((4 * x).floor() / 2).round(),
+    "round to tenths": lambda x: x.round(decimals=1),
+    "fmod": lambda x: x.fmod(0.7),
 }
 
 

@@ -152,6 +152,20 @@ def test_refusals_name_the_cause(options, cause):
         library.trace(Small(**options), **SIZES)
 
 
+@pytest.mark.parametrize("n_read", [1, 2])
+@torch.no_grad()
+def test_a_model_that_reads_fewer_steps_is_told_its_context(n_read):
+    model, episode = Small(), list(calls())
+
+    def forward(*window):
+        return model(*(x[:, -n_read:] for x in window))[:, -1]
+
+    with pytest.raises(ValueError, match=f"pass context={n_read}$"):
+        library.trace(forward, **SIZES)
+    actions = play_windows(library.trace(forward, **SIZES | {"context": n_read}), episode)
+    assert_close(actions, [forward(*window)[0] for window in episode])
+
+
 def test_a_module_is_traced_in_evaluation_mode_and_keeps_its_own():
     model = Small(torch.nn.Identity()).train()
     model.change, model.norm = None, torch.nn.Sequential(model.norm, torch.nn.Dropout()).train()

@@ -37,6 +37,13 @@ def _trunc(x: Symbolic) -> Symbolic:
     return _where(x("less", 0), (x * -1)("floor") * -1, x("floor"))
 
 
+def _round(x: Symbolic) -> Symbolic:
+    """A half goes to the even neighbour."""
+    below = x("floor")
+    fraction, is_odd = x("subtract", below), below("greater", (below * 0.5)("floor") * 2)
+    return below + fraction("greater", 0.5) + fraction("equal", 0.5) * is_odd
+
+
 def _cast(x: Symbolic, dtype: torch.dtype | None) -> Symbolic:
     if dtype is None:
         return x
@@ -91,11 +98,13 @@ RULES: dict[str, Rule] = {name: _function(ours) for name, ours in _RENAMED.items
     "div": _divide,
     "floor_divide": lambda x, y: _divide(x, y, "floor"),
     "remainder": lambda x, y: x("subtract", _divide(x, y, "floor") * y),
+    "fmod": lambda x, y: x("subtract", _divide(x, y, "trunc") * y),
     "pow": _power,
     "rsqrt": lambda x: x("sqrt")("reciprocal"),
     "expm1": lambda x: x("exp") + -1,
     "ceil": lambda x: (x * -1)("floor") * -1,
     "trunc": _trunc,
+    "round": lambda x, decimals=0: _scaled(_round(_scaled(x, 10**decimals)), 10**-decimals),
     "sign": lambda x: x("greater", 0)("subtract", x("less", 0)),
     "clamp": _clamp,
     "gelu": lambda x, approximate="none": x("gelu" if approximate == "none" else "gelu_tanh"),
@@ -159,13 +168,18 @@ def argmax(x: Symbolic, dim: int | None = None, keepdim: bool = False) -> Symbol
 
 
 @rule
+def argmin(x: Symbolic, dim: int | None = None, keepdim: bool = False) -> Symbolic:
+    return argmax(x * -1, dim)
+
+
+@rule
 def max_(x: Symbolic, dim: Any = None, keepdim: bool = False) -> Any:
     return amax(x) if dim is None else (amax(x, dim), argmax(x, dim))
 
 
 @rule
 def min_(x: Symbolic, dim: Any = None, keepdim: bool = False) -> Any:
-    return amin(x) if dim is None else (amin(x, dim), argmax(x * -1, dim))
+    return amin(x) if dim is None else (amin(x, dim), argmin(x, dim))
 
 
 @rule

@@ -79,6 +79,10 @@ def compile_steps(trace: Trace, outputs: Ids, per_step: int, short_window: Short
         n_prompt + n_steps * per_step - 1 - int(np.flatnonzero(known_at < n_steps).max(initial=-1))
     )
     if not 0 <= n_action_tokens < per_step or values.n_tokens > n_prompt + n_steps * per_step:
+        if 0 < (n_read := n_steps - int(known_at.min())) < n_steps:
+            raise UnsupportedError(
+                f"it reads only the newest {n_read} of its {n_steps} steps: pass context={n_read}"
+            )
         raise UnsupportedError("its steps do not all have the same tokens")
     if n_unused := -n_prompt % per_step:  # a prompt takes up whole steps
         values = Values(trace, outputs, first_token=n_unused)
