@@ -2,6 +2,7 @@
 
 from importlib.metadata import version
 
+import numpy as np
 import pytest
 
 from tests.episodes import VARIANTS, random_checkpoint
@@ -31,6 +32,23 @@ def test_a_mistake_is_one_line(fastdt, tmp_path, monkeypatch, arguments, message
     monkeypatch.chdir(random_checkpoint().save(tmp_path).parent)
     output = fastdt(*arguments.split())
     assert output.startswith("error: ") and message in output and "\n" not in output
+
+
+@pytest.mark.parametrize(
+    ("command", "actions", "ending"),
+    [
+        ("inspect", "actions", "discrete=False (here, use --data-option discrete=VALUE)"),
+        ("train --out run", "actions", "discrete=False (here, use --discrete or --no-discrete)"),
+        ("inspect", "torques", "'actions'} (here, use --rename)"),
+        ("inspect --rename=rewards=null", "torques", "'actions'}"),
+    ],
+)
+def test_advice_names_the_commands_flag(fastdt, tmp_path, monkeypatch, command, actions, ending):
+    monkeypatch.chdir(tmp_path)
+    steps = np.arange(8.0)
+    arrays = {"observations": steps[:, None], "rewards": steps, "terminals": steps == 7}
+    np.savez("data.npz", **arrays, **{actions: steps % 2})
+    assert fastdt(*command.split(), "data.npz").endswith(ending)
 
 
 @pytest.mark.parametrize("twelve", ["1.2e1", "1_2", "12.0"])

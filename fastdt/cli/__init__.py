@@ -7,6 +7,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from fastdt.cli import bench, check, collect, convert, demo, evaluate, inspect, learn, train
+from fastdt.cli.hints import with_flags
 
 app = typer.Typer(
     help="Exact, fast Decision Transformer inference for real-time control.",
@@ -52,8 +53,12 @@ def main(arguments: list[str] | None = None) -> None:
             sys.exit(error.exit_code)
         command = getattr(getattr(error, "ctx", None), "command_path", "fastdt")
         _fail(f"{message.rstrip('.')} (see {command} --help)")
-    except (ValueError, OSError, MemoryError, ImportError) as error:
-        # These name a mistake in the input or the set-up. Anything else is a bug: keep its trace.
+    except ValueError as error:
+        typed = sys.argv[1:] if arguments is None else arguments
+        commands = typer.main.get_group(app).commands
+        _fail(with_flags(str(error), commands[typed[0]], typed))
+    except (OSError, MemoryError, ImportError) as error:
+        # These name a mistake in the set-up. Anything else is a bug, and keeps its traceback.
         _fail(f"out of memory. {error}" if isinstance(error, MemoryError) else str(error))
     except RuntimeError as error:
         if "home directory" not in str(error):  # pathlib's answer to ~runs, typed for ~/runs

@@ -24,14 +24,14 @@ from fastdt.data.store import BufferSettings, Store, count_within
 # Also a data frame or a `MinariDataset`, whose libraries are optional.
 Source = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Mapping[str, Any]] | Any
 _SPACES = "observation_space", "action_space"
+_SETTINGS = tuple(field.name for field in dataclasses.fields(BufferSettings))
+OPTION_NAMES = "max_steps", *ReadOptions._fields, "memory_map", *_SETTINGS, *_SPACES
 
 
 def check_option_names(names: Iterable[str], error: type[Exception]) -> None:
     """Raises `error` unless each name is a keyword of `TrajectoryBuffer.load`."""
-    settings = (field.name for field in dataclasses.fields(BufferSettings))
-    known = ["max_steps", *ReadOptions._fields, "memory_map", *settings, *_SPACES]
-    if unknown := {*names} - {*known}:
-        raise error(f"there is no option {min(unknown)!r}, only {', '.join(known)}")
+    if unknown := {*names} - {*OPTION_NAMES}:
+        raise error(f"there is no option {min(unknown)!r}, only {', '.join(OPTION_NAMES)}")
 
 
 def load_store(
