@@ -10,6 +10,8 @@ from numpy.typing import DTypeLike, NDArray
 Array = NDArray[Any]
 Parts = dict[str, Array]  # an observation's arrays by key; a plain array has the key ""
 
+_LONG_ROW = 64
+
 
 def as_array(name: str, value: Any) -> Array:
     if isinstance(value, Mapping):
@@ -146,3 +148,10 @@ def as_statistic(name: str, value: Any, size: int) -> Array:
     if len(values) not in (1, size):
         raise ValueError(f"{name} has {len(values)} values, but an observation has {size}")
     return np.resize(values, size)
+
+
+def column_range(rows: Array) -> tuple[Array, Array]:
+    """Each column's lowest and highest value."""
+    # NumPy reduces along contiguous memory, which is slow if that holds only a short row.
+    columns = rows.T.copy() if rows.shape[1] < _LONG_ROW else rows.T
+    return columns.min(1), columns.max(1)

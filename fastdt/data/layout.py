@@ -204,7 +204,7 @@ class Layout(PlainData):
         frames = episode.frames.reshape(-1, self.frame_bytes)
         frames = np.concatenate([edges[:-1], frames, edges[-1:]])
         count = episode.lengths[0] + bool(episode.flags[0] & _buffer.HAS_FINAL)
-        stacks = frames[np.arange(count)[:, None] + np.arange(self.frame_stack)]
+        stacks = frames.take(np.arange(count)[:, None] + np.arange(self.frame_stack), axis=0)
         arrays = self.arrays_in(stacks)
         if not self.columns:
             return arrays[""].reshape(count, *self.observation_shape)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fastdt.data.arrays import Array
+from fastdt.data.arrays import Array, column_range
 from fastdt.data.buffer import TrajectoryBuffer
 from fastdt.data.channel_names import indexed_names
 from fastdt.data.store import Store
@@ -71,6 +71,6 @@ def _observed_range(store: Store, spaces: Sequence[Space]) -> tuple[Array, Array
         arrays = layout.arrays_in(frames)
         values = np.concatenate([arrays[space.name] for space in spaces], axis=1)
         # The frames of a stack share their range.
-        low = np.minimum(low, np.tile(values.min(0), layout.frame_stack))
-        high = np.maximum(high, np.tile(values.max(0), layout.frame_stack))
+        least, most = (np.tile(side, layout.frame_stack) for side in column_range(values))
+        low, high = np.minimum(low, least), np.maximum(high, most)
     return low, high

@@ -18,6 +18,7 @@ from fastdt._util.plain_data import PlainData, check_range
 Shape = tuple[int, ...]
 SpaceKind = Literal["box", "image", "discrete", "binary"]
 
+ACHIEVED, DESIRED = "achieved_goal", "desired_goal"  # Gymnasium-Robotics' keys for goals
 MAX_CHOICES = 65_536  # of all the values of one space together
 _EXACT_UP_TO = 2**24  # whole numbers in float32
 _LEAST_GREY_SIDE = 16  # A smaller grid of bytes is more likely a board than a picture.

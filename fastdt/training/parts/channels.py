@@ -9,12 +9,11 @@ import numpy as np
 
 from fastdt.checkpoint import Checkpoint
 from fastdt.data import TrajectoryBuffer
-from fastdt.data.arrays import Array
+from fastdt.data.arrays import Array, column_range
 from fastdt.spec import UNBOUNDED, ModelSpec, Space
-from fastdt.spec.spaces import sensor_channels, sensors, with_columns
+from fastdt.spec.spaces import ACHIEVED, DESIRED, sensor_channels, sensors, with_columns
 from fastdt.training.parts import steps
 from fastdt.training.parts.config import RoundsConfig, RunConfig, hindsight_of
-from fastdt.training.parts.goals import ACHIEVED, DESIRED
 from fastdt.training.parts.spaces import feature_columns
 
 _ROUNDING = 8 * np.finfo(np.float32).eps  # A range below this share of the values is constant.
@@ -54,7 +53,8 @@ def survey(sample: Array, episodes: Callable[[], Iterator[Array]], discrete: Arr
     """
     low, high = sample.min(0).astype(float), sample.max(0).astype(float)
     for rows in episodes():
-        low, high = np.minimum(low, rows.min(0)), np.maximum(high, rows.max(0))
+        least, most = column_range(rows)
+        low, high = np.minimum(low, least), np.maximum(high, most)
     channels = Channels(low, high, {}, {}, discrete)
 
     # Only the channels that reach far beyond the sample are worth sorting in full.
