@@ -12,9 +12,8 @@ from fastdt.bins import EMPTY_LOGIT, Bins, Floats, Tokens
 from fastdt.checkpoint import Checkpoint
 from fastdt.engines.tokens import GreedyTokenEngine, Prefix, TokenEngine
 from fastdt.spec import SearchSpec, TrajectorySpec
-from fastdt.spec.spaces import with_columns
+from fastdt.spec.spaces import DESIRED, with_columns
 
-GOAL_KEY = "desired_goal"
 _BELOW_ONE = 1 - 1e-6  # so that rounding never adds a sample
 
 Indices = NDArray[np.int64]
@@ -40,7 +39,7 @@ class _Level(NamedTuple):
 def goal_dimensions(checkpoint: Checkpoint) -> range:
     """The part of the state that is given for a whole episode, and so never predicted."""
     for key, columns in with_columns(checkpoint.acting.observation_keys):
-        if key.name == GOAL_KEY:
+        if key.name == DESIRED:
             return range(columns.start, columns.stop)
     return range(0)
 

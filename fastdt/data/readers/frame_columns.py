@@ -60,8 +60,7 @@ def find_columns(names: Sequence[str], options: ReadOptions) -> Columns:
 def names_actions(names: Sequence[str], options: ReadOptions) -> bool:
     """Whether these could be a table's column names, rather than its title."""
     if options.actions:
-        first = options.actions[0]
-        return first in names or bool(matching(first, names))
+        return bool(matching(options.actions[0], names))
     return "actions" in _families(names, options)
 
 

@@ -92,6 +92,8 @@ def find_names(table: Iterable[str], rename: Rename, where: str = "") -> dict[st
 
 def matching(pattern: str, names: Sequence[str]) -> list[str]:
     """Brackets stand for themselves, as in `*_pos [rad]`, or else for a set, as in `joint_[12]`."""
+    if pattern in names:
+        return [pattern]
     as_text = [name for name in names if fnmatchcase(name, pattern.replace("[", "[[]"))]
     return as_text or [name for name in names if fnmatchcase(name, pattern)]
 
@@ -100,7 +102,7 @@ def choose(option: str, patterns: Iterable[str], names: Sequence[str]) -> list[s
     """The names that an option gives, whole or by patterns such as `joint_*`, in its order."""
     chosen = []
     for pattern in patterns:
-        matches = [pattern] if pattern in names else matching(pattern, names)
+        matches = matching(pattern, names)
         if not matches:
             listed = ", ".join(names[:40]) or "none"
             raise ValueError(f"{option}={pattern!r} matches nothing. There are: {listed}")

@@ -18,11 +18,10 @@ from fastdt.data.arrays import Array, as_column, as_parts, check_rows
 from fastdt.envs import Envs
 from fastdt.models import DecisionTransformer
 from fastdt.spec import MAX_HORIZON, ActingSpec, ModelSpec
-from fastdt.spec.spaces import action_space_of, spaces_of
+from fastdt.spec.spaces import ACHIEVED, DESIRED, action_space_of, spaces_of
 from fastdt.training.parts import specs
 from fastdt.training.parts.batches import ToModelUnits
 from fastdt.training.parts.config import OffPolicyConfig, between
-from fastdt.training.parts.goals import ACHIEVED, DESIRED
 from fastdt.training.parts.off_policy import (
     ActorCritic,
     TransitionBatch,

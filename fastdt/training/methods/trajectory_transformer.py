@@ -26,7 +26,7 @@ from fastdt.spec import (
     TrajectorySpec,
     TransformerSpec,
 )
-from fastdt.spec.spaces import describe, sensors
+from fastdt.spec.spaces import ACHIEVED, DESIRED, describe, sensors
 from fastdt.training.parts import channels, offline
 from fastdt.training.parts.config import (
     POSITIVE,
@@ -37,7 +37,6 @@ from fastdt.training.parts.config import (
     field_names,
     hindsight_of,
 )
-from fastdt.training.parts.goals import ACHIEVED, DESIRED
 from fastdt.training.parts.held_out import Split
 from fastdt.training.parts.specs import check_can_train
 from fastdt.training.parts.supervised import SupervisedLearner

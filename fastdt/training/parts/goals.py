@@ -9,11 +9,10 @@ from fastdt.checkpoint import Checkpoint
 from fastdt.data import TrajectoryBuffer
 from fastdt.data.arrays import Array
 from fastdt.spec import Space
-from fastdt.spec.spaces import sensors
+from fastdt.spec.spaces import ACHIEVED, DESIRED, sensors
 from fastdt.training.parts.config import GoalConfig, hindsight_of
 from fastdt.training.parts.steps import affordable
 
-ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 _SAMPLED_STEPS = 4096
 # Rounding may put this share of the steps on the other side of the tolerance.
 _MOST_MISMATCHES = 0.002
