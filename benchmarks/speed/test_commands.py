@@ -24,7 +24,7 @@ COMMANDS = {
         "typer, envpool"
     ),
     f"bench {HOPPER} --steps 1": "typer, torch",
-    f"check {HOPPER} --max-steps 2 --timed-steps 1": "typer, torch, envpool",
+    f"check {HOPPER} --max-steps 2 --timed-steps 1 {SHORT_EPISODES}": "typer, torch, envpool",
     "demo --steps 2": "typer, torch, envpool",
     f"train data {ONE_UPDATE}": TRAINING,
     f"finetune {HOPPER} --data data --env Hopper-v4 {ONLINE}": f"{TRAINING}, envpool",
