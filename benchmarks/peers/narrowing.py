@@ -1,6 +1,7 @@
 """The peers' models in int8 and bfloat16. Like fastdt's, they need no calibration data."""
 
 import tempfile
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -52,10 +53,16 @@ def openvino_int8(model: Any) -> Any:
     return model
 
 
-def openvino_has_bfloat16() -> bool:
+@cache
+def openvino_core() -> Any:
+    """Its CPU plugin holds the stack that signals run on. If that unloads, Ctrl-C can crash."""
     import openvino
 
-    return "BF16" in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    return openvino.Core()
+
+
+def openvino_has_bfloat16() -> bool:
+    return "BF16" in openvino_core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
 
 def torch_has_bfloat16() -> bool:

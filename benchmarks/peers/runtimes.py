@@ -86,7 +86,7 @@ def openvino_model(exported: torch.export.ExportedProgram | bytes) -> Any:
     import openvino
 
     if isinstance(exported, bytes):
-        return openvino.Core().read_model(exported)
+        return narrowing.openvino_core().read_model(exported)
     model = openvino.convert_model(exported)  # It leaves the shapes open, which is slower.
     values = [node.meta["val"] for node in exported.graph.find_nodes(op="placeholder")]
     model.reshape(dict(enumerate(list(x.shape) for x in values[-len(model.inputs) :])))
@@ -102,7 +102,7 @@ def openvino_graph(model: Any, threads: int, precision: str = "float32") -> Grap
         "INFERENCE_PRECISION_HINT": "bf16" if precision == "bfloat16" else "f32",
         "ENABLE_CPU_PINNING": False,  # it would pin the calling thread for every contender
     }
-    request = openvino.Core().compile_model(model, "CPU", settings).create_infer_request()
+    request = narrowing.openvino_core().compile_model(model, "CPU", settings).create_infer_request()
     outputs = [request.get_output_tensor(i).data for i in range(2)]
     bound = False
 
