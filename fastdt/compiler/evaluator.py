@@ -90,7 +90,7 @@ class Evaluator:
                 x = read(op.source)
                 x -= x.mean(1, keepdims=True)
                 x /= np.sqrt(np.mean(x**2, 1, keepdims=True) + op.eps)
-                return x if op.gain is None else x * op.gain + op.bias
+                return x if op.gain is None or op.bias is None else x * op.gain + op.bias
             case ops.Activate():
                 return apply(op.activation, read(op.target))
             case ops.Copy():

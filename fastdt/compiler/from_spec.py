@@ -68,7 +68,7 @@ class Translator:
         if bias is not None:
             return ScaleShift(Norm(x, eps), gain, bias)
         squares = Reduce(_product(x, x), 1, "sum")  # RMSNorm
-        size, floor = np.float32([[x.width], [eps]])
+        size, floor = np.array([[x.width], [eps]], np.float32)
         root = Elementwise(squares, [("divide", size), ("add", floor), ("sqrt", None)])
         return ScaleShift(Elementwise(x, [("divide", 0)], (root,)), gain, 0 * gain)
 

@@ -52,7 +52,7 @@ def replay(
         starts, chosen = lengths.cumsum() - lengths, np.empty_like(actions)
         executed = actions  # Training, too, sees them within the policy's limits.
         if not space.all_choices:
-            executed = actions.clip(acting.action_low, acting.action_high)
+            executed = np.clip(actions, acting.action_low, acting.action_high)
         for step in range(lengths.max()):
             going = ids[lengths > step]
             rows = starts[going] + step

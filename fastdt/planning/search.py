@@ -253,7 +253,8 @@ class _Beams:
 
 def _probabilities(logits: Floats) -> Floats:
     weights = np.exp(logits - logits.max(1, keepdims=True))
-    return weights / weights.sum(1, keepdims=True)
+    weights /= weights.sum(1, keepdims=True)
+    return weights
 
 
 def _likeliest(logits: Floats, discard: float) -> Floats:

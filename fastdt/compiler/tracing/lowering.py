@@ -288,7 +288,8 @@ class Lowering(ABC):
             return _whole(
                 self.make.once(key, lambda: g.Linear(source, weight[columns], bias[columns]))
             )
-        origins, runs, run_length = patches or (np.int32([0]), np.int32([0]), weight.shape[1])
+        zero = np.zeros(1, np.int32)
+        origins, runs, run_length = patches or (zero, zero, weight.shape[1])
         all_origins = np.add.outer(np.arange(n_rows) * (source.width // n_rows), origins)
         layout = ops.Patches(all_origins.ravel().astype(np.int32), runs, run_length)
         node = self.make.once((function, source), lambda: g.Conv(source, weight, bias, layout))

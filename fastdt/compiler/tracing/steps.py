@@ -160,7 +160,8 @@ def _embed(tokens: TokenLowering, inputs: _Inputs, ids: Ids, arrivals: Ints) -> 
         nodes: list[Node] = [inputs.node]
         for offset in offsets[columns < 0]:
             timestep = tokens.make(g.Position, inputs.node, "timestep")
-            nodes.append(tokens.make(g.Elementwise, timestep, [("add", np.float32([offset]))]))
+            shift = np.array([offset], np.float32)
+            nodes.append(tokens.make(g.Elementwise, timestep, [("add", shift)]))
         columns[columns < 0] = inputs.node.width + np.arange(len(nodes) - 1)
         return tokens.arrange(nodes, columns, np.zeros(len(columns), np.float32))
 
@@ -184,7 +185,7 @@ def _clamp_timestep_lookups(graph: g.Graph) -> g.Graph:
 
     def rule(node: Node, _: g.Users) -> Node | None:
         if isinstance(node, g.Lookup) and is_timestep(node.source):
-            last = np.float32([len(node.table) - 1])
+            last = np.array([len(node.table) - 1], np.float32)
             return g.Lookup(g.Elementwise(node.source, [("min", last)]), node.table)
         return None
 

@@ -196,7 +196,8 @@ def _hash_rows(observations: Parts, next_observations: Parts, steps: int) -> Arr
             coarser = np.float16 if any(rows.dtype == np.float16 for rows in pair) else np.float32
             for side, rows in zip(hashes, pair, strict=True):
                 with np.errstate(all="ignore"):
-                    values = rows.astype(coarser, order="C") + np.float32(0)  # makes -0 into 0
+                    rounded: Array = rows.astype(coarser, order="C")
+                    values = rounded + np.float32(0)  # makes -0 into 0
                 side[start:stop] += values.reshape(len(rows), -1).view(np.uint32) @ factors
     return hashes
 
