@@ -19,6 +19,7 @@ from tests.training.runs import TINY_FLAGS, random_data
         ("demo --steps 1", "'--steps': it must be at least 2"),
         ("check . --episodes 1e5", "at most 10,000"),
         ("train data --out run --steps 1.5", "'1.5' is not a whole number"),
+        ("-- collect random --episodes 1 --out data", "give the environment (--env)"),
         ("eval . --seed 1e17", "'1e17' is not a whole number"),
         ("inspect ~no-such-user/data", "Is a / missing"),
         ("eval . --env Hopper-v4 --env-option xml_file=absent.xml", "absent.xml"),

@@ -56,7 +56,8 @@ def main(arguments: list[str] | None = None) -> None:
     except ValueError as error:
         typed = sys.argv[1:] if arguments is None else arguments
         commands = typer.main.get_group(app).commands
-        _fail(with_flags(str(error), commands[typed[0]], typed))
+        command = next(commands[word] for word in typed if word in commands)
+        _fail(with_flags(str(error), command, typed))
     except (OSError, MemoryError, ImportError) as error:
         # These name a mistake in the set-up. Anything else is a bug, and keeps its traceback.
         _fail(f"out of memory. {error}" if isinstance(error, MemoryError) else str(error))

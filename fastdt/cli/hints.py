@@ -7,7 +7,7 @@ _KEYWORD = re.compile(r"(?<![\w-])(\w+)=(?! in Python)")
 
 
 def with_flags(message: str, command: Any, typed: list[str]) -> str:
-    """Only the keywords that read a dataset get a flag, unless the user has typed it already."""
+    """Covers the keywords of `TrajectoryBuffer.load`. Flags that were `typed` are left out."""
     if not (keywords := dict.fromkeys(_KEYWORD.findall(message))):
         return message
     from fastdt.data.loading import OPTION_NAMES  # which most commands never need
