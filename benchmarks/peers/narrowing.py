@@ -55,7 +55,10 @@ def openvino_int8(model: Any) -> Any:
 
 @cache
 def openvino_core() -> Any:
-    """Its CPU plugin holds the stack that signals run on. If that unloads, Ctrl-C can crash."""
+    """One `Core` for the whole process, which keeps OpenVINO's CPU plugin loaded.
+
+    The plugin installs its own signal stack, so Ctrl-C can crash the process once it is unloaded.
+    """
     import openvino
 
     return openvino.Core()

@@ -7,7 +7,10 @@ _KEYWORD = re.compile(r"(?<![\w-])(\w+)=(?! in Python)")
 
 
 def with_flags(message: str, command: Any, typed: list[str]) -> str:
-    """Covers the keywords of `TrajectoryBuffer.load`. Flags that were `typed` are left out."""
+    """Appends the flag for each keyword of `TrajectoryBuffer.load` that the message names.
+
+    A flag that is already among the `typed` arguments is left out.
+    """
     if not (keywords := dict.fromkeys(_KEYWORD.findall(message))):
         return message
     from fastdt.data.loading import OPTION_NAMES  # which most commands never need

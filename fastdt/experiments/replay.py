@@ -11,7 +11,7 @@ from fastdt.data.arrays import Array, Parts, as_parts, take_rows
 from fastdt.policy import Policy
 from fastdt.spec import Space
 from fastdt.spec.spaces import sensors, with_columns
-from fastdt.training.parts.matching import Columns, policy_columns
+from fastdt.training.parts.matching import ColumnOrder, policy_columns
 from fastdt.training.parts.steps import side_by_side
 
 MOST_ENVS = 64
@@ -92,7 +92,7 @@ def _laid_out(
     return observations, actions, np.concatenate([episode.rewards for episode in episodes])
 
 
-def _as_spaces(parts: Parts, spaces: Sequence[Space], order: Columns) -> Parts:
+def _as_spaces(parts: Parts, spaces: Sequence[Space], order: ColumnOrder) -> Parts:
     """The values outside images go by their position, once that is the policy's `order`."""
     arrays = {space.name: parts[space.name] for space in spaces if space.kind == "image"}
     if others := sensors(spaces):

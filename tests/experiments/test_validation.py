@@ -216,8 +216,8 @@ def write_log(file, columns, n_trials):
 
 
 @pytest.mark.usefixtures("no_curves")
-@pytest.mark.parametrize("step", [1, -1])
-def test_episodes_are_known_with_and_without_their_columns_names(step):
+@pytest.mark.parametrize("trains_on_names", [True, False])
+def test_episodes_are_known_with_and_without_their_columns_names(trains_on_names):
     write_log("arm.csv", ["trial", "q_a", "q_b", "u_$x$", "u_[y]"], 20)
     named = TrajectoryBuffer.load(
         "arm.csv", observations=["q_b", "q_a"], actions=["u_[y]", "u_$x$"], episode="trial"
@@ -225,7 +225,7 @@ def test_episodes_are_known_with_and_without_their_columns_names(step):
     unnamed = TrajectoryBuffer(1000)
     for index in range(named.n_episodes):
         unnamed.add_episode(*named.episode(index))
-    trained_on, given = (named, unnamed)[::step]
+    trained_on, given = (named, unnamed) if trains_on_names else (unnamed, named)
     train(trained_on, "run", behavior_cloning=True, validation=0, **TINY)
     assert validate("run", given).held_out is False
 

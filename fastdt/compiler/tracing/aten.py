@@ -38,7 +38,7 @@ def _trunc(x: Symbolic) -> Symbolic:
 
 
 def _round(x: Symbolic) -> Symbolic:
-    """A half goes to the even neighbour."""
+    """Rounds half to even, as PyTorch does."""
     below = x("floor")
     fraction, is_odd = x("subtract", below), below("greater", (below * 0.5)("floor") * 2)
     return below + fraction("greater", 0.5) + fraction("equal", 0.5) * is_odd

@@ -51,7 +51,7 @@ def survey(sample: Array, episodes: Callable[[], Iterator[Array]], discrete: Arr
 
     The sample and each episode are [steps, channels].
     """
-    low, high = sample.min(0).astype(float), sample.max(0).astype(float)
+    low, high = (side.astype(float) for side in column_range(sample))
     for rows in episodes():
         least, most = column_range(rows)
         low, high = np.minimum(low, least), np.maximum(high, most)

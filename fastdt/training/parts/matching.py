@@ -22,7 +22,7 @@ from fastdt.training.parts import channels, steps
 if TYPE_CHECKING:
     from fastdt.envs import Envs
 
-Columns = list[int] | slice
+ColumnOrder = list[int] | slice
 
 
 def observation_spaces(data: TrajectoryBuffer, envs: "Envs | None") -> tuple[Space, ...]:
@@ -80,7 +80,7 @@ def check_data_fits(data: TrajectoryBuffer, policy: Checkpoint) -> None:
         _check_choices(steps.action_rows(data), given, "action")
 
 
-def policy_columns(data: TrajectoryBuffer, policy: Checkpoint) -> tuple[Columns, Columns]:
+def policy_columns(data: TrajectoryBuffer, policy: Checkpoint) -> tuple[ColumnOrder, ColumnOrder]:
     """Indices that put the data's observations and actions into the policy's order."""
     has_several = data.layout.action_space.size > 1  # A Discrete's names are those of its choices.
     observations = _channel_order(data, policy, "observation")
